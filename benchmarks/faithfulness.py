@@ -1,0 +1,34 @@
+"""The default against the published methods on three models. A run that is stopped resumes."""
+
+from suites import MODELS, arguments, reporting
+
+import vitscope
+
+METHODS = ["gated-reslrp", "reslrp", "attnlrp", "cp-lrp", "legrad", "libra-fullgrad+", "chefer-lrp", "random"]
+COLUMNS = ["srg", "localisation", "average-precision", "class-switch"]
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--method", action="append")
+    args = parser.parse_args()
+    methods = args.method or METHODS
+    print("| Model | Method | SRG | Localisation | Average precision | Class switch |\n|---|---|---|---|---|---|")
+    for key in args.model or MODELS:
+        rankings, chance = {}, {}
+        for suite in reporting(key, args.data, args.out):
+            out = args.out / f"{key}-{suite.name}"
+            result = vitscope.evaluate(suite.model, suite.examples, methods, suite.metrics, steps=7, out=out, batch_size=4)
+            rankings |= {column.name: result.ranking(column.name) for column in result.columns}
+            chance |= {column.name: result.chance(column) for column in result.columns}
+        for method in methods:
+            summaries = [rankings[column][method] for column in COLUMNS]
+            cells = [f"{'**' * (s.rank == 1)}{s.mean:.2f}{'**' * (s.rank == 1)} ± {s.standard_error:.2f}" for s in summaries]
+            print(f"| {key} | `{method}` | {' | '.join(cells)} |")
+        best = [next(iter(rankings[column].values())) for column in COLUMNS]
+        print(f"| {key} | chance | {' | '.join(f'{chance[column]:.2f}' for column in COLUMNS)} |")
+        print(f"| {key} | images; p, first against second | {' | '.join(f'{s.images}; {s.p_value or 1:.1g}' for s in best)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The models and images of the quality benchmarks, split once into a tuning half and a reporting half."""
+
+import argparse
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+import vitscope
+from vitscope.data.dataset import read_data, sample
+from vitscope.data.example import Example, Region
+from vitscope.data.images import read_image
+from vitscope.data.synsets import readable, short
+
+MODELS = {
+    "vit": "google/vit-base-patch16-224",
+    "dinov2": "facebook/dinov2-small",
+    "siglip2": "google/siglip2-base-patch16-224",
+}
+BREEDS = ["Abyssinian cat", "Bengal cat", "American bulldog"]
+
+
+class Suite(NamedTuple):
+    name: str
+    model: vitscope.Model
+    examples: list[Example]
+    metrics: list[str]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder with imagenette/, pets/ and two-objects/")
+    parser.add_argument("--out", type=Path, default=Path("vitscope-out/benchmarks"))
+    parser.add_argument("--model", choices=MODELS, action="append", help="all three by default")
+    return parser
+
+
+def split_pets(data: Path) -> tuple[list[Example], list[Example]]:
+    """50 pets to fit and tune on, and the other 100 to report on."""
+    pets = read_data(data / "pets/masks.csv")
+    tuning = sample(pets, 50, seed=0)
+    return tuning, [pet for pet in pets if pet not in tuning]
+
+
+def probed(data: Path, out: Path, task: str) -> vitscope.Model:
+    """DINOv2-S with a probe on 50 pets or on 300 Imagenette training photos."""
+    folder = out / f"dinov2-{task}-probe"
+    if not (folder / "probe.json").exists():
+        if task == "pets":
+            examples = [Example(pet.name, pet.source, Path(pet.name).stem.rsplit("_", 1)[0]) for pet in split_pets(data)[0]]
+        else:
+            examples = read_data(data / "imagenette/train", limit=300)
+        vitscope.fit_probe(MODELS["dinov2"], examples, folder)
+    return vitscope.load(folder)
+
+
+def side_by_side(folder: Path, out: Path, count: int) -> list[Example]:
+    """Pairs of Imagenette photos of different classes. The middle of each fills one half of a square."""
+    out.mkdir(parents=True, exist_ok=True)
+    masks = [out / "left.png", out / "right.png"]
+    for side, mask in enumerate(masks):
+        Image.fromarray(np.tile(np.arange(320) // 160 == side, (320, 1))).save(mask)
+    photos = read_data(folder)
+    random.Random(0).shuffle(photos)
+    pairs = [(a, b) for a, b in zip(photos[::2], photos[1::2], strict=False) if a.label != b.label][:count]
+    examples = []
+    for number, pair in enumerate(pairs):
+        halves = [np.asarray(read_image(photo.source).resize((224, 320)))[:, 32:192] for photo in pair]
+        regions = tuple(Region(mask, str(photo.label)) for mask, photo in zip(masks, pair, strict=True))
+        examples.append(Example(f"pair-{number}", np.concatenate(halves, axis=1), regions=regions))
+    return examples
+
+
+def imagenette_model(key: str, data: Path, out: Path) -> vitscope.Model:
+    """The model with a head that knows Imagenette's ten classes."""
+    if key == "dinov2":
+        return probed(data, out, "imagenette")
+    labels = [short(readable(folder.name)) for folder in sorted((data / "imagenette/val").iterdir())]
+    return vitscope.load(MODELS[key], labels=labels if key == "siglip2" else None)
+
+
+def pets_model(key: str, model: vitscope.Model, data: Path, out: Path) -> vitscope.Model:
+    if key == "dinov2":
+        return probed(data, out, "pets")
+    return vitscope.load(model, labels=BREEDS) if key == "siglip2" else model
+
+
+def reporting(key: str, data: Path, out: Path) -> list[Suite]:
+    model, pets = imagenette_model(key, data, out), split_pets(data)[1]
+    for_pets = pets_model(key, model, data, out)
+    if key == "dinov2":
+        return [
+            Suite("imagenette", model, read_data(data / "imagenette/val", limit=50), ["srg"]),
+            Suite("pets", for_pets, pets, ["localisation"]),
+            Suite("pairs", model, side_by_side(data / "imagenette/val", out / "masks", 50), ["class-switch"]),
+        ]
+    scenes = read_data(data / "two-objects/masks.csv")
+    if key == "siglip2":
+        model = vitscope.load(model, labels=sorted({region.label for scene in scenes for region in scene.regions}))
+    return [
+        Suite("pets", for_pets, sample(pets, 50, seed=0), ["srg", "localisation"]),
+        Suite("two-objects", model, scenes, ["class-switch"]),
+    ]
+
+
+def tuning(key: str, data: Path, out: Path, count: int) -> list[Suite]:
+    """No image here is in `reporting`."""
+    model = imagenette_model(key, data, out)
+    return [
+        Suite("imagenette", model, read_data(data / "imagenette/train", limit=count, seed=1), ["srg"]),
+        Suite("pets", pets_model(key, model, data, out), sample(split_pets(data)[0], count, seed=0), ["localisation"]),
+        Suite("pairs", model, side_by_side(data / "imagenette/train", out / "masks", count), ["class-switch"]),
+    ]

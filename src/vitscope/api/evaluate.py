@@ -1,0 +1,157 @@
+"""`evaluate`: which heatmap can be trusted on this model?"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from vitscope.api.evaluation import Evaluation, Scored
+from vitscope.api.judging import Contender, candidates, contenders, find_objects, label_index, model_digest
+from vitscope.api.load import ModelLike, load
+from vitscope.attribution.registry import METHODS
+from vitscope.data.dataset import read_data
+from vitscope.data.example import Example
+from vitscope.data.images import is_url
+from vitscope.data.journal import Journal, digest
+from vitscope.errors import InputError
+from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name
+from vitscope.metrics.robustness import randomised
+from vitscope.models.geometry import patch_sums
+from vitscope.models.model import Model
+from vitscope.models.targets import Target, TargetLike, Targets, resolve
+from vitscope.progress import duration, progress_bar, say
+
+USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "random")
+
+
+def evaluate(
+    model: ModelLike,
+    data: Any,
+    methods: Any = None,
+    metrics: str | Sequence[str] | None = None,
+    *,
+    target: TargetLike = None,
+    steps: int = 10,
+    out: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    batch_size: int = 8,
+    seed: int = 0,
+    progress: bool = True,
+) -> Evaluation:
+    """Score attribution methods on a model and its data.
+
+    methods:  names, `LRP` recipes or your own functions, as a list or as a dict by the names to show. A function
+              takes (model, pixels (3, H, W), class index) and returns a map of the pixels or of the patches.
+    metrics:  names, or "all". By default SRG, with localisation and class switch where there are masks for them.
+    target:   by default each image's label, or its top class if it has none. "top" ignores the labels.
+    steps:    the number of occlusion steps.
+    out:      a folder for the CSV, the JSON and the report. A second run with it skips what is done.
+    """
+    if steps < 2:
+        raise InputError(f"steps is {steps}. Give 2 or more.")
+    examples = read_data(data, limit, seed)
+    chosen = _choose_metrics(metrics, examples)
+    model, (wanted,) = resolve(load(model), [None if target == "top" else target])
+    fixed = None if target is None else wanted
+    if methods is None:
+        methods = [name for name in USUAL_METHODS if not METHODS[name].why_not(model)]
+    field = contenders(model, methods, seed, batch_size)
+    masked = any(METRICS[name].objects for name in chosen)
+    _check(model, examples, masked, use_labels=fixed is None)
+
+    settings = digest(model_digest(model), steps, seed)
+    journal = Journal(None if out is None else Path(out) / "progress" / f"{settings}.jsonl")
+    twin = cache(partial(randomised, model, seed))
+    measures = list(dict.fromkeys(METRICS[name].measure for name in chosen))
+    result = Evaluation(model, examples, chosen, [contender.name for contender in field], steps)
+    keys: list[str] = []
+    estimated = not progress
+    with progress_bar("Evaluating", len(examples), progress) as advance:
+        for position, example in enumerate(examples):
+            started = time.perf_counter()
+            case = _case(model, example, fixed, masked, twin, steps, batch_size, seed)
+            keys = keys or [contender.identity(model, case.pixels, case.target) for contender in field]
+            before = journal.computed
+            for contender, key in zip(field, keys, strict=True):
+                result.scored.append(_score(journal, example, case, contender, key, measures))
+            advance(1)
+            if not estimated and journal.computed > before and position + 1 < len(examples):
+                estimated = True
+                left = len(examples) - position - 1
+                resumed = f"Resumed after {position} images. " if position else ""
+                say(f"{resumed}{left} images to go, which will take about {duration(left * (time.perf_counter() - started))}.")
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def _choose_metrics(metrics: str | Sequence[str] | None, examples: list[Example]) -> list[str]:
+    names = [metrics] if isinstance(metrics, str) else list(metrics or ())
+    kinds = max(len({(region.label, region.imagenet_classes) for region in example.regions}) for example in examples)
+    if not names or "all" in names:
+        usual = METRICS if names else ("srg", "localisation", "class-switch")
+        return [name for name in usual if METRICS[name].objects <= kinds]
+    names = list(dict.fromkeys(map(metric_name, names)))
+    if "class-switch" in names and kinds < 2:
+        raise InputError("class-switch needs two labelled masks for an image. Give a CSV with a row for each object.")
+    if "localisation" in names and not kinds:
+        raise InputError(f"localisation needs masks, and {examples[0].name} has none. Give a CSV with a mask column.")
+    return names
+
+
+def _check(model: Model, examples: list[Example], masked: bool, use_labels: bool) -> None:
+    """Find missing files and unknown labels now, not an hour into the run."""
+    known = set()
+    for example in examples:
+        if isinstance(example.source, str | Path) and not is_url(example.source) and not os.path.isfile(example.source):
+            raise InputError(f"The image {example.source} does not exist. Correct its path or remove its row.")
+        if masked and not example.regions:
+            raise InputError(f"{example.name} has no mask. Give it one, or choose metrics that need none: --metric srg.")
+        for region in example.regions if masked else ():
+            if not region.path.is_file():
+                raise InputError(f"The mask {region.path} does not exist. Correct its path or remove its row.")
+            if use_labels and (region.label, region.imagenet_classes) not in known:
+                known.add((region.label, region.imagenet_classes))
+                candidates(model, example, region)
+        if use_labels and example.label is not None and (example.label, ()) not in known:
+            known.add((example.label, ()))  # type: ignore[arg-type]
+            label_index(model, example, example.label)
+
+
+def _case(
+    model: Model, example: Example, fixed: Target | None, masked: bool, twin: Callable[[], Model],
+    steps: int, batch_size: int, seed: int,
+) -> Case:  # fmt: skip
+    seen = example.read(model.preprocess)
+    outputs = model.predict(seen.pixels[None])
+    labelled = Target(label_index(model, example, example.label)) if example.label is not None and not fixed else Target()
+    (target,) = Targets([fixed or labelled]).bind(outputs)
+    objects = find_objects(model, example, seen, outputs[0], fixed and target, target) if masked else []
+    if objects and example.label is None:
+        target = objects[0].target
+    return Case(model, seen.pixels, outputs[0], target, objects, twin, steps, batch_size, seed)
+
+
+def _score(
+    journal: Journal, example: Example, case: Case, contender: Contender, method_key: str,
+    measures: list[Callable[[Trial], dict[str, Any]]],
+) -> Scored:  # fmt: skip
+    trial = Trial(case, contender.heatmapper)
+
+    def first_map() -> dict[str, Any]:
+        started = time.perf_counter()
+        patches = patch_sums(trial.heatmap(), case.model.patch)
+        seconds = time.perf_counter() - started
+        return {"seconds": seconds, "patches": (127 * patches / patches.abs().max()).nan_to_num().round().int().tolist()}
+
+    # A function has no name that lasts, so it is known by its value on this image.
+    target = case.target(case.outputs).item() if case.target.function else case.target
+    key = digest(case.pixels, target, method_key)
+    objects = digest(*(part for found in case.objects for part in (found.target.index, found.mask)))
+    values = dict(journal.get(f"{key} map", first_map))
+    for measure in measures:
+        uses_masks = any(metric.objects for metric in METRICS.values() if metric.measure is measure)
+        values |= journal.get(f"{key} {measure.__name__} {objects * uses_masks}", partial(measure, trial))
+    return Scored(example, contender.name, case.target.label(case.model), values)

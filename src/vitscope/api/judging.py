@@ -1,0 +1,116 @@
+"""What `evaluate`, `diagnose` and the FunnyBirds protocol share: the contenders, and each image's targets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitscope import __version__
+from vitscope.attribution.base import Request
+from vitscope.attribution.registry import Method, choose_method
+from vitscope.data.example import INSIDE, Example, Input, Region
+from vitscope.data.journal import digest
+from vitscope.errors import InputError
+from vitscope.metrics.catalogue import Heatmapper, Object
+from vitscope.models.geometry import spread
+from vitscope.models.model import Model, differentiable
+from vitscope.models.targets import Target, Targets, class_index, is_imagenet
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    heatmapper: Heatmapper
+    key: str | None  # what stored results are filed under; None for a user's function, which may have changed
+
+    def identity(self, model: Model, pixels: Tensor, target: Target) -> str:
+        """A user's function is known by what it returns for one image."""
+        return self.key or digest(self.name, self.heatmapper(model, pixels[None], [target]))
+
+
+def contenders(model: Model, methods: Any, seed: int, batch_size: int) -> list[Contender]:
+    """From a name, a recipe or a function; a list of them; or a mapping from the names to show."""
+    listed = methods if isinstance(methods, list | tuple) else [methods]
+    named = list(methods.items()) if isinstance(methods, Mapping) else [(None, method) for method in listed]
+    found: dict[str, Contender] = {}
+    for name, method in named:
+        if callable(method) and not isinstance(method, Method):
+            name = name or getattr(method, "__name__", type(method).__name__)
+            contender = Contender(name, _users(name, method), None)
+        else:
+            chosen = choose_method(model, method)
+            key = digest(__version__, chosen.name, chosen.run if is_dataclass(chosen.run) else None)
+            contender = Contender(name or chosen.name, _ours(chosen, seed, batch_size), key)
+        if contender.name in found:
+            raise InputError(f"Two methods are called {contender.name!r}. Name each once; a dict gives them other names.")
+        found[contender.name] = contender
+    if not found:
+        raise InputError("The list of methods is empty. Name at least one.")
+    return list(found.values())
+
+
+def _ours(method: Method, seed: int, batch_size: int) -> Heatmapper:
+    def heatmapper(model: Model, pixels: Tensor, targets: list[Target]) -> Tensor:
+        return method(Request(model, pixels, Targets(targets), None, seed, batch_size)).relevance.cpu()
+
+    return heatmapper
+
+
+def _users(name: str, function: Callable[..., Any]) -> Heatmapper:
+    def one(model: Model, pixels: Tensor, target: Target) -> Tensor:
+        plain = target.index if target.is_class else lambda outputs: Targets([target])(outputs)
+        with differentiable():
+            result = function(model, pixels.to(model.device, copy=True), plain)
+        result = getattr(result, "relevance", result)
+        if not isinstance(result, Tensor | np.ndarray):
+            raise InputError(f"{name} returned a {type(result).__name__}. Return a tensor of shape (H, W).")
+        relevance = torch.as_tensor(result).detach().float().cpu()
+        while relevance.ndim > 2 and len(relevance) in (1, 3):  # a batch of one, or colours
+            relevance = relevance.sum(0)
+        if relevance.shape == model.grid(pixels.shape):
+            relevance = spread(relevance[None], pixels.shape, model.patch)[0]
+        if relevance.shape != pixels.shape[1:] or not relevance.isfinite().all():
+            raise InputError(
+                f"{name} returned NaN, infinity or the wrong shape, {tuple(result.shape)}. "
+                f"Return finite values in {tuple(pixels.shape[1:])} or {model.grid(pixels.shape)}."
+            )
+        return relevance
+
+    return lambda model, pixels, targets: torch.stack([one(model, *pair) for pair in zip(pixels, targets, strict=True)])
+
+
+def model_digest(model: Model) -> str:
+    """Changes with the labels, the preprocessing, the precision or the weights, of which it samples every tensor."""
+    parameters = (*model.module.parameters(), *(model.head.parameters() if model.head and not model.text else ()))
+    samples = [parameter.flatten()[:: max(parameter.numel() // 61, 1)] for parameter in parameters]
+    return digest(model.labels, str(model.preprocess), model.dtype, *samples)
+
+
+def label_index(model: Model, example: Example, label: str | int) -> int:
+    try:
+        return class_index(model, label)
+    except InputError as error:
+        raise InputError(f"{example.name}: {error} --target top ignores the labels.") from error
+
+
+def candidates(model: Model, example: Example, region: Region) -> Sequence[int]:
+    """The classes that may stand for an object; none if it is unlabelled."""
+    if region.imagenet_classes and is_imagenet(model):
+        return region.imagenet_classes
+    return () if region.label is None else (label_index(model, example, region.label),)
+
+
+def find_objects(model: Model, example: Example, seen: Input, outputs: Tensor, fixed: Target | None, top: Target) -> list[Object]:
+    """The objects that the model can see, largest first. Masks with one target are joined."""
+    masks: dict[Target, Tensor] = {}
+    for region in example.regions:
+        classes = () if fixed else candidates(model, example, region)
+        target = Target(max(classes, key=lambda index: outputs[index].item())) if classes else fixed or top
+        mask = region.mask(seen, model.preprocess)
+        before = masks.get(target, mask)
+        masks[target] = torch.where((mask == INSIDE) | (before == INSIDE), INSIDE, torch.maximum(mask, before))
+    objects = [Object(target, mask) for target, mask in masks.items() if (mask == INSIDE).any()]
+    return sorted(objects, key=lambda found: -int((found.mask == INSIDE).sum()))

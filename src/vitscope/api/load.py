@@ -1,0 +1,110 @@
+"""`load`: any supported ViT, as a `Model`."""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from vitscope.data.preprocess import Preprocess, as_size
+from vitscope.errors import InputError
+from vitscope.models import probe
+from vitscope.models.families import find_backbone
+from vitscope.models.metadata import find_labels, find_preprocess, read_labels
+from vitscope.models.model import Model
+from vitscope.models.placement import pick_device, pick_dtype, placed_copy, refuse_opaque, unwrap
+from vitscope.models.sources import build
+from vitscope.models.targets import zero_shot
+from vitscope.models.text import TEMPLATE, TextEncoder
+
+ModelLike = str | os.PathLike[str] | nn.Module | Model
+
+
+def load(
+    model: ModelLike,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    labels: Any = None,
+    image_size: int | str | Sequence[int] | None = None,
+    mean: float | str | Sequence[float] | None = None,
+    std: float | str | Sequence[float] | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    template: str = TEMPLATE,
+    tokenizer: Callable[..., Any] | None = None,
+) -> Model:
+    """Load a Vision Transformer with its own preprocessing and labels.
+
+    model:      a hub id, a folder (from `save_pretrained` or `vitscope probe`), "timm/NAME", "torchvision/NAME",
+                "open_clip/NAME/TAG" or a live module. A live module is never changed.
+    weights:    your own state dict or checkpoint for that architecture.
+    labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier,
+                with each label set in `template`.
+    image_size, mean, std: replace the checkpoint's own. A size is one number or (height, width).
+    device:     by default CUDA or MPS when present, and a live module stays where it is.
+    dtype:      "float32", "bfloat16" or "float16".
+    tokenizer:  for a live CLIP-like module whose tokenizer cannot be found.
+    """
+    size = None if image_size is None else as_size(image_size)
+    names = None if labels is None else read_labels(labels)
+    if isinstance(model, Model):
+        if any(option is not None for option in (weights, size, mean, std, device, dtype, tokenizer)):
+            raise InputError("This model is loaded already. Only its labels can change; load it again for the rest.")
+        return model if names is None else _labelled(copy.copy(model), names, template)
+
+    stored: dict[str, Any] = {}
+    recipe: dict[str, Any] = {}
+    if isinstance(model, nn.Module):
+        if weights is not None:
+            raise InputError("weights= would change your live module. Load them into it first, or name its architecture.")
+        module = unwrap(model)
+        refuse_opaque(module)
+        find_backbone(module)
+        module = placed_copy(module, device, dtype)
+        name = getattr(module, "name_or_path", "") or type(module).__name__
+    elif isinstance(model, str | os.PathLike):
+        name = os.path.expanduser(model)
+        recipe = {"name": _absolute(name), "weights": weights and _absolute(weights), "image_size": size}
+        if (Path(name) / probe.CONFIG).is_file():
+            stored, head = probe.read_probe(Path(name))
+            recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
+        target = pick_device(device), pick_dtype(dtype or "float32")
+        file = Path(recipe["weights"]) if recipe["weights"] else None
+        module = build(recipe["name"] if stored else name, file, recipe["image_size"] and as_size(recipe["image_size"]))
+        refuse_opaque(module)
+        module = module.to(*target).eval()
+    else:
+        raise InputError(f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module.")
+
+    backbone = find_backbone(module)[1]
+    preprocess = Preprocess.from_json(stored["preprocess"]) if stored else find_preprocess(module, backbone)
+    text = TextEncoder(module, tokenizer) if TextEncoder.fits(module) and not stored else None
+    loaded = Model(module, preprocess.overridden(size, mean, std), name, text)
+    loaded.recipe = recipe
+    if stored:
+        loaded = probe.without_head(loaded).with_head(head, stored["labels"])
+    elif not loaded.headless:
+        loaded.labels = find_labels(module, loaded.width)
+        problem = getattr(getattr(module, "config", None), "problem_type", None)
+        regression = loaded.width == 1 or problem == "regression"
+        loaded.link = "sigmoid" if problem == "multi_label_classification" else "none" if regression else "softmax"
+    return loaded if names is None else _labelled(loaded, names, template)
+
+
+def _labelled(model: Model, names: list[str], template: str) -> Model:
+    if model.text:
+        return zero_shot(model, names, template)
+    if model.labels is None:
+        raise InputError(f"{model.name} has no head to label. Fit one with 'vitscope probe DATA --model ID'.")
+    if len(names) != model.width:
+        raise InputError(f"{len(names)} labels were given and {model.name} has {model.width} outputs. Give one for each.")
+    model.labels = names
+    return model
+
+
+def _absolute(name: str | os.PathLike[str]) -> str:
+    """A local path made absolute, so that a stored recipe works from any folder; a hub id as it is."""
+    return os.path.abspath(name) if os.path.exists(name) else str(name)

@@ -1,0 +1,1 @@
+"""Attribution methods: (model, pixels, targets) -> relevance."""

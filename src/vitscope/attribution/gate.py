@@ -1,0 +1,96 @@
+"""The class gate: how much would the target gain, at each depth, if the read-out attended more to a patch?
+
+Let s_l be the target, read out by the model's own head from the tokens after block l. The gate of patch j at that
+depth is the derivative of s_l with respect to the weight with which j is pooled. That weight is
+
+    class token:        the class token's attention to j in block l;
+    attention pooling:  the pooler's attention to j;
+    mean pooling:       j's share of the mean.
+
+None of the three needs an attention matrix, or a backward pass over all tokens of a block.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitscope.attribution.base import Pass, Request, gradients, min_max, token_relevance
+from vitscope.models.families import part
+from vitscope.models.hooks import evaluating, shadow, stream_out, with_stream_in, with_stream_out
+from vitscope.models.model import Model
+from vitscope.models.targets import Targets
+from vitscope.models.trace import Trace
+from vitscope.rules.mode import Rules
+from vitscope.rules.recipe import CP_LRP
+
+
+def why_no_gate(model: Model) -> str | None:
+    if model.pooling == "class" and not _projection(model, model.blocks[0]):
+        return "its Family record names no attention projection"
+    return None
+
+
+def readable_blocks(trace: Trace) -> list[int]:
+    """The blocks whose output the head can read: all of them, or Swin's last stage."""
+    return [index for index, tokens in enumerate(trace.outputs) if tokens.shape == trace.outputs[-1].shape]
+
+
+def pooling_gradients(trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
+    """∂s_l/∂(pooling weight) from a finished pass, as (blocks, images, heads, tokens)."""
+    model = trace.model
+    if model.pooling == "class":
+        return _class_token(trace, targets, size, blocks)
+    tokens = torch.cat([trace.outputs[index].detach() for index in blocks]).requires_grad_()
+    if model.pooling == "attention":
+        head = Trace(model)
+        scores = targets(model.read_out(tokens, size, head))
+        assert head.pooling is not None
+        (gradient,) = gradients(scores, [head.pooling.output])
+        result = head.pooling.weight_gradient(gradient).mean(2)
+    else:
+        # With norms held constant, a token's relevance is the derivative for its weight, whether the head
+        # normalises before the mean or after it.
+        (gradient,) = gradients(targets(model.read_out(tokens, size, Rules(model, CP_LRP))), [tokens])
+        result = token_relevance(tokens, gradient)[:, None]
+    return result.unflatten(0, (len(blocks), -1))
+
+
+def class_gate(request: Request) -> Tensor:
+    """The plain gate, (images, rows, columns): positive parts, averaged over heads, summed over depth, in [0, 1]."""
+    trace = Trace(request.model)
+    run = Pass(request, trace)
+    by_head = pooling_gradients(trace, run.targets, request.pixels.shape, readable_blocks(trace))
+    return min_max(request.model.on_grid(by_head.relu().mean(2).sum(0), request.pixels.shape))
+
+
+def _class_token(trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
+    model = trace.model
+    records = [trace.attention[index] for index in blocks]
+    mixed = [r.by_head(r.output.detach())[:, :, : model.read_tokens].clone().requires_grad_() for r in records]
+    with evaluating(model.module):
+        read = torch.cat([_finish_block(trace, index, heads) for index, heads in zip(blocks, mixed, strict=True)])
+    unread = read.new_zeros(len(read), trace.outputs[-1].shape[1] - model.read_tokens, read.shape[2])
+    found = gradients(targets(model.read_out(torch.cat([read, unread], dim=1), size)), mixed)
+    return torch.stack([record.weight_gradient(g).mean(2) for record, g in zip(records, found, strict=True)])
+
+
+def _finish_block(trace: Trace, index: int, heads: Tensor) -> Tensor:
+    """Run a block on its class token alone, from the point where attention has mixed the values."""
+    model = trace.model
+    block = model.blocks[index]
+
+    def project(*_: Any, **__: Any) -> Any:
+        merged = heads.transpose(1, 2).flatten(2)
+        for layer in _projection(model, block):
+            merged = layer(merged)
+        return with_stream_out(trace.attention_result, merged)
+
+    args, kwargs = with_stream_in(*trace.calls[index], trace.inputs[index].detach()[:, : model.read_tokens])
+    return stream_out(shadow(block, {block.get_submodule(model.family.attention): project})(*args, **kwargs))
+
+
+def _projection(model: Model, block: nn.Module) -> list[nn.Module]:
+    layers = (part(block, f"{model.family.attention}.{name}") for name in model.family.projection)
+    return [layer for layer in layers if layer is not None]

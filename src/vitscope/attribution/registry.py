@@ -1,0 +1,80 @@
+"""The methods by name, and which models each one applies to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from vitscope.attribution import attention, baselines
+from vitscope.attribution.base import Attribution, Attributor, Request
+from vitscope.attribution.gate import why_no_gate
+from vitscope.attribution.gated import gated_reslrp
+from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
+from vitscope.errors import InputError, did_you_mean
+from vitscope.models.model import Model, differentiable
+from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP, RESLRP, RESLRP_GAMMA
+
+DEFAULT = "gated-reslrp"
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    run: Attributor
+    summary: str = ""
+    why_not: Callable[[Model], str | None] = lambda model: None
+    has_layers: bool = False  # whether it can give the tokens' relevance at a block
+
+    def __call__(self, request: Request) -> Attribution:
+        with differentiable():
+            return self.run(request)
+
+
+def _needs_one_grid(model: Model) -> str | None:
+    return "it follows one set of tokens through all blocks, and Swin windows and merges them" if model.family.windowed else None
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method(DEFAULT, gated_reslrp, "ResLRP with linear γ, times a class gate", why_no_gate, has_layers=True),
+        Method("reslrp-gamma", partial(lrp, RESLRP_GAMMA), "CP attention, residual γ and linear γ", has_layers=True),
+        Method("reslrp", partial(lrp, RESLRP), "As published: AttnLRP and residual γ = 1", has_layers=True),
+        Method("reslrp+", reslrp_plus, "ResLRP, averaged over four shifted inputs"),
+        Method("attnlrp", partial(lrp, ATTNLRP), "LRP through the attention weights", has_layers=True),
+        Method("cp-lrp", partial(lrp, CP_LRP), "LRP with attention held constant", has_layers=True),
+        Method("legrad", attention.legrad, "Attention gradients of each block's read-out", _needs_one_grid),
+        Method("libra-fullgrad+", libra_fullgrad_plus, "Block inputs and biases under LibraGrad", _needs_one_grid),
+        Method("chefer-lrp", attention.chefer_lrp, "Rollout of gradient × attention's relevance", _needs_one_grid),
+        Method("chefer-rollout", attention.chefer_rollout, "Rollout of gradient × attention", _needs_one_grid),
+        Method("grad-rollout", attention.grad_rollout, "Rollout of the top tenth of gradient × attention", _needs_one_grid),
+        Method("rollout", attention.rollout, "Attention rollout; the same for every class", _needs_one_grid),
+        Method("input-x-grad", baselines.input_x_grad, "Input × plain gradient", has_layers=True),
+        Method("saliency", baselines.saliency, "Magnitude of the plain gradient"),
+        Method("integrated-gradients", baselines.integrated_gradients, "32 gradients along the path from zero"),
+        Method("grad-cam", baselines.grad_cam, "Last tokens, weighted by their mean gradient"),
+        Method("rise", baselines.rise, "500 forward passes under random masks"),
+        Method("random", baselines.random, "Noise: the chance level"),
+    )
+}
+
+MethodLike = str | LRP | Method | None
+
+
+def method_named(name: str) -> Method:
+    if name.lower() not in METHODS:
+        raise InputError(f"There is no method {name!r}. {did_you_mean(name, METHODS, 'See: vitscope methods')}")
+    return METHODS[name.lower()]
+
+
+def choose_method(model: Model, method: MethodLike) -> Method:
+    """The method to run. None is the default, or `reslrp-gamma` for a family that has no gate."""
+    if method is None:
+        return METHODS["reslrp-gamma" if why_no_gate(model) else DEFAULT]
+    if isinstance(method, LRP):
+        return Method(repr(method), partial(lrp, method), has_layers=True)
+    if not isinstance(method, str | Method):
+        raise InputError(f"{method!r} is not a method. Give a name such as 'reslrp', or a vitscope.LRP recipe.")
+    chosen = method_named(method) if isinstance(method, str) else method
+    if reason := chosen.why_not(model):
+        raise InputError(f"{chosen.name} is undefined for {model.name}: {reason}. See: vitscope methods --model ID")
+    return chosen

@@ -1,0 +1,153 @@
+"""The one reader of DATA arguments."""
+
+import os
+import random
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset
+
+from vitscope.data.example import Example, Input, Region
+from vitscope.data.imagenet_s import find_split, read_imagenet_s
+from vitscope.data.images import SUFFIXES, is_url
+from vitscope.data.tables import read_table
+from vitscope.errors import InputError, first_line
+
+T = TypeVar("T")
+
+
+def read_data(data: Any, limit: int | None = None, seed: int = 0, split: str = "test") -> list[Example]:
+    """List a folder, class folders, ImageNet-S, a CSV, a MedMNIST .npz, a torch Dataset or a list of images.
+
+    `limit` takes a seeded random sample, so that a sorted folder does not yield one class.
+    `split` is the part of an .npz to read.
+    """
+    if isinstance(data, Dataset):
+        examples = _from_dataset(data)
+    elif isinstance(data, list | tuple):
+        examples = [item if isinstance(item, Example) else _single(item, str(i)) for i, item in enumerate(data)]
+    elif isinstance(data, str | os.PathLike) and not is_url(data):
+        examples = _from_path(Path(data), split)
+    else:
+        examples = [_single(data, "0")]
+    if not examples:
+        where = data if isinstance(data, str | os.PathLike) else "The data"
+        raise InputError(f"{where} holds no images. Give a folder of images, class folders, a CSV or an .npz.")
+    return sample(examples, limit, seed)
+
+
+def sample(items: list[T], limit: int | None, seed: int) -> list[T]:
+    """At most `limit` items in their own order. With one seed, a larger sample contains a smaller one."""
+    if limit is None:
+        return items
+    if limit < 1:
+        raise InputError(f"The limit is {limit}. Give 1 or more.")
+    order = random.Random(seed).sample(range(len(items)), len(items))
+    return [items[i] for i in sorted(order[:limit])]
+
+
+def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[T, Input]]]:
+    """Runs of at most `size` neighbours whose pixels have one shape."""
+    if size < 1:
+        raise InputError(f"The batch size is {size}. Give 1 or more.")
+    batch: list[tuple[T, Input]] = []
+    for item in items:
+        if batch and item[1].pixels.shape != batch[0][1].pixels.shape:
+            yield batch
+            batch = []
+        batch.append(item)
+        if len(batch) == size:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _single(source: Any, fallback_name: str) -> Example:
+    return Example(str(source) if isinstance(source, str | os.PathLike) else fallback_name, source)
+
+
+def _from_path(path: Path, split: str) -> list[Example]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.is_dir():
+        segmented = find_split(path)
+        return read_imagenet_s(segmented) if segmented else _from_folder(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _from_csv(path)
+    return _from_npz(path, split) if path.suffix.lower() == ".npz" else [Example(path.name, path)]
+
+
+def _from_folder(root: Path) -> list[Example]:
+    found = []
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX", "vitscope-out"))]
+        found += [Path(folder, name) for name in files if name[0] != "." and Path(name).suffix.lower() in SUFFIXES]
+    names = sorted(path.relative_to(root) for path in found)
+    return [Example(name.as_posix(), root / name, name.parts[0] if len(name.parts) > 1 else None) for name in names]
+
+
+def _from_csv(path: Path) -> list[Example]:
+    by_image: dict[str, list[tuple[int, dict[str, str]]]] = {}
+    for line, row in read_table(path, "image"):
+        by_image.setdefault(row["image"].replace("\\", "/"), []).append((line, row))
+    examples = []
+    for name, rows in by_image.items():
+        first = rows[0][1]
+        regions = tuple(_region(path, line, row) for line, row in rows if row.get("mask"))
+        source = name if is_url(name) else path.parent / name
+        examples.append(Example(name, source, first.get("label") or None, first.get("group") or None, regions))
+    return examples
+
+
+def _region(path: Path, line: int, row: dict[str, str]) -> Region:
+    classes = row.get("imagenet_classes", "").split()
+    if not all(number.isdecimal() and int(number) < 1000 for number in classes):
+        raise InputError(
+            f"{path}, line {line}: imagenet_classes is {row['imagenet_classes']!r}. Give numbers from 0 to 999 and spaces."
+        )
+    label = row.get("label") or row.get("category") or None
+    return Region(path.parent / row["mask"].replace("\\", "/"), label, tuple(map(int, classes)))
+
+
+def _from_npz(path: Path, split: str) -> list[Example]:
+    try:
+        with np.load(path) as arrays:
+            images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"]
+    except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is not a MedMNIST file ({first_line(error)}). It needs {split}_images and {split}_labels."
+        ) from error
+    if labels.size != len(images) or not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3))):
+        raise InputError(f"{path} has 3-D images or several labels for each. Use a 2-D set with one label for each.")
+    return [Example(f"{split}_{i}", image, str(labels.flat[i])) for i, image in enumerate(images)]
+
+
+def _from_dataset(dataset: Any) -> list[Example]:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise InputError("The Dataset has no length or indexing. Give a map-style Dataset, or a list of images.")
+    if not len(dataset):
+        return []
+    names: Sequence[str] | None = getattr(dataset, "classes", None)
+    labels = getattr(dataset, "targets", None)  # torchvision's data sets list them, which saves reading each image
+    if labels is None or len(labels) != len(dataset) or getattr(dataset, "target_transform", None):
+        labels = [_parts(dataset[i])[1] for i in range(len(dataset))]
+
+    def image(index: int) -> Any:
+        return _parts(dataset[index])[0]
+
+    def label(value: Any) -> str | int | None:
+        return value if value is None or isinstance(value, str) else names[int(value)] if names else int(value)
+
+    return [Example(str(i), partial(image, i), label(labels[i])) for i in range(len(dataset))]
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    """(image, label) from a Dataset's item: an image, a tuple or a dict."""
+    if isinstance(item, dict):
+        return item.get("image", item.get("pixel_values")), item.get("label")
+    return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)

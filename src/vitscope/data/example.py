@@ -1,0 +1,82 @@
+"""One image of a data set, with what is known about it. Files are read only when asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.data.images import decode, read_image
+from vitscope.data.preprocess import Preprocess
+from vitscope.errors import InputError
+
+OUTSIDE, INSIDE, IGNORE = 0, 1, 2
+
+
+class Input(NamedTuple):
+    """A model's input, and the photo it came from (None if it arrived preprocessed)."""
+
+    pixels: Tensor
+    photo: Image.Image | None
+
+
+def prepare(source: Any, preprocess: Preprocess) -> Input:
+    """Preprocess any image. A float tensor counts as preprocessed already."""
+    if isinstance(source, Tensor) and source.is_floating_point():
+        pixels = source[0] if source.ndim == 4 and len(source) == 1 else source
+        if pixels.ndim != 3 or len(pixels) != 3:
+            raise InputError(f"A tensor of shape {tuple(source.shape)} is not an image. Give (3, H, W).")
+        if not pixels.isfinite().all():
+            raise InputError("The image tensor holds NaN or infinity. Check its preprocessing.")
+        return Input(pixels.detach().float().cpu(), None)
+    photo = read_image(source.cpu().numpy() if isinstance(source, Tensor) else source)
+    return Input(preprocess(photo), photo)
+
+
+def plain_mask(image: Image.Image) -> np.ndarray:
+    """Non-zero is inside, except in a trimap (values 1 to 3), where 2 is outside."""
+    values = np.asarray(image)
+    if values.ndim == 3:
+        colours = values[..., : 3 if values.shape[2] > 2 else 1].max(axis=2)
+        cut_out = image.mode.endswith("A") and values[..., -1].min() == 0
+        values = values[..., -1] if cut_out else colours
+    trimap = values.min() >= 1 and values.max() <= 3
+    return (values != (2 if trimap else 0)).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Region:
+    """An object in a photo."""
+
+    path: Path
+    label: str | None = None
+    imagenet_classes: tuple[int, ...] = ()  # candidates; the model's highest-scoring one stands for the object
+    decoder: Callable[[Image.Image], np.ndarray] = plain_mask
+
+    def mask(self, seen: Input, preprocess: Preprocess) -> Tensor:
+        """OUTSIDE, INSIDE or IGNORE for each pixel of the model's input."""
+        image = decode(self.path)
+        size = seen.photo.size if seen.photo else (seen.pixels.shape[2], seen.pixels.shape[1])
+        if image.size != size:
+            raise InputError(
+                f"The mask {self.path} is {image.width}×{image.height} and its image is {size[0]}×{size[1]}. "
+                "Save the mask at the image's size."
+            )
+        mask = Image.fromarray(self.decoder(image))
+        return torch.from_numpy(np.array(preprocess.view(mask, "nearest") if seen.photo else mask))
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    source: Any  # anything `prepare` takes, or a function that returns it
+    label: str | int | None = None
+    group: str | None = None
+    regions: tuple[Region, ...] = ()
+
+    def read(self, preprocess: Preprocess) -> Input:
+        return prepare(self.source() if callable(self.source) else self.source, preprocess)

@@ -1,0 +1,57 @@
+"""Writing files so that an interruption never leaves half of one."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vitscope.errors import InputError
+
+
+def make_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --out.") from error
+    return folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, which becomes `path` if the block succeeds."""
+    temporary = make_folder(path.parent) / f".{uuid.uuid4().hex}{path.suffix}"
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it or make it again.") from error
+
+
+def check_version(stored: Any, newest: int, path: Path) -> None:
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so vitscope did not write it. Choose another folder.")
+    if version > newest:
+        raise InputError(f"{path} has format {version}, and this vitscope reads up to {newest}. Upgrade vitscope.")

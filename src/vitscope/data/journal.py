@@ -1,0 +1,48 @@
+"""Results that survive an interruption: one JSON line each, appended as they are made."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vitscope.data.files import make_folder
+
+
+def digest(*parts: Any) -> str:
+    """A short key for settings and tensors."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part.detach().float().cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
+    return hashed.hexdigest()[:16]
+
+
+class Journal:
+    """Remembers computed values by key, in `path` if there is one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.computed = 0
+        self._entries: dict[str, Any] = {}
+        if path:
+            make_folder(path.parent)
+            for line in path.read_bytes().splitlines() if path.exists() else ():
+                try:
+                    key, value = json.loads(line)
+                except (ValueError, TypeError):
+                    continue  # a line cut off by a kill: its value is computed again
+                self._entries[key] = value
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def get(self, key: str, compute: Callable[[], Any]) -> Any:
+        if key not in self._entries:
+            self._entries[key] = compute()
+            self.computed += 1
+            if self.path:
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(f"\n{json.dumps([key, self._entries[key]])}")  # a new line even after a cut-off one
+        return self._entries[key]

@@ -1,0 +1,27 @@
+"""ImageNet's classes, from the tables that timm ships."""
+
+import re
+from functools import cache
+
+
+@cache
+def imagenet_classes() -> dict[str, str]:
+    """Synset id to description for the 1,000 classes, in class order."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo("imagenet-1k")
+    return {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+
+
+def is_synset(name: str) -> bool:
+    return re.fullmatch(r"n\d{8}", name) is not None
+
+
+def readable(label: str) -> str:
+    """An ImageNet synset id as its description; any other label as it is."""
+    return imagenet_classes().get(label, label) if is_synset(label) else label
+
+
+def short(label: str) -> str:
+    """The first of a label's comma-separated synonyms."""
+    return label.split(",")[0].strip() or label

@@ -1,0 +1,25 @@
+"""What vitscope raises and warns with."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or usage. The message is one line that names the cause and the remedy."""
+
+
+class MissingRuleWarning(UserWarning):
+    """The model has a non-linear operation with no backward rule, which gets the plain gradient."""
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
+    """A sentence that suggests the nearest known words, or `otherwise` when none is near."""
+    by_fold = {name.casefold(): name for name in known}
+    near = difflib.get_close_matches(word.casefold(), by_fold, n=3)
+    return f"Did you mean {' or '.join(repr(by_fold[name]) for name in near)}?" if near else otherwise
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Judges of any heatmap, ours or not."""

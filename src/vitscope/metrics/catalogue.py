@@ -1,0 +1,177 @@
+"""The metrics by name: what each one measures on an image, and the columns that it reports."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vitscope.data.example import INSIDE
+from vitscope.errors import InputError, did_you_mean
+from vitscope.metrics import localisation, robustness
+from vitscope.metrics.occlusion import Occluder
+from vitscope.models.geometry import patch_sums
+from vitscope.models.model import Model
+from vitscope.models.targets import Target
+
+# (model, pixels, one target for each image) -> relevance, all batched
+Heatmapper = Callable[[Model, Tensor, list[Target]], Tensor]
+
+
+class Object(NamedTuple):
+    target: Target
+    mask: Tensor
+
+
+@dataclass
+class Case:
+    """One image, and what every method is judged against."""
+
+    model: Model
+    pixels: Tensor
+    outputs: Tensor
+    target: Target
+    objects: list[Object]  # largest first, one for each target
+    randomised: Callable[[], Model]
+    steps: int
+    batch_size: int
+    seed: int
+
+    @cached_property
+    def occluder(self) -> Occluder:
+        return Occluder(self.model, self.pixels, self.outputs, self.target, self.batch_size, self.seed)
+
+
+@dataclass
+class Trial:
+    """One method on one image. Each target's heatmap is made once, for all metrics."""
+
+    case: Case
+    heatmapper: Heatmapper
+    maps: dict[Target, Tensor] = field(default_factory=dict)
+
+    def heatmap(self, target: Target | None = None) -> Tensor:
+        target = target or self.case.target
+        if target not in self.maps:
+            self.maps[target] = self.heatmapper(self.case.model, self.case.pixels[None], [target])[0]
+        return self.maps[target]
+
+
+def occlusion(trial: Trial) -> dict[str, Any]:
+    curves = trial.case.occluder.curves(trial.heatmap(), trial.case.steps)
+    drawn = {name: values.tolist() for name, values in curves._asdict().items()}
+    return {"srg": curves.srg, "deletion": curves.deletion, "insertion": curves.insertion, "curves": drawn}
+
+
+def on_object(trial: Trial) -> dict[str, Any]:
+    scores: dict[str, list[float]] = {}
+    for target, mask in trial.case.objects:
+        relevance, patch = trial.heatmap(target), trial.case.model.patch
+        for name, value in {
+            "localisation": localisation.mass_inside(relevance.abs(), mask),
+            "localisation-positive": localisation.mass_inside(relevance.relu(), mask),
+            "average-precision": localisation.average_precision(relevance, mask, patch),
+            "mask-area": localisation.area(mask),
+            "mask-patches": localisation.average_precision(torch.zeros_like(relevance), mask, patch),
+        }.items():
+            if not math.isnan(value):
+                scores.setdefault(name, []).append(value)
+    return {name: fmean(values) for name, values in scores.items()}
+
+
+def switch(trial: Trial) -> dict[str, Any]:
+    """On the largest two objects that each have pixels of their own."""
+    objects = trial.case.objects
+    for position, b in enumerate(objects):
+        for a in objects[:position]:
+            if ((b.mask == INSIDE) & (a.mask != INSIDE)).any() and ((a.mask == INSIDE) & (b.mask != INSIDE)).any():
+                maps = trial.heatmap(a.target), trial.heatmap(b.target)
+                return {"class-switch": localisation.class_switch(*maps, a.mask, b.mask)}
+    return {}
+
+
+def saco(trial: Trial) -> dict[str, Any]:
+    return {"saco": trial.case.occluder.saco(trial.heatmap())}
+
+
+def sufficiency(trial: Trial) -> dict[str, Any]:
+    return {"sufficiency": trial.case.occluder.sufficiency(trial.heatmap())}
+
+
+def stability(trial: Trial) -> dict[str, Any]:
+    case = trial.case
+    noisy = robustness.noisy_copies(case.model, case.pixels, case.seed)
+    clean = patch_sums(trial.heatmap(), case.model.patch)
+    others = [patch_sums(trial.heatmapper(case.model, image[None], [case.target])[0], case.model.patch) for image in noisy]
+    return {
+        "stability": fmean(robustness.cosine(clean, other) for other in others),
+        "stability-js": fmean(robustness.jensen_shannon(clean, other) for other in others),
+    }
+
+
+def randomisation(trial: Trial) -> dict[str, Any]:
+    case = trial.case
+    maps = trial.heatmap(), trial.heatmapper(case.randomised(), case.pixels[None], [case.target])[0]
+    return {
+        "randomisation": abs(robustness.rank_correlation(*maps)),
+        "randomisation-patches": abs(robustness.rank_correlation(*(patch_sums(m, case.model.patch) for m in maps))),
+    }
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    meaning: str
+    higher_is_better: bool = True
+    chance: float | str | None = None  # a number, or the name of the measured value that gives it
+
+
+@dataclass(frozen=True)
+class Metric:
+    measure: Callable[[Trial], dict[str, Any]]
+    columns: tuple[Column, ...]
+    objects: int = 0  # how many masked objects an image needs
+
+
+METRICS = {
+    "srg": Metric(occlusion, (Column("srg", "Area between the logit curves, hiding least and most relevant first", chance=0),)),
+    "localisation": Metric(
+        on_object,
+        (
+            Column("localisation", "Share of the map's magnitude inside the mask", chance="mask-area"),
+            Column("localisation-positive", "The same with negative values clipped", chance="mask-area"),
+            Column("average-precision", "Of the patch ranking against the mask", chance="mask-patches"),
+        ),
+        objects=1,
+    ),
+    "class-switch": Metric(switch, (Column("class-switch", "How far the map moves between two objects", chance=0),), objects=2),
+    "saco": Metric(saco, (Column("saco", "Agreement of salience with the effect of hiding each tenth", chance=0),)),
+    "deletion": Metric(occlusion, (Column("deletion", "Mean probability, hiding the most relevant first", False),)),
+    "insertion": Metric(occlusion, (Column("insertion", "Mean probability, showing the most relevant first"),)),
+    "sufficiency": Metric(sufficiency, (Column("sufficiency", "Fall in probability with only the top fifth shown", False),)),
+    "stability": Metric(
+        stability,
+        (
+            Column("stability", "Cosine with the map of a slightly noisy image"),
+            Column("stability-js", "Jensen-Shannon divergence from that map", False),
+        ),
+    ),
+    "randomisation": Metric(
+        randomisation,
+        (
+            Column("randomisation", "Absolute rank correlation with the map under random weights", False),
+            Column("randomisation-patches", "The same on patch sums", False),
+        ),
+    ),
+}
+
+
+def metric_name(name: str) -> str:
+    known = name.lower().replace("ization", "isation").replace("_", "-")
+    if known not in METRICS:
+        raise InputError(f"There is no metric {name!r}. {did_you_mean(name, METRICS, 'Use ' + ', '.join(METRICS) + '.')}")
+    return known

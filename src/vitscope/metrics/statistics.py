@@ -1,0 +1,44 @@
+"""Means with standard errors, and paired tests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import wilcoxon
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One method on one column."""
+
+    mean: float
+    standard_error: float | None
+    images: int
+    rank: int
+    p_value: float | None  # against the best method; for the best, against the second
+
+
+def paired_p(first: Mapping[str, float], second: Mapping[str, float]) -> float | None:
+    """The two-sided Wilcoxon signed-rank test on the images that both have."""
+    differences = np.array([first[image] - second[image] for image in first if image in second])
+    if len(differences) < 2:
+        return None
+    return float(wilcoxon(differences).pvalue) if differences.any() else 1.0
+
+
+def summarise(scores: Mapping[str, Mapping[str, float]], higher_is_better: bool) -> dict[str, Summary]:
+    """From method -> image -> score to a summary for each method that has scores, best first."""
+    values = {method: np.array(list(by_image.values())) for method, by_image in scores.items() if by_image}
+    order = sorted(values, key=lambda method: values[method].mean(), reverse=higher_is_better)
+    summaries = {}
+    for position, method in enumerate(order):
+        own = values[method]
+        rivals = order[:1] if position else order[1:2]
+        summaries[method] = Summary(
+            mean=float(own.mean()),
+            standard_error=float(own.std(ddof=1) / len(own) ** 0.5) if len(own) > 1 else None,
+            images=len(own),
+            rank=1 + [values[other].mean() for other in order].index(own.mean()),
+            p_value=paired_p(scores[method], scores[rivals[0]]) if rivals else None,
+        )
+    return summaries

@@ -1,0 +1,1 @@
+"""Backbones, family records, heads and targets, token geometry and hooks."""

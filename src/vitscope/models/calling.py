@@ -1,0 +1,95 @@
+"""Each library's way to pass pixels to a network and get a result back."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vitscope.data.preprocess import Size
+from vitscope.errors import InputError
+
+
+class Output(NamedTuple):
+    values: Tensor
+    is_features: bool
+
+
+def library(module: nn.Module) -> str | None:
+    """The library whose `forward` this module runs; None for a user's own."""
+    package = type(module).forward.__module__.split(".")[0]
+    return package if package in ("transformers", "timm", "torchvision", "open_clip") else None
+
+
+def patch_embedding(backbone: nn.Module) -> tuple[nn.Module, Size]:
+    """The layer that turns pixels into tokens, and the size of a patch."""
+    layers = list(backbone.named_modules())
+    convolutions = [layer for _, layer in layers if isinstance(layer, nn.Conv2d)]
+    if convolutions and convolutions[0].in_channels == 3 and convolutions[0].stride == convolutions[0].kernel_size:
+        return convolutions[0], (convolutions[0].stride[0], convolutions[0].stride[1])
+    for name, layer in layers:
+        if isinstance(layer, nn.Linear) and "patch" in name and 3 * (side := math.isqrt(layer.in_features // 3)) ** 2 == layer.in_features:
+            return layer, (side, side)
+    raise InputError(
+        f"{type(backbone).__name__} does not start by cutting an RGB image into patches. "
+        "Hybrid stems and other channel counts are not supported; use a plain ViT."
+    )
+
+
+def call_module(module: Any, pixels: Tensor) -> Output:
+    source = library(module)
+    if source == "transformers":
+        return _call_transformers(module, pixels)
+    if source == "open_clip":
+        return Output(_unpack(getattr(module, "visual", module)(pixels)).values, True)
+    output = _unpack(module(pixels))
+    if source == "timm":
+        return Output(output.values, not getattr(module, "num_classes", 1))
+    if source == "torchvision":
+        return Output(output.values, not any(True for _ in module.heads.parameters()))
+    return output
+
+
+def _call_transformers(module: Any, pixels: Tensor) -> Output:
+    forward = getattr(module, "get_image_features", module)
+    config = getattr(module.config, "vision_config", module.config)
+    if config.model_type.startswith("siglip2"):
+        return _unpack(forward(**_flat_patches(pixels, config.patch_size)))
+    options = {}
+    native = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
+    if list(pixels.shape[2:]) != list(native):
+        accepted = inspect.signature(getattr(module, "vision_model", module).forward).parameters
+        if "interpolate_pos_encoding" in accepted and not config.model_type.startswith("swin"):
+            options["interpolate_pos_encoding"] = True
+    result = forward(pixel_values=pixels, return_dict=True, **options)
+    if config.model_type in ("vit", "deit") and "logits" not in result:
+        # Their pooler is a dense layer that most checkpoints leave untrained.
+        return Output(result.last_hidden_state[:, 0], True)
+    return _unpack(result)
+
+
+def _flat_patches(pixels: Tensor, side: int) -> dict[str, Tensor]:
+    """The inputs of SigLIP2 NaFlex. A batch has one shape, so nothing is padded."""
+    patches = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+    images, rows, columns = patches.shape[:3]
+    return {
+        "pixel_values": patches.reshape(images, rows * columns, -1),
+        "pixel_attention_mask": torch.ones(images, rows * columns, dtype=torch.int32, device=pixels.device),
+        "spatial_shapes": torch.tensor([[rows, columns]] * images),
+    }
+
+
+def _unpack(result: Any) -> Output:
+    if isinstance(result, Mapping):
+        for key in ("logits", "logits_per_image", "image_embeds", "pooler_output"):
+            if result.get(key) is not None:
+                return Output(result[key], not key.startswith("logits"))
+        if result.get("last_hidden_state") is not None:
+            return Output(result["last_hidden_state"].mean(1), True)
+    if isinstance(result, tuple | list) and result:
+        return _unpack(result[0])
+    if isinstance(result, Tensor):
+        return Output(result.reshape(-1, 1) if result.ndim < 2 else result, False)
+    raise InputError(f"The model returned a {type(result).__name__} with no logits. Wrap it to return one tensor.")

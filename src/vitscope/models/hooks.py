@@ -1,0 +1,91 @@
+"""Ways to look into a module, and to run it differently, that leave it as it was found."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+# Dropout must be off, and a checkpointed block would be recomputed outside the rules.
+_FLAGS = ("training", "grad_checkpointing")
+
+
+class Hooks(ExitStack):
+    """Forward hooks that last for a `with` block, and fire only in the thread that made them."""
+
+    def before(self, module: nn.Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        thread = threading.get_ident()
+
+        def guarded(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return hook(args, kwargs) if threading.get_ident() == thread else None
+
+        self.enter_context(module.register_forward_pre_hook(guarded, with_kwargs=True))
+
+    def after(self, module: nn.Module, hook: Callable[[Any], Any]) -> None:
+        thread = threading.get_ident()
+
+        def guarded(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            return hook(output) if threading.get_ident() == thread else None
+
+        self.enter_context(module.register_forward_hook(guarded))
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a `with` block. Each submodule gets its own flags back."""
+    raised = [(part, flag) for part in module.modules() for flag in _FLAGS if vars(part).get(flag) is True]
+    try:
+        for part, flag in raised:
+            setattr(part, flag, False)
+        yield
+    finally:
+        for part, flag in raised:
+            setattr(part, flag, True)
+
+
+def shadow(module: nn.Module, forwards: Mapping[nn.Module, Callable[..., Any]]) -> nn.Module:
+    """A twin of `module` with the same weights and hooks, in which some submodules have another `forward`.
+
+    A hook can change what a module returns, but cannot save the cost of running it. Only the containers
+    on the way to a replaced module are copied.
+    """
+    if module in forwards:
+        twin = copy.copy(module)
+        twin.forward = forwards[module]
+        return twin
+    children = {name: child if child is None else shadow(child, forwards) for name, child in module._modules.items()}
+    if all(child is module._modules[name] for name, child in children.items()):
+        return module
+    twin = copy.copy(module)
+    twin._modules = children
+    return twin
+
+
+def stream_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The tokens in a module's arguments: the first tensor."""
+    return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+
+
+def with_stream_in(args: tuple[Any, ...], kwargs: dict[str, Any], tokens: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    old = stream_in(args, kwargs)
+    return (
+        tuple(tokens if value is old else value for value in args),
+        {name: tokens if value is old else value for name, value in kwargs.items()},
+    )
+
+
+def stream_out(output: Any) -> Tensor:
+    """The tokens in a module's result, which may be a tuple."""
+    tokens: Tensor = output[0] if isinstance(output, tuple) else output
+    return tokens
+
+
+def with_stream_out(output: Any, tokens: Tensor) -> Any:
+    return (tokens, *output[1:]) if isinstance(output, tuple) else tokens
+
+
+def result_form(output: Any) -> Any:
+    """A module's result with its tensors left out, for `with_stream_out` to fill in."""
+    return (None,) * len(output) if isinstance(output, tuple) else None

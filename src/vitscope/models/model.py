@@ -1,0 +1,183 @@
+"""`Model`: a user's network, with its preprocessing, its labels and a map of its parts."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscope.data.preprocess import Preprocess, Size
+from vitscope.errors import InputError, first_line
+from vitscope.models.calling import call_module, patch_embedding
+from vitscope.models.families import find_backbone, part
+from vitscope.models.geometry import patch_grid, token_grid
+from vitscope.models.hooks import Hooks, evaluating, result_form, shadow, stream_in, stream_out, with_stream_in, with_stream_out
+from vitscope.models.text import TextEncoder
+from vitscope.models.trace import Trace
+
+Pooling = Literal["class", "mean", "attention"]
+Link = Literal["softmax", "sigmoid", "none"]
+
+
+@contextmanager
+def differentiable() -> Iterator[None]:
+    """Gradients on, whatever the caller has switched off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class Model:
+    """Made by `vitscope.load`. Call it on preprocessed (N, 3, H, W) pixels to get (N, outputs) in float32.
+
+    module:     the network itself, which is never changed.
+    labels:     a name for each output, or None if the outputs are features and not classes.
+    link:       what turns outputs into probabilities.
+    pooling:    how the head reads the last block: its class token, a mean over tokens, or attention.
+    prefix:     the number of class and register tokens.
+    """
+
+    def __init__(self, module: nn.Module, preprocess: Preprocess, name: str, text: TextEncoder | None = None) -> None:
+        self.module, self.preprocess, self.name, self.text = module, preprocess, name, text
+        self.family, self.backbone = find_backbone(module)
+        self.blocks = self.family.blocks_of(self.backbone)
+        self.pooler = part(self.backbone, self.family.pooler)
+        self.embedding, self.patch = patch_embedding(self.backbone)
+        self.head: nn.Module | None = None
+        self.labels: list[str] | None = None
+        self.link: Link = "softmax"
+        self.recipe: dict[str, Any] = {}  # the arguments of `load` that make this model again
+        self.audited = False
+        self._survey()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.embedding.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.embedding.parameters()).dtype
+
+    def __repr__(self) -> str:
+        outputs = f"{len(self.labels)} outputs" if self.labels else "no head"
+        return f"Model({self.name}: {self.family.name}, {len(self.blocks)} blocks, {self.pooling} pooling, {outputs})"
+
+    def __call__(self, pixels: Tensor, trace: Trace | None = None, all_tokens: bool = False) -> Tensor:
+        """Unless `all_tokens` is set, the last block skips the work on tokens that the head never reads."""
+        with Hooks() as hooks:
+            if not all_tokens and self.pooling == "class":
+                self._skip_unread_tokens(hooks)
+            return self._run(self.module, pixels, trace, hooks)
+
+    @torch.no_grad()
+    def predict(self, pixels: Tensor, batch_size: int = 8) -> Tensor:
+        return torch.cat([self(batch) for batch in pixels.split(batch_size)])
+
+    def read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None = None) -> Tensor:
+        """The outputs, had the last block returned `tokens` for an input of `size`. No block is run."""
+
+        def skip(*args: Any, **kwargs: Any) -> Any:
+            return with_stream_out(self._block_result, stream_in(args, kwargs))
+
+        stubs: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self.blocks, skip)
+        blank = torch.zeros((), dtype=self.dtype, device=self.device).expand(len(tokens), 3, *size[-2:])
+        if isinstance(self.embedding, nn.Conv2d) and not self.family.windowed:
+            shape = (len(tokens), self.embedding.out_channels, *self.grid(size))
+            stubs[self.embedding] = lambda x: x.new_zeros(shape)
+        with Hooks() as hooks:
+            # A hook, not a stub: it also reaches a block that a wrapper calls through a saved reference.
+            hooks.after(self.blocks[-1], lambda output: with_stream_out(output, tokens))
+            return self._run(shadow(self.module, stubs), blank, trace, hooks)
+
+    def with_head(self, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> "Model":
+        """A model that applies `head` to this one's features. They share the backbone."""
+        model = copy.copy(self)
+        model.head = head.requires_grad_(False).to(self.device)
+        model.labels, model.link, model.width = list(labels), link, len(labels)
+        return model
+
+    def probabilities(self, outputs: Tensor) -> Tensor | None:
+        if self.labels is None or self.link == "none" or outputs.ndim != 2:
+            return None
+        return outputs.softmax(-1) if self.link == "softmax" else outputs.sigmoid()
+
+    def grid(self, size: Sequence[int]) -> Size:
+        return patch_grid(tuple(size), self.patch)
+
+    def on_grid(self, scores: Tensor, size: Sequence[int]) -> Tensor:
+        """Lay out a score for each token of any block as (images, rows, columns)."""
+        return token_grid(scores, self.grid(size), self.family.windowed)
+
+    def _run(self, module: nn.Module, pixels: Tensor, trace: Trace | None, hooks: Hooks) -> Tensor:
+        pixels = pixels.to(self.device, self.dtype)
+        if trace:
+            trace.attach(hooks)
+        try:
+            with evaluating(self.module), trace or nullcontext():
+                outputs = call_module(module, pixels).values.float()
+                return outputs if self.head is None else self.head(outputs)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if isinstance(error, InputError | torch.OutOfMemoryError) or tuple(pixels.shape[2:]) == self.preprocess.size:
+                raise
+            raise self._size_error(pixels, error) from error
+
+    def _size_error(self, pixels: Tensor, error: Exception) -> InputError:
+        height, width = pixels.shape[2:]
+        return InputError(
+            f"{self.name} does not run on a {height}×{width} input ({first_line(error)}). "
+            "Use the size it was built for (--image-size)."
+        )
+
+    def _skip_unread_tokens(self, hooks: Hooks) -> None:
+        block, family = self.blocks[-1], self.family
+        paths = [family.mlp, *(f"{family.attention}.{name}" for name in family.projection[-1:])]
+        dropped = 0
+
+        def cut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal dropped
+            tokens = stream_in(args, kwargs)
+            dropped = tokens.shape[1] - self.read_tokens
+            return with_stream_in(args, kwargs, tokens[:, : self.read_tokens])
+
+        for module in [found for path in paths if (found := part(block, path)) is not None]:
+            hooks.before(module, cut)
+            hooks.after(module, lambda output: F.pad(output, (0, 0, 0, dropped)))
+
+    def _survey(self) -> None:
+        """Run the network once to learn what no record can say, since a wrapper may read the tokens in any way."""
+        size = self.preprocess.size
+        pixels = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0)).to(self.device, self.dtype)
+        results: list[Any] = []
+        with Hooks() as hooks, evaluating(self.module), torch.no_grad():
+            hooks.after(self.blocks[-1], results.append)
+            try:
+                output = call_module(self.module, pixels)
+            except (AssertionError, RuntimeError, ValueError, TypeError) as error:
+                if isinstance(error, InputError | torch.OutOfMemoryError):
+                    raise
+                raise self._size_error(pixels, error) from error
+        if not results:
+            raise InputError(f"{self.name} never ran its last block on an image. Pass the module that does.")
+        self.width, self.headless = output.values[0].numel(), output.is_features
+        self._block_result = result_form(results[0])
+        with differentiable():
+            tokens = stream_out(results[0]).clone().requires_grad_()
+            trace = Trace(self)
+            outputs = self.read_out(tokens, size, trace)
+            mixture = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs)
+            (gradient,) = torch.autograd.grad(outputs, tokens, mixture) if outputs.requires_grad else (None,)
+        if gradient is None:
+            raise InputError(
+                f"No gradient reaches the last block of {self.name}. "
+                "Remove torch.no_grad() or .detach() from its forward, and let it read the last block."
+            )
+        rows, columns = self.grid(size)
+        self.prefix = 0 if self.family.windowed else tokens.shape[1] - rows * columns
+        if self.prefix < 0:
+            raise InputError(f"{self.name} has fewer tokens than patches, so they cannot be placed. Turn off token pruning.")
+        read = gradient.flatten(1, -2)[0].ne(0).any(-1).nonzero()
+        # A head that starts at zero, as torchvision's does, shows nothing: then no token is skipped.
+        self.read_tokens = int(read.max()) + 1 if len(read) else tokens[0, ..., 0].numel()
+        self.pooling: Pooling = "attention" if trace.pooling else "class" if self.read_tokens <= self.prefix else "mean"

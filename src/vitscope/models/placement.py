@@ -1,0 +1,63 @@
+"""Devices, precisions, and the kinds of model that the rules cannot reach."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from vitscope.errors import InputError, first_line
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    if device in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"The device {device!r} is not available ({first_line(error)[:80]}). Use cpu, cuda or mps.") from error
+
+
+def pick_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    chosen = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    if chosen is None or chosen not in DTYPES.values():
+        raise InputError(f"The dtype {dtype!r} is not supported. Use {', '.join(DTYPES)}.")
+    return chosen
+
+
+def placed_copy(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> nn.Module:
+    """A user's live module, or a copy of it if it would have to move."""
+    first = next(module.parameters())
+    wanted = first.device if device is None else pick_device(device), first.dtype if dtype is None else pick_dtype(dtype)
+    return module if wanted == (first.device, first.dtype) else copy.deepcopy(module).to(*wanted)
+
+
+def unwrap(module: Any) -> nn.Module:
+    """The network inside torch.compile and the data-parallel wrappers."""
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module._orig_mod
+        else:
+            result: nn.Module = module
+            return result
+
+
+def refuse_opaque(module: nn.Module) -> None:
+    """These run kernels that no torch function mode sees, so their maps would be silently wrong."""
+    for layer in module.modules():
+        home = type(layer).__module__
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise InputError("TorchScript hides a model's operations from the rules. Pass the Python module instead.")
+        if getattr(layer, "is_quantized", False) or home.startswith(("bitsandbytes", "torchao", "torch.ao.nn.quantized")):
+            raise InputError("A quantised model has no usable gradient. Load it unquantised; bfloat16 saves memory.")
+        attention = getattr(getattr(layer, "config", None), "_attn_implementation", None)
+        if attention not in (None, "eager", "sdpa"):
+            raise InputError(f"{attention} attention bypasses the rules. Load the model with attn_implementation='sdpa'.")
+        # transformers sets `use_kernels` even when it found none, so look for a forward that was really swapped.
+        forward = getattr(getattr(layer, "_old_forward", layer.forward), "__func__", None)
+        if hasattr(layer, "kernel_layer_name") and forward is not type(layer).forward:
+            raise InputError("Hub kernels bypass the rules. Load the model with use_kernels=False.")

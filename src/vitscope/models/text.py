@@ -1,0 +1,95 @@
+"""The text side of CLIP-like models, which turns prompts into a classification head."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscope.errors import InputError, first_line
+from vitscope.models.calling import library
+from vitscope.models.hooks import evaluating
+from vitscope.progress import progress_bar
+
+TEMPLATE = "a photo of a {}."
+_BATCH = 32
+
+
+class ZeroShotHead(nn.Module):
+    """logit = scale · cosine(image, text) + bias."""
+
+    def __init__(self, texts: Tensor, scale: float, bias: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(F.normalize(texts.float(), dim=-1) * scale)
+        self.bias = bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        # The bias stays outside the product. SigLIP's makes most logits negative, and the γ rule would then
+        # favour the evidence against the prompt.
+        return F.linear(F.normalize(features, dim=-1), self.weight) + self.bias
+
+
+class TextEncoder:
+    def __init__(self, module: Any, tokenizer: Callable[..., Any] | None = None) -> None:
+        self.module = module
+        self.sigmoid = getattr(module, "logit_bias", None) is not None
+        self._given = tokenizer
+        self._embeddings: dict[str, Tensor] = {}
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return library(module) is not None and hasattr(module, "logit_scale")
+
+    def head(self, prompts: Sequence[str]) -> ZeroShotHead:
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeddings]
+        with progress_bar("Reading the labels", len(new), len(new) > _BATCH) as advance:
+            for start in range(0, len(new), _BATCH):
+                batch = new[start : start + _BATCH]
+                self._embeddings.update(zip(batch, self._embed(batch), strict=True))
+                advance(len(batch))
+        texts = torch.stack([self._embeddings[prompt] for prompt in prompts])
+        bias = self.module.logit_bias.item() if self.sigmoid else 0.0
+        return ZeroShotHead(texts, self.module.logit_scale.float().exp().item(), bias)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self._given is not None:
+            return self._given
+        try:
+            if library(self.module) == "open_clip":
+                from open_clip import SimpleTokenizer
+
+                if hasattr(self.module, "make_tokenizer"):
+                    return self.module.make_tokenizer()
+                tokenizer = SimpleTokenizer(context_length=self.module.context_length)
+                if tokenizer.vocab_size != self.module.vocab_size:
+                    raise ValueError("it does not use CLIP's vocabulary")
+                return tokenizer
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(self.module.name_or_path)
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise ValueError("its vocabulary is missing")
+            return tokenizer
+        except (OSError, ValueError, TypeError, ImportError) as error:
+            raise InputError(
+                f"Cannot find the model's tokenizer ({first_line(error)}). "
+                "Save it in the model's folder, or pass tokenizer= to vitscope.load."
+            ) from error
+
+    def _embed(self, prompts: list[str]) -> Tensor:
+        device = self.module.logit_scale.device
+        with torch.inference_mode(False), torch.no_grad(), evaluating(self.module):
+            if library(self.module) == "open_clip":
+                features: Tensor = self.module.encode_text(self.tokenizer(prompts).to(device))
+                return features
+            length = self.module.config.text_config.max_position_embeddings
+            # SigLIP was trained on lower-case text, padded to full length with no mask, and reads the last token.
+            texts = [prompt.lower() for prompt in prompts] if self.sigmoid else prompts
+            padding = "max_length" if self.sigmoid else True
+            tokens = self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt")
+            mask = None if self.sigmoid else tokens["attention_mask"].to(device)
+            features = self.module.get_text_features(tokens["input_ids"].to(device), attention_mask=mask).pooler_output
+            return features

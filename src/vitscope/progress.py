@@ -1,0 +1,47 @@
+"""Progress and notes for people. All of it goes to stderr, so that stdout can be piped."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+LOG_EVERY = 30.0  # seconds between lines when stderr is a file and cannot show a bar
+
+
+def say(text: str) -> None:
+    """Print one line. Users' text in it is never read as markup or as terminal codes."""
+    Console(stderr=True).print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the number of items just finished."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    started = logged = time.monotonic()
+    done = 0
+    with Progress(*columns, console=console, transient=True, disable=not (show and console.is_terminal)) as bar:
+        task = bar.add_task(title, total=total)
+
+        def advance(count: int) -> None:
+            nonlocal done, logged
+            done += count
+            bar.advance(task, count)
+            now = time.monotonic()
+            if show and not console.is_terminal and now - logged > LOG_EVERY and 0 < done < total:
+                logged = now
+                say(f"{title}: {done}/{total}, {duration((now - started) / done * (total - done))} left")
+
+        yield advance

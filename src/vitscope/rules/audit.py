@@ -1,0 +1,43 @@
+"""Find the operations that no rule reached. They would silently get the plain gradient."""
+
+import re
+import warnings
+
+from torch import Tensor
+
+from vitscope.errors import MissingRuleWarning
+
+# Autograd nodes that are linear in the input, or that a rule always stands in front of.
+_COVERED = re.compile(
+    r"AccumulateGrad|Adaptive(Avg|Max)Pool.*|Add|Addmm|Alias|Amax|AsStrided|AvgPool.*|Baddbmm|Bmm|Cat|Clone|ConstantPadNd"
+    r"|Convolution|Copy.*|Div|Expand|Flip|Gather|Im2Col|Index.*|MaskedFill|Max|MaxPool.*|Mean|Mm|Mul|Mv|Neg"
+    r"|(Native|Cudnn)BatchNorm.*|Permute|Re(flection|plication)Pad.*|Repeat|Reshape.*|Roll|Rsub|ScaledDotProduct.*"
+    r"|SafeSoftmax|Select|Slice|Split.*|Squeeze|Stack|Sub|Sum|T|ToCopy|Transpose|Unbind|Unfold|UnsafeView|Unsqueeze"
+    r"|Upsample.*|View|Where"
+    r"|ConstantScale|ConstantWeights|LinearGamma|PassRelevance|PatchGamma|ResidualGamma|ScaleGradient"
+)
+
+
+def operations_without_rule(output: Tensor) -> list[str]:
+    names = set()
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        name = re.sub(r"Backward\d*$", "", node.name().split("::")[-1])
+        if not (_COVERED.fullmatch(name) or node.metadata.get("has_rule")):
+            names.add(name)
+        waiting += [parent for parent, _ in node.next_functions]
+    return sorted(names)
+
+
+def audit(model_name: str, output: Tensor) -> None:
+    if names := operations_without_rule(output):
+        warnings.warn(
+            f"{model_name} uses {', '.join(names)}, with no LRP rule; the plain gradient is used there. "
+            "If that is a final softmax or sigmoid, explain the logits instead.",
+            MissingRuleWarning,
+            stacklevel=2,
+        )

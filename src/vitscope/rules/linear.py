@@ -1,0 +1,88 @@
+"""The γ rule for linear maps with signed inputs.
+
+Each contribution (the bias too) with the sign of the output z counts 1 + γ times. Since such a contribution is
+(c + sign(z)·|c|)/2, the rule needs only one more product with |W| in each direction:
+
+    κ = γ/(2 + γ)      t = g·|z| / (|z| + κ·(|W||x| + |b|))      g_x = Wᵀt + κ·sign(x)·|W|ᵀ(sign(z)·t)
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def gamma_gradient(g: Tensor, x: Tensor, z: Tensor, weight: Tensor, bias: Tensor | None, gamma: float) -> Tensor:
+    """g_x for z = x·Wᵀ + b, where x is (rows, inputs)."""
+    if gamma == 0:
+        return g @ weight
+    kappa = gamma / (2 + gamma)
+    # Made anew each time: a cache would double the model's memory, and go stale under training.
+    magnitude = weight.abs()
+    size = z.abs()
+    total = size.clone() if bias is None else torch.add(size, bias.abs(), alpha=kappa)
+    total.addmm_(x.abs(), magnitude.T, alpha=kappa)
+    t = size.div_(total).nan_to_num_(0.0).mul_(g)
+    signed = torch.sign(z, out=total).mul_(t)
+    return (signed @ magnitude).mul_(x.sign()).addmm_(t, weight, beta=kappa)
+
+
+class LinearGamma(torch.autograd.Function):
+    """The γ rule around `compute`, which returns x·Wᵀ + b.
+
+    With `values_only`, W may be packed as (Q, K, V). Q and K then get no gradient, which saves two thirds of the work.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, values_only: bool, compute: Callable[[], Tensor]
+    ) -> Tensor:
+        z = _own(compute())
+        ctx.gamma, ctx.values_only = gamma, values_only
+        ctx.save_for_backward(x, z.clone() if gamma else z.new_empty(0, z.shape[-1]), weight, bias)  # z may change in place
+        return z
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, z, weight, bias = ctx.saved_tensors
+        g, z = _rows(g), _rows(z)
+        start = 2 * len(weight) // 3
+        if ctx.values_only and not g[:, :start].count_nonzero():
+            g, z, weight, bias = g[:, start:], z[:, start:], weight[start:], None if bias is None else bias[start:]
+        weight, bias = weight.to(g.dtype), None if bias is None else bias.to(g.dtype)  # they differ under autocast
+        return gamma_gradient(g, _rows(x).to(g.dtype), z, weight, bias, ctx.gamma).view(x.shape), *[None] * 5
+
+
+class PatchGamma(torch.autograd.Function):
+    """The γ rule around a convolution whose stride is its kernel: a linear map on patches."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, compute: Callable[[], Tensor]) -> Tensor:
+        z = _own(compute())
+        ctx.gamma = gamma
+        ctx.save_for_backward(x, z.clone(), weight, bias)
+        return z
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, z, weight, bias = ctx.saved_tensors
+        _, channels, height, width = weight.shape
+        patches = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+        images, rows, columns = patches.shape[:3]
+        g, z = _rows(g.movedim(1, -1)), _rows(z.movedim(1, -1))
+        flat = patches.reshape(len(g), -1).to(g.dtype)
+        bias = None if bias is None else bias.to(g.dtype)
+        gradient = gamma_gradient(g, flat, z, weight.flatten(1).to(g.dtype), bias, ctx.gamma).view(patches.shape)
+        gradient = gradient.permute(0, 3, 1, 4, 2, 5).reshape(images, channels, rows * height, columns * width)
+        return F.pad(gradient, (0, x.shape[3] - columns * width, 0, x.shape[2] - rows * height)), *[None] * 4
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _own(result: Tensor) -> Tensor:
+    """Autograd forbids in-place changes to a view made inside a custom function, and F.linear can return one."""
+    return result.detach()

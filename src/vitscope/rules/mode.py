@@ -1,0 +1,212 @@
+"""The mode that gives each torch function its backward rule.
+
+`OPERATIONS` maps every spelling of an operation to one method of `Rules`. A method is called only when an argument
+depends on the input, and returns None to leave the function its ordinary gradient.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.models.attention import Fused
+from vitscope.models.hooks import Hooks, stream_in, with_stream_in
+from vitscope.models.model import Model
+from vitscope.models.trace import MATMULS, SOFTMAXES, Args, Kwargs, Trace, live
+from vitscope.rules.linear import LinearGamma, PatchGamma
+from vitscope.rules.recipe import LRP
+from vitscope.rules.residual import ResidualGamma
+from vitscope.rules.simple import ConstantScale, ConstantWeights, PassRelevance, ScaleGradient
+
+Function = Callable[..., Any]
+
+# Each activation's gate at 0.
+ACTIVATIONS: dict[Function, float] = {
+    **dict.fromkeys((F.gelu, F.silu, F.hardswish), 0.5),
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu, F.relu6, F.leaky_relu), 0.0),
+    **dict.fromkeys((torch.tanh, Tensor.tanh, F.elu), 1.0),
+    F.mish: 0.6,
+}
+# Modules that spell an activation as several operations, and so count as one unit.
+WRITTEN_OUT = {
+    "AccurateGELUActivation", "ClippedGELUActivation", "FastGELUActivation", "GELUActivation", "GELUTanh",
+    "NewGELUActivation", "QuickGELU", "QuickGELUActivation", "ReLUSquaredActivation",
+}  # fmt: skip
+OPERATIONS: dict[Function, str] = {
+    **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), "add"),
+    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.multiply), "multiply"),
+    **dict.fromkeys((torch.div, Tensor.div, Tensor.__truediv__, torch.divide, torch.true_divide), "divide"),
+    **dict.fromkeys((torch.rsqrt, Tensor.rsqrt), "inverse_root"),
+    **dict.fromkeys((F.layer_norm, torch.layer_norm), "layer_norm"),
+    **dict.fromkeys((F.rms_norm, torch.rms_norm), "rms_norm"),
+    **dict.fromkeys(MATMULS, "matmul"),
+    **dict.fromkeys(SOFTMAXES, "softmax"),
+    **dict.fromkeys(ACTIVATIONS, "activation"),
+    torch.baddbmm: "masked_matmul",
+    F.linear: "linear",
+    F.conv2d: "convolution",
+    F.normalize: "normalize",
+    F.scaled_dot_product_attention: "fused_attention",
+}
+IN_PLACE: dict[Function, Function] = {
+    **dict.fromkeys((Tensor.add_, Tensor.__iadd__), torch.add),
+    **dict.fromkeys((Tensor.mul_, Tensor.__imul__), torch.mul),
+    **dict.fromkeys((Tensor.div_, Tensor.__itruediv__), torch.div),
+    **dict.fromkeys((Tensor.relu_, torch.relu_), torch.relu),
+}
+# Above this many attention weights, the fused kernel's flat memory matters more than its speed.
+MAX_WEIGHTS = 2**25
+
+
+class Rules(Trace):
+    """One forward pass under a recipe. `channel_gammas` gives chosen additions a residual γ for each channel."""
+
+    def __init__(self, model: Model, recipe: LRP, channel_gammas: Mapping[int, Tensor] | None = None) -> None:
+        super().__init__(model)
+        self.recipe = recipe
+        self.channel_gammas = channel_gammas or {}
+        self.residual_count = 0
+        self._unit_input: Tensor | None = None
+
+    def attach(self, hooks: Hooks) -> None:
+        super().attach(hooks)
+        for module in self.model.module.modules():
+            if type(module).__name__ in WRITTEN_OUT:
+                hooks.before(module, self._enter_unit)
+                hooks.after(module, self._leave_unit)
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        plain = IN_PLACE.get(func, func)
+        name = OPERATIONS.get(plain)
+        if name is None or not torch.is_grad_enabled() or not any(map(live, (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        in_place = plain is not func or kwargs.get("inplace")
+        result = getattr(self, name)(plain, *args, **{key: value for key, value in kwargs.items() if key != "inplace"})
+        if result is None:
+            return func(*args, **kwargs)
+        return args[0].copy_(result) if in_place else result
+
+    def gamma(self, kind: str) -> float:
+        return self.recipe.gamma(kind, self.block, len(self.model.blocks))
+
+    def add(self, func: Function, input: Any, other: Any, alpha: float = 1) -> Tensor | None:
+        if not (self.at_junction and live(input) and live(other)):
+            return None
+        self.residual_count += 1
+        return self.residual(input, other if alpha == 1 else alpha * other)
+
+    def residual(self, a: Tensor, b: Tensor) -> Tensor:
+        gamma = self.channel_gammas.get(self.residual_count - 1, self.gamma("residual"))
+        return ResidualGamma.apply(a, b, gamma) if isinstance(gamma, Tensor) or gamma else a + b
+
+    def linear(self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if live(weight) or live(bias) or weight.ndim != 2:
+            return self.matmul(torch.matmul, input, weight.t()) if bias is None and weight.ndim == 2 else None
+        gamma = self.gamma(self.place)
+        packed = self.place == "attention" and self.recipe.attention == "cp" and len(weight) == 3 * weight.shape[1]
+        if not (gamma or packed):
+            return None
+        return LinearGamma.apply(input, weight, bias, gamma, packed, partial(func, input, weight, bias))
+
+    def convolution(
+        self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
+        padding: Any = 0, dilation: Any = 1, groups: int = 1,
+    ) -> Tensor | None:  # fmt: skip
+        strides = (stride, stride) if isinstance(stride, int) else tuple(stride)
+        on_patches = strides == weight.shape[2:] and padding in (0, (0, 0), "valid") and dilation in (1, (1, 1))
+        if not (on_patches and groups == 1 and self.gamma(self.place)):
+            return None
+        compute = partial(func, input, weight, bias, stride, padding, dilation, groups)
+        return PatchGamma.apply(input, weight, bias, self.gamma(self.place), compute)
+
+    def matmul(self, func: Function, input: Tensor, other: Tensor | None = None, mat2: Tensor | None = None) -> Tensor | None:
+        other = mat2 if other is None else other
+        assert other is not None
+        if live(input) and live(other):
+            return None if self._plain_attention else ScaleGradient.apply(func(input, other), 0.5)
+        if live(input) and other.ndim == 2:  # a linear map, spelled x @ W
+            return self.linear(lambda *_: func(input, other), input, other.T)
+        return None
+
+    def masked_matmul(self, func: Function, input: Tensor, batch1: Tensor, batch2: Tensor, **scales: Any) -> Tensor | None:
+        if self._plain_attention or not (live(batch1) and live(batch2)):
+            return None
+        return func(input, ScaleGradient.apply(batch1, 0.5), ScaleGradient.apply(batch2, 0.5), **scales)
+
+    def softmax(self, func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+        if not self.attending:
+            return None
+        weights: Tensor = func(*args, **kwargs)
+        assert weights.grad_fn is not None
+        weights.grad_fn.metadata["has_rule"] = True
+        return weights.detach() if self.recipe.attention == "cp" else weights
+
+    def fused_attention(self, func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+        fused = Fused(*args, **kwargs)
+        query, key, value = fused.query, fused.key, fused.value
+        if self.recipe.attention == "plain":
+            return None
+        if self.recipe.attention == "cp":
+            fused = replace(fused, query=query.detach(), key=key.detach())
+            if not fused.enable_gqa and query[..., 0].numel() * key.shape[-2] <= MAX_WEIGHTS:
+                return ConstantWeights.apply(value, fused)
+        elif live(query) or live(key):
+            # Each product shares evenly among the operands that depend on the input: a pooler's query does not.
+            share = 0.5 if live(value) else 1.0
+            each = share / (live(query) + live(key))
+            query, key, value = (ScaleGradient.apply(*pair) for pair in ((query, each), (key, each), (value, share)))
+            fused = replace(fused, query=query, key=key, value=value)
+        return func(**vars(fused))
+
+    def activation(self, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return PassRelevance.apply(input, ACTIVATIONS[func], partial(func, input, *args, **kwargs))
+
+    def multiply(self, func: Function, input: Any, other: Any) -> Tensor | None:
+        if not (live(input) and live(other)):
+            return None
+        # A sigmoid only gates. Under CP-LRP, so does the activated branch of a gated MLP.
+        gates = ("SigmoidBackward0", "PassRelevanceBackward")[: 1 + self._detaches_gates]
+        for gate, signal in ((input, other), (other, input)):
+            if gate.grad_fn is not None and gate.grad_fn.name() in gates:
+                return func(gate.detach(), signal)
+        return ScaleGradient.apply(func(input, other), 0.5)
+
+    def divide(self, func: Function, input: Any, other: Any, **kwargs: Any) -> Tensor | None:
+        return func(input, other.detach(), **kwargs) if self.recipe.norm and live(input) and live(other) else None
+
+    def inverse_root(self, func: Function, input: Tensor) -> Tensor | None:
+        return func(input.detach()) if self.recipe.norm else None
+
+    def layer_norm(
+        self, func: Function, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None,
+        bias: Tensor | None = None, eps: float = 1e-5, cudnn_enable: bool = True,
+    ) -> Tensor | None:  # fmt: skip
+        return ConstantScale.apply(input, normalized_shape, weight, bias, eps, True) if self.recipe.norm else None
+
+    def rms_norm(
+        self, func: Function, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
+    ) -> Tensor | None:
+        return ConstantScale.apply(input, normalized_shape, weight, None, eps, False) if self.recipe.norm else None
+
+    def normalize(self, func: Function, input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor | None:
+        return input / input.detach().norm(p, dim, keepdim=True).clamp_min(eps) if self.recipe.norm else None
+
+    @property
+    def _plain_attention(self) -> bool:
+        return self.attending and self.recipe.attention == "plain"
+
+    @property
+    def _detaches_gates(self) -> bool:
+        return self.recipe.attention == "cp"
+
+    def _enter_unit(self, args: Args, kwargs: Kwargs) -> Any:
+        self._unit_input = stream_in(args, kwargs)
+        return with_stream_in(args, kwargs, self._unit_input.detach())
+
+    def _leave_unit(self, output: Tensor) -> Tensor:
+        x, self._unit_input = self._unit_input, None
+        return PassRelevance.apply(x, 0.5, lambda: output) if live(x) else output
