@@ -18,16 +18,21 @@ def main() -> None:
         rankings, chance = {}, {}
         for suite in reporting(key, args.data, args.out):
             out = args.out / f"{key}-{suite.name}"
-            result = vitscope.evaluate(suite.model, suite.examples, methods, suite.metrics, steps=7, out=out, batch_size=4)
+            result = vitscope.evaluate(
+                suite.model, suite.examples, methods, suite.metrics, steps=7, out=out, batch_size=4
+            )
             rankings |= {column.name: result.ranking(column.name) for column in result.columns}
             chance |= {column.name: result.chance(column) for column in result.columns}
         for method in methods:
             summaries = [rankings[column][method] for column in COLUMNS]
-            cells = [f"{'**' * (s.rank == 1)}{s.mean:.2f}{'**' * (s.rank == 1)} ± {s.standard_error:.2f}" for s in summaries]
+            cells = [
+                f"{'**' * (s.rank == 1)}{s.mean:.2f}{'**' * (s.rank == 1)} ± {s.standard_error:.2f}" for s in summaries
+            ]
             print(f"| {key} | `{method}` | {' | '.join(cells)} |")
         best = [next(iter(rankings[column].values())) for column in COLUMNS]
         print(f"| {key} | chance | {' | '.join(f'{chance[column]:.2f}' for column in COLUMNS)} |")
-        print(f"| {key} | images; p, first against second | {' | '.join(f'{s.images}; {s.p_value or 1:.1g}' for s in best)} |", flush=True)
+        tests = [f"{summary.images} images, p = {summary.p_value or 1:.1g}" for summary in best]
+        print(f"| {key} | first against second | {' | '.join(tests)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def probed(data: Path, out: Path, task: str) -> vitscope.Model:
     folder = out / f"dinov2-{task}-probe"
     if not (folder / "probe.json").exists():
         if task == "pets":
-            examples = [Example(pet.name, pet.source, Path(pet.name).stem.rsplit("_", 1)[0]) for pet in split_pets(data)[0]]
+            examples = [
+                Example(pet.name, pet.source, Path(pet.name).stem.rsplit("_", 1)[0]) for pet in split_pets(data)[0]
+            ]
         else:
             examples = read_data(data / "imagenette/train", limit=300)
         vitscope.fit_probe(MODELS["dinov2"], examples, folder)

@@ -13,6 +13,7 @@ from vitscope.api.load import ModelLike, load
 from vitscope.attribution.registry import METHODS
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
+from vitscope.data.funnybirds import Bird
 from vitscope.data.images import is_url
 from vitscope.data.journal import Journal, digest
 from vitscope.errors import InputError
@@ -55,8 +56,8 @@ def evaluate(
     chosen = _choose_metrics(metrics, examples)
     model, (wanted,) = resolve(load(model), [None if target == "top" else target])
     fixed = None if target is None else wanted
-    if methods is None:
-        methods = [name for name in USUAL_METHODS if not METHODS[name].why_not(model)]
+    if methods in (None, "all", ["all"]):
+        methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].why_not(model)]
     field = contenders(model, methods, seed, batch_size)
     masked = any(METRICS[name].objects for name in chosen)
     _check(model, examples, masked, use_labels=fixed is None)
@@ -81,7 +82,11 @@ def evaluate(
                 estimated = True
                 left = len(examples) - position - 1
                 resumed = f"Resumed after {position} images. " if position else ""
-                say(f"{resumed}{left} images to go, which will take about {duration(left * (time.perf_counter() - started))}.")
+                seconds = left * (time.perf_counter() - started)
+                say(f"{resumed}{left} images to go, which will take about {duration(seconds)}.")
+    for finish in filter(None, (METRICS[name].finish for name in chosen)):
+        for method in result.methods:
+            finish([row.values for row in result.scored if row.method == method])
     if out is not None:
         result.save(out)
     return result
@@ -90,10 +95,13 @@ def evaluate(
 def _choose_metrics(metrics: str | Sequence[str] | None, examples: list[Example]) -> list[str]:
     names = [metrics] if isinstance(metrics, str) else list(metrics or ())
     kinds = max(len({(region.label, region.imagenet_classes) for region in example.regions}) for example in examples)
+    birds = all(isinstance(example, Bird) for example in examples)
     if not names or "all" in names:
-        usual = METRICS if names else ("srg", "localisation", "class-switch")
-        return [name for name in usual if METRICS[name].objects <= kinds]
+        usual = METRICS if names else ("funnybirds",) if birds else ("srg", "localisation", "class-switch")
+        return [name for name in usual if METRICS[name].objects <= kinds and (birds or name != "funnybirds")]
     names = list(dict.fromkeys(map(metric_name, names)))
+    if "funnybirds" in names and not birds:
+        raise InputError("The funnybirds metrics need that data set. Give the folder that holds dataset_test.json.")
     if "class-switch" in names and kinds < 2:
         raise InputError("class-switch needs two labelled masks for an image. Give a CSV with a row for each object.")
     if "localisation" in names and not kinds:
@@ -108,7 +116,9 @@ def _check(model: Model, examples: list[Example], masked: bool, use_labels: bool
         if isinstance(example.source, str | Path) and not is_url(example.source) and not os.path.isfile(example.source):
             raise InputError(f"The image {example.source} does not exist. Correct its path or remove its row.")
         if masked and not example.regions:
-            raise InputError(f"{example.name} has no mask. Give it one, or choose metrics that need none: --metric srg.")
+            raise InputError(
+                f"{example.name} has no mask. Give it one, or choose metrics that need none: --metric srg."
+            )
         for region in example.regions if masked else ():
             if not region.path.is_file():
                 raise InputError(f"The mask {region.path} does not exist. Correct its path or remove its row.")
@@ -126,12 +136,14 @@ def _case(
 ) -> Case:  # fmt: skip
     seen = example.read(model.preprocess)
     outputs = model.predict(seen.pixels[None])
-    labelled = Target(label_index(model, example, example.label)) if example.label is not None and not fixed else Target()
+    labelled = (
+        Target(label_index(model, example, example.label)) if example.label is not None and not fixed else Target()
+    )
     (target,) = Targets([fixed or labelled]).bind(outputs)
     objects = find_objects(model, example, seen, outputs[0], fixed and target, target) if masked else []
     if objects and example.label is None:
         target = objects[0].target
-    return Case(model, seen.pixels, outputs[0], target, objects, twin, steps, batch_size, seed)
+    return Case(model, example, seen.pixels, outputs[0], target, objects, twin, steps, batch_size, seed)
 
 
 def _score(
@@ -144,7 +156,10 @@ def _score(
         started = time.perf_counter()
         patches = patch_sums(trial.heatmap(), case.model.patch)
         seconds = time.perf_counter() - started
-        return {"seconds": seconds, "patches": (127 * patches / patches.abs().max()).nan_to_num().round().int().tolist()}
+        return {
+            "seconds": seconds,
+            "patches": (127 * patches / patches.abs().max()).nan_to_num().round().int().tolist(),
+        }
 
     # A function has no name that lasts, so it is known by its value on this image.
     target = case.target(case.outputs).item() if case.target.function else case.target

@@ -7,13 +7,16 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from vitscope.data.example import Example
-from vitscope.data.files import write_json
+from vitscope.data.files import write_json, write_text
+from vitscope.data.synsets import short
 from vitscope.data.tables import write_table
 from vitscope.metrics.catalogue import METRICS, Column
 from vitscope.metrics.statistics import Summary, summarise
 from vitscope.models.model import Model
+from vitscope.report.evaluation import Shown, evaluation_page
 
 FORMAT_VERSION = 1
+SHOWN = 3  # best and worst images for each method
 
 
 class Scored(NamedTuple):
@@ -38,9 +41,11 @@ class Evaluation:
     def columns(self) -> list[Column]:
         return [column for name in self.metrics for column in METRICS[name].columns]
 
-    def scores(self, column: str, method: str) -> dict[str, float]:
+    def scores(self, column: str, method: str) -> dict[str, Any]:
         """By image name. An image for which the score is undefined, as when the crop loses its object, is left out."""
-        return {row.example.name: row.values[column] for row in self.scored if row.method == method and column in row.values}
+        return {
+            row.example.name: row.values[column] for row in self.scored if row.method == method and column in row.values
+        }
 
     def ranking(self, column: str) -> dict[str, Summary]:
         """Each method's mean, standard error and Wilcoxon p-value, best first."""
@@ -69,13 +74,19 @@ class Evaluation:
             "images": len(self.examples),
             "steps": self.steps,
             "columns": {
-                column.name: {"meaning": column.meaning, "higher_is_better": column.higher_is_better, "chance": self.chance(column)}
+                column.name: {
+                    "meaning": column.meaning,
+                    "higher_is_better": column.higher_is_better,
+                    "chance": self.chance(column),
+                }
                 for column in self.columns
             },
             "methods": {
                 method: {
                     "seconds": self.seconds(method),
-                    "scores": {name: asdict(ranking[method]) for name, ranking in rankings.items() if method in ranking},
+                    "scores": {
+                        name: asdict(ranking[method]) for name, ranking in rankings.items() if method in ranking
+                    },
                 }
                 for method in order
             },
@@ -89,4 +100,20 @@ class Evaluation:
             for row in self.scored
         )
         write_table(folder / "scores.csv", ["image", "method", "target", *names, "seconds"], rows)
-        write_json(folder / "summary.json", self.summary())
+        summary = self.summary()
+        write_json(folder / "summary.json", summary)
+        ranked_by = self.columns[0]
+        curves = {method: list(self.scores("curves", method).values()) for method in summary["methods"]}
+        examples = {method: self._extremes(method, ranked_by) for method in summary["methods"]}
+        write_text(folder / "report.html", evaluation_page(summary, curves, ranked_by.name, examples))
+
+    def _extremes(self, method: str, column: Column) -> dict[str, list[Shown]]:
+        rows = [row for row in self.scored if row.method == method and column.name in row.values]
+        rows.sort(key=lambda row: row.values[column.name], reverse=column.higher_is_better)
+        best = min(SHOWN, (len(rows) + 1) // 2)
+
+        def shown(row: Scored) -> Shown:
+            image = self.model.preprocess.restore(row.example.read(self.model.preprocess).pixels)
+            return Shown(row.example.name, short(row.target), row.values[column.name], image, row.values["patches"])
+
+        return {"Best": [shown(row) for row in rows[:best]], "Worst": [shown(row) for row in rows[best:][::-1][:SHOWN]]}

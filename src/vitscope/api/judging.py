@@ -45,7 +45,9 @@ def contenders(model: Model, methods: Any, seed: int, batch_size: int) -> list[C
             key = digest(__version__, chosen.name, chosen.run if is_dataclass(chosen.run) else None)
             contender = Contender(name or chosen.name, _ours(chosen, seed, batch_size), key)
         if contender.name in found:
-            raise InputError(f"Two methods are called {contender.name!r}. Name each once; a dict gives them other names.")
+            raise InputError(
+                f"Two methods are called {contender.name!r}. Name each once; a dict gives them other names."
+            )
         found[contender.name] = contender
     if not found:
         raise InputError("The list of methods is empty. Name at least one.")
@@ -103,7 +105,9 @@ def candidates(model: Model, example: Example, region: Region) -> Sequence[int]:
     return () if region.label is None else (label_index(model, example, region.label),)
 
 
-def find_objects(model: Model, example: Example, seen: Input, outputs: Tensor, fixed: Target | None, top: Target) -> list[Object]:
+def find_objects(
+    model: Model, example: Example, seen: Input, outputs: Tensor, fixed: Target | None, top: Target
+) -> list[Object]:
     """The objects that the model can see, largest first. Masks with one target are joined."""
     masks: dict[Target, Tensor] = {}
     for region in example.regions:

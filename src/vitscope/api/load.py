@@ -31,6 +31,8 @@ def load(
     image_size: int | str | Sequence[int] | None = None,
     mean: float | str | Sequence[float] | None = None,
     std: float | str | Sequence[float] | None = None,
+    resize: str | None = None,
+    resample: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     template: str = TEMPLATE,
@@ -44,6 +46,7 @@ def load(
     labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier,
                 with each label set in `template`.
     image_size, mean, std: replace the checkpoint's own. A size is one number or (height, width).
+    resize:     "squash" shows the model the whole photo, "crop" its centre; `resample` names the filter.
     device:     by default CUDA or MPS when present, and a live module stays where it is.
     dtype:      "float32", "bfloat16" or "float16".
     tokenizer:  for a live CLIP-like module whose tokenizer cannot be found.
@@ -51,7 +54,7 @@ def load(
     size = None if image_size is None else as_size(image_size)
     names = None if labels is None else read_labels(labels)
     if isinstance(model, Model):
-        if any(option is not None for option in (weights, size, mean, std, device, dtype, tokenizer)):
+        if any(option is not None for option in (weights, size, mean, std, resize, resample, device, dtype, tokenizer)):
             raise InputError("This model is loaded already. Only its labels can change; load it again for the rest.")
         return model if names is None else _labelled(copy.copy(model), names, template)
 
@@ -59,7 +62,9 @@ def load(
     recipe: dict[str, Any] = {}
     if isinstance(model, nn.Module):
         if weights is not None:
-            raise InputError("weights= would change your live module. Load them into it first, or name its architecture.")
+            raise InputError(
+                "weights= would change your live module. Load them into it first, or name its architecture."
+            )
         module = unwrap(model)
         refuse_opaque(module)
         find_backbone(module)
@@ -77,12 +82,14 @@ def load(
         refuse_opaque(module)
         module = module.to(*target).eval()
     else:
-        raise InputError(f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module.")
+        raise InputError(
+            f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module."
+        )
 
     backbone = find_backbone(module)[1]
     preprocess = Preprocess.from_json(stored["preprocess"]) if stored else find_preprocess(module, backbone)
     text = TextEncoder(module, tokenizer) if TextEncoder.fits(module) and not stored else None
-    loaded = Model(module, preprocess.overridden(size, mean, std), name, text)
+    loaded = Model(module, preprocess.overridden(size, mean, std, resize, resample), name, text)
     loaded.recipe = recipe
     if stored:
         loaded = probe.without_head(loaded).with_head(head, stored["labels"])
@@ -100,7 +107,9 @@ def _labelled(model: Model, names: list[str], template: str) -> Model:
     if model.labels is None:
         raise InputError(f"{model.name} has no head to label. Fit one with 'vitscope probe DATA --model ID'.")
     if len(names) != model.width:
-        raise InputError(f"{len(names)} labels were given and {model.name} has {model.width} outputs. Give one for each.")
+        raise InputError(
+            f"{len(names)} labels were given and {model.name} has {model.width} outputs. Give one for each."
+        )
     model.labels = names
     return model
 

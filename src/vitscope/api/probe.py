@@ -46,13 +46,17 @@ def fit_probe(
     examples = read_data(data, limit, seed, split="train")
     if unlabelled := [example.name for example in examples if example.label is None]:
         raise InputError(f"{unlabelled[0]} has no label. Use one folder for each class, or a CSV with a label column.")
-    names = sorted({str(example.label) for example in examples}, key=lambda name: (name.isdecimal() and len(name), name))
+    names = sorted(
+        {str(example.label) for example in examples}, key=lambda name: (name.isdecimal() and len(name), name)
+    )
     if len(names) < 2:
         raise InputError(f"Every image has the label {names[0]!r}. A probe needs two classes or more.")
     backbone = without_head(load(model))
     if out is not None:
         if not backbone.recipe:
-            raise InputError("A probe's folder must name its backbone, and a live module has no name. Load it from a folder.")
+            raise InputError(
+                "A probe's folder must name its backbone, and a live module has no name. Load it from a folder."
+            )
         make_folder(out)
 
     parts = []

@@ -80,8 +80,11 @@ def legrad(request: Request) -> Attribution:
 def _records(trace: Trace) -> list[Attention]:
     """Each block's attention, then the pooler's."""
     if len(trace.attention) != len(trace.model.blocks):
-        raise InputError(f"The attention of {trace.model.name} is neither softmax and matmul nor SDPA. Use an LRP method.")
-    return [*trace.attention.values(), *([trace.pooling] if trace.pooling else [])]
+        raise InputError(
+            f"The attention of {trace.model.name} is neither softmax and matmul nor SDPA. Use an LRP method."
+        )
+    pooling = [trace.pooling] if trace.pooling and trace.model.pooling == "attention" else []
+    return [*trace.attention.values(), *pooling]
 
 
 def _with_gradients(request: Request) -> tuple[Pass, list[Attention], list[Tensor]]:

@@ -68,7 +68,9 @@ def rise(request: Request, masks: int = 500, cells: int = 7, keep: float = 0.5) 
     total, shown = torch.zeros_like(pixels[:, 0]), torch.zeros_like(pixels[0, 0])
     for grids, shifts in zip(coarse.split(request.batch_size), offsets.split(request.batch_size), strict=True):
         large = F.interpolate(grids, (height + cell[0], width + cell[1]), mode="bilinear")
-        batch = torch.stack([m[:, y : y + height, x : x + width] for m, (y, x) in zip(large, shifts.tolist(), strict=True)]).to(pixels)
+        batch = torch.stack(
+            [m[:, y : y + height, x : x + width] for m, (y, x) in zip(large, shifts.tolist(), strict=True)]
+        ).to(pixels)
         shown += batch.sum((0, 1))
         for index, target in enumerate(targets):
             masked = model.predict(pixels[index] * batch, request.batch_size)
@@ -83,7 +85,9 @@ def random(request: Request) -> Attribution:
     outputs = request.model.predict(request.pixels)
     cells = []
     for image, target in zip(request.pixels, request.targets.bind(outputs), strict=True):
-        digest = hashlib.sha256(image.detach().float().cpu().numpy().tobytes() + f"{request.seed} {target.index}".encode())
+        digest = hashlib.sha256(
+            image.detach().float().cpu().numpy().tobytes() + f"{request.seed} {target.index}".encode()
+        )
         generator = torch.Generator().manual_seed(int.from_bytes(digest.digest()[:7]))
         cells.append(torch.rand(request.model.grid(image.shape), generator=generator))
     return request.from_cells(torch.stack(cells).to(outputs), outputs)

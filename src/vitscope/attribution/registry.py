@@ -30,7 +30,11 @@ class Method:
 
 
 def _needs_one_grid(model: Model) -> str | None:
-    return "it follows one set of tokens through all blocks, and Swin windows and merges them" if model.family.windowed else None
+    return (
+        "it follows one set of tokens through all blocks, and Swin windows and merges them"
+        if model.family.windowed
+        else None
+    )
 
 
 METHODS = {
@@ -46,7 +50,9 @@ METHODS = {
         Method("libra-fullgrad+", libra_fullgrad_plus, "Block inputs and biases under LibraGrad", _needs_one_grid),
         Method("chefer-lrp", attention.chefer_lrp, "Rollout of gradient × attention's relevance", _needs_one_grid),
         Method("chefer-rollout", attention.chefer_rollout, "Rollout of gradient × attention", _needs_one_grid),
-        Method("grad-rollout", attention.grad_rollout, "Rollout of the top tenth of gradient × attention", _needs_one_grid),
+        Method(
+            "grad-rollout", attention.grad_rollout, "Rollout of the top tenth of gradient × attention", _needs_one_grid
+        ),
         Method("rollout", attention.rollout, "Attention rollout; the same for every class", _needs_one_grid),
         Method("input-x-grad", baselines.input_x_grad, "Input × plain gradient", has_layers=True),
         Method("saliency", baselines.saliency, "Magnitude of the plain gradient"),

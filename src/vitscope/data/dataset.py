@@ -12,6 +12,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from vitscope.data.example import Example, Input, Region
+from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
 from vitscope.data.images import SUFFIXES, is_url
 from vitscope.data.tables import read_table
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 
 def read_data(data: Any, limit: int | None = None, seed: int = 0, split: str = "test") -> list[Example]:
-    """List a folder, class folders, ImageNet-S, a CSV, a MedMNIST .npz, a torch Dataset or a list of images.
+    """List a folder, class folders, ImageNet-S, FunnyBirds, a CSV, a MedMNIST .npz, a Dataset or a list of images.
 
     `limit` takes a seeded random sample, so that a sorted folder does not yield one class.
     `split` is the part of an .npz to read.
@@ -75,6 +76,8 @@ def _from_path(path: Path, split: str) -> list[Example]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir():
+        if is_funnybirds(path):
+            return read_funnybirds(path)
         segmented = find_split(path)
         return read_imagenet_s(segmented) if segmented else _from_folder(path)
     if path.suffix.lower() in (".csv", ".tsv"):
@@ -108,7 +111,8 @@ def _region(path: Path, line: int, row: dict[str, str]) -> Region:
     classes = row.get("imagenet_classes", "").split()
     if not all(number.isdecimal() and int(number) < 1000 for number in classes):
         raise InputError(
-            f"{path}, line {line}: imagenet_classes is {row['imagenet_classes']!r}. Give numbers from 0 to 999 and spaces."
+            f"{path}, line {line}: imagenet_classes is {row['imagenet_classes']!r}. "
+            "Give numbers from 0 to 999, separated by spaces."
         )
     label = row.get("label") or row.get("category") or None
     return Region(path.parent / row["mask"].replace("\\", "/"), label, tuple(map(int, classes)))

@@ -67,7 +67,7 @@ class Region:
                 "Save the mask at the image's size."
             )
         mask = Image.fromarray(self.decoder(image))
-        return torch.from_numpy(np.array(preprocess.view(mask, "nearest") if seen.photo else mask))
+        return torch.from_numpy(np.array(preprocess.view_mask(mask) if seen.photo else mask))
 
 
 @dataclass(frozen=True)

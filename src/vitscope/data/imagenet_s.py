@@ -17,7 +17,9 @@ IGNORED_ID = 1000
 
 def find_split(folder: Path) -> Path | None:
     """The folder of images, if `folder` is an ImageNet-S root or one of its splits."""
-    return next((split for split in (folder / "validation", folder.absolute()) if split.name and _masks(split).is_dir()), None)
+    return next(
+        (split for split in (folder / "validation", folder.absolute()) if split.name and _masks(split).is_dir()), None
+    )
 
 
 def read_imagenet_s(split: Path) -> list[Example]:

@@ -49,7 +49,9 @@ def decode(source: str | os.PathLike[str]) -> Image.Image:
 
 def _download(url: str) -> bytes:
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, headers={"User-Agent": "vitscope"}), timeout=30) as reply:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, headers={"User-Agent": "vitscope"}), timeout=30
+        ) as reply:
             content: bytes = reply.read(MAX_DOWNLOAD + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot download {url}: {first_line(error)}. Check it, or give a local file.") from error
@@ -62,7 +64,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
     channels = (1, 3, 4)
     if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
         array = array.transpose(1, 2, 0)
-    if array.dtype != np.uint8 or not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)):
+    if (
+        array.dtype != np.uint8
+        or not array.size
+        or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels))
+    ):
         raise InputError(
             f"An array of {array.dtype} with shape {array.shape} is not an image. "
             "Give uint8 (H, W, 3), or a preprocessed float tensor (3, H, W)."

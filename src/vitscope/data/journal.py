@@ -15,7 +15,9 @@ def digest(*parts: Any) -> str:
     """A short key for settings and tensors."""
     hashed = hashlib.sha256()
     for part in parts:
-        hashed.update(part.detach().float().cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
+        hashed.update(
+            part.detach().float().cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode()
+        )
     return hashed.hexdigest()[:16]
 
 

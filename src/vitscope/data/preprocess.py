@@ -13,6 +13,7 @@ from vitscope.errors import InputError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+RESAMPLINGS = ("bilinear", "bicubic", "lanczos", "nearest", "torch-nearest")
 
 Size = tuple[int, int]  # (height, width)
 
@@ -39,10 +40,17 @@ class Preprocess:
     def __call__(self, photo: Image.Image) -> Tensor:
         return self.normalise(self.view(photo))
 
-    def view(self, photo: Image.Image, resample: str | None = None) -> Image.Image:
+    def view(self, photo: Image.Image) -> Image.Image:
         """The photo as the model sees it."""
         (height, width), box = self._geometry(photo.size)
-        return photo.resize((width, height), Image.Resampling[(resample or self.resample).upper()]).crop(box)
+        if self.resample == "torch-nearest":  # F.interpolate's default, half a pixel off Pillow's nearest
+            rows, columns = np.arange(height) * photo.height // height, np.arange(width) * photo.width // width
+            return Image.fromarray(np.asarray(photo)[rows][:, columns]).crop(box)
+        return photo.resize((width, height), Image.Resampling[self.resample.upper()]).crop(box)
+
+    def view_mask(self, mask: Image.Image) -> Image.Image:
+        """A mask with the photo's resize and crop."""
+        return (self if "nearest" in self.resample else replace(self, resample="nearest")).view(mask)
 
     def box(self, photo: Image.Image) -> tuple[float, float, float, float]:
         """The part that the model sees, as (left, top, right, bottom) in the photo's pixels."""
@@ -63,19 +71,36 @@ class Preprocess:
         colours = pixels * _channels(self.std, pixels) + _channels(self.mean, pixels)
         return Image.fromarray((colours * 255).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
 
-    def overridden(self, size: Size | None, mean: Any, std: Any) -> "Preprocess":
+    def overridden(
+        self,
+        size: Size | None = None,
+        mean: Any = None,
+        std: Any = None,
+        resize: str | None = None,
+        resample: str | None = None,
+    ) -> "Preprocess":
         """With the user's own values. A new size keeps the share of the photo that the crop takes."""
         changes: dict[str, Any] = {}
         if size:
-            resize = tuple(round(new * before / old) for new, before, old in zip(size, self.resize, self.size, strict=True))
-            changes |= {"size": size, "resize": resize}
+            scaled = tuple(
+                round(new * before / old) for new, before, old in zip(size, self.resize, self.size, strict=True)
+            )
+            changes |= {"size": size, "resize": scaled}
+        if resize is not None:
+            if resize not in ("squash", "crop"):
+                raise InputError(f"There is no resize {resize!r}. Use squash or crop.")
+            changes |= {"fit": "squash" if resize == "squash" else "cover", "resize": size or self.size}
+        if resample is not None:
+            if resample not in RESAMPLINGS:
+                raise InputError(f"There is no resampling {resample!r}. Use {', '.join(RESAMPLINGS)}.")
+            changes["resample"] = resample
         if mean is not None:
             changes["mean"] = _three("mean", mean)
         if std is not None:
             changes["std"] = _three("std", std)
             if min(changes["std"]) <= 0:
                 raise InputError(f"The std is {std}. Give values above 0.")
-        yours = " and ".join(name for name in changes if name != "resize")
+        yours = ", ".join(name.replace("fit", "resize") for name in changes if name != "resize")
         return replace(self, **changes, origin=f"{self.origin}, with your {yours}") if changes else self
 
     def __str__(self) -> str:
@@ -93,7 +118,9 @@ class Preprocess:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Preprocess":
-        fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+        }
         return cls(**fields)
 
     def _geometry(self, photo_size: tuple[int, int]) -> tuple[Size, tuple[int, int, int, int]]:

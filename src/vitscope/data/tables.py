@@ -38,7 +38,9 @@ def read_table(path: Path, key: str) -> list[tuple[int, dict[str, str]]]:
         if not any(cells) or [cell.lower() for cell in cells] == header:
             continue
         if any(cells[len(header) :]):
-            raise InputError(f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator.")
+            raise InputError(
+                f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator."
+            )
         row = dict(zip(header, cells, strict=False))
         if not row.get(key):
             raise InputError(f"{path}, line {line}: the '{key}' cell is empty. Fill it in or remove the row.")

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitscope.data.example import INSIDE
+from vitscope.data.example import INSIDE, Example
+from vitscope.data.funnybirds import Bird
 from vitscope.errors import InputError, did_you_mean
 from vitscope.metrics import localisation, robustness
+from vitscope.metrics.funnybirds import BirdJudge, settle_threshold
 from vitscope.metrics.occlusion import Occluder
 from vitscope.models.geometry import patch_sums
 from vitscope.models.model import Model
@@ -32,6 +34,7 @@ class Case:
     """One image, and what every method is judged against."""
 
     model: Model
+    example: Example
     pixels: Tensor
     outputs: Tensor
     target: Target
@@ -44,6 +47,11 @@ class Case:
     @cached_property
     def occluder(self) -> Occluder:
         return Occluder(self.model, self.pixels, self.outputs, self.target, self.batch_size, self.seed)
+
+    @cached_property
+    def bird_judge(self) -> BirdJudge:
+        assert isinstance(self.example, Bird)
+        return BirdJudge(self.model, self.example, self.outputs)
 
 
 @dataclass
@@ -106,7 +114,9 @@ def stability(trial: Trial) -> dict[str, Any]:
     case = trial.case
     noisy = robustness.noisy_copies(case.model, case.pixels, case.seed)
     clean = patch_sums(trial.heatmap(), case.model.patch)
-    others = [patch_sums(trial.heatmapper(case.model, image[None], [case.target])[0], case.model.patch) for image in noisy]
+    others = [
+        patch_sums(trial.heatmapper(case.model, image[None], [case.target])[0], case.model.patch) for image in noisy
+    ]
     return {
         "stability": fmean(robustness.cosine(clean, other) for other in others),
         "stability-js": fmean(robustness.jensen_shannon(clean, other) for other in others),
@@ -122,6 +132,10 @@ def randomisation(trial: Trial) -> dict[str, Any]:
     }
 
 
+def funnybirds(trial: Trial) -> dict[str, Any]:
+    return trial.case.bird_judge.score(lambda index: trial.heatmap(Target(index)))
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
@@ -135,10 +149,13 @@ class Metric:
     measure: Callable[[Trial], dict[str, Any]]
     columns: tuple[Column, ...]
     objects: int = 0  # how many masked objects an image needs
+    finish: Callable[[list[dict[str, Any]]], None] | None = None  # completes one method's scores from all images
 
 
 METRICS = {
-    "srg": Metric(occlusion, (Column("srg", "Area between the logit curves, hiding least and most relevant first", chance=0),)),
+    "srg": Metric(
+        occlusion, (Column("srg", "Area between the logit curves, hiding least and most relevant first", chance=0),)
+    ),
     "localisation": Metric(
         on_object,
         (
@@ -148,11 +165,15 @@ METRICS = {
         ),
         objects=1,
     ),
-    "class-switch": Metric(switch, (Column("class-switch", "How far the map moves between two objects", chance=0),), objects=2),
+    "class-switch": Metric(
+        switch, (Column("class-switch", "How far the map moves between two objects", chance=0),), objects=2
+    ),
     "saco": Metric(saco, (Column("saco", "Agreement of salience with the effect of hiding each tenth", chance=0),)),
     "deletion": Metric(occlusion, (Column("deletion", "Mean probability, hiding the most relevant first", False),)),
     "insertion": Metric(occlusion, (Column("insertion", "Mean probability, showing the most relevant first"),)),
-    "sufficiency": Metric(sufficiency, (Column("sufficiency", "Fall in probability with only the top fifth shown", False),)),
+    "sufficiency": Metric(
+        sufficiency, (Column("sufficiency", "Fall in probability with only the top fifth shown", False),)
+    ),
     "stability": Metric(
         stability,
         (
@@ -167,11 +188,25 @@ METRICS = {
             Column("randomisation-patches", "The same on patch sums", False),
         ),
     ),
+    "funnybirds": Metric(
+        funnybirds,
+        (
+            Column("csdc", "Share of a minimal sufficient set of parts that the map calls important"),
+            Column("pc", "The prediction survives keeping only the important parts"),
+            Column("dc", "The prediction changes when the important parts are removed"),
+            Column("distractibility", "Share of unimportant parts and objects that the map leaves out"),
+            Column("sd", "Rank agreement of the parts' relevance with the effect of removing each", chance=0.5),
+            Column("ts", "Two related classes each get their own parts", chance=0.5),
+        ),
+        finish=settle_threshold,
+    ),
 }
 
 
 def metric_name(name: str) -> str:
     known = name.lower().replace("ization", "isation").replace("_", "-")
     if known not in METRICS:
-        raise InputError(f"There is no metric {name!r}. {did_you_mean(name, METRICS, 'Use ' + ', '.join(METRICS) + '.')}")
+        raise InputError(
+            f"There is no metric {name!r}. {did_you_mean(name, METRICS, 'Use ' + ', '.join(METRICS) + '.')}"
+        )
     return known

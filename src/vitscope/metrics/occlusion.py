@@ -39,7 +39,9 @@ class Curves(NamedTuple):
 class Occluder:
     """Hides parts of one image. The passes that do not depend on the heatmap are made once."""
 
-    def __init__(self, model: Model, pixels: Tensor, outputs: Tensor, target: Target, batch_size: int = 8, seed: int = 0) -> None:
+    def __init__(
+        self, model: Model, pixels: Tensor, outputs: Tensor, target: Target, batch_size: int = 8, seed: int = 0
+    ) -> None:
         self.model, self.pixels, self.outputs, self.target = model, pixels, outputs, target
         self.batch_size, self.seed = batch_size, seed
         self.fill = model.preprocess.from_unit(torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
@@ -54,8 +56,8 @@ class Occluder:
             self._blank = self._hiding_patches(torch.ones_like(ranks, dtype=torch.bool)[None])
         middle = self._hiding_patches(torch.cat([ranks < inner, ranks >= patches - inner])).chunk(2)
         most, least = (torch.cat([self.outputs[None], half, self._blank]) for half in middle)
-        logits = [Targets([self.target])(outputs).cpu().numpy() for outputs in (most, least)]
-        return Curves((counts / patches).numpy(), *logits, self._confidence(most), self._confidence(least))
+        falling, lasting = (Targets([self.target])(outputs).cpu().numpy() for outputs in (most, least))
+        return Curves((counts / patches).numpy(), falling, lasting, self._confidence(most), self._confidence(least))
 
     def sufficiency(self, relevance: Tensor, kept: float = 0.2) -> float:
         """The fall in probability when only the most relevant patches are left."""
@@ -94,4 +96,6 @@ class Occluder:
 
     def _hiding(self, hidden: Tensor, fill: Tensor) -> Tensor:
         parts = hidden.split(self.batch_size)
-        return torch.cat([self.model.predict(torch.where(part[:, None], fill, self.pixels), len(part)) for part in parts])
+        return torch.cat(
+            [self.model.predict(torch.where(part[:, None], fill, self.pixels), len(part)) for part in parts]
+        )

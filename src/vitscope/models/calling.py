@@ -30,7 +30,11 @@ def patch_embedding(backbone: nn.Module) -> tuple[nn.Module, Size]:
     if convolutions and convolutions[0].in_channels == 3 and convolutions[0].stride == convolutions[0].kernel_size:
         return convolutions[0], (convolutions[0].stride[0], convolutions[0].stride[1])
     for name, layer in layers:
-        if isinstance(layer, nn.Linear) and "patch" in name and 3 * (side := math.isqrt(layer.in_features // 3)) ** 2 == layer.in_features:
+        if (
+            isinstance(layer, nn.Linear)
+            and "patch" in name
+            and 3 * (side := math.isqrt(layer.in_features // 3)) ** 2 == layer.in_features
+        ):
             return layer, (side, side)
     raise InputError(
         f"{type(backbone).__name__} does not start by cutting an RGB image into patches. "

@@ -37,11 +37,17 @@ class Family:
 
     def blocks_of(self, backbone: nn.Module) -> list[nn.Module]:
         try:
-            blocks = list(backbone.get_submodule(self.blocks).children() if isinstance(self.blocks, str) else self.blocks(backbone))
+            blocks = list(
+                backbone.get_submodule(self.blocks).children()
+                if isinstance(self.blocks, str)
+                else self.blocks(backbone)
+            )
             for block in blocks:
                 block.get_submodule(self.attention)
         except AttributeError as error:
-            raise InputError(f"This {self.name} model is laid out differently ({error}). See register_family.") from error
+            raise InputError(
+                f"This {self.name} model is laid out differently ({error}). See register_family."
+            ) from error
         if not blocks:
             raise InputError(f"This {self.name} model has no blocks. Check its Family record.")
         return blocks
@@ -76,8 +82,18 @@ _families = [
     replace(_TIMM, name="timm-eva", backbone="timm.Eva"),
     Family("timm-swin", "timm.SwinTransformer", _staged("layers"), "attn", "mlp", windowed=True),
     Family("timm-swinv2", "timm.SwinTransformerV2", _staged("layers"), "attn", "mlp", windowed=True),
-    Family("torchvision-vit", "torchvision.VisionTransformer", "encoder.layers", "self_attention", "mlp", ("out_proj",)),
-    Family("open-clip", "open_clip.VisionTransformer", "transformer.resblocks", "attn", "mlp", ("ln_inner", "out_proj"), pooler="attn_pool"),
+    Family(
+        "torchvision-vit", "torchvision.VisionTransformer", "encoder.layers", "self_attention", "mlp", ("out_proj",)
+    ),
+    Family(
+        "open-clip",
+        "open_clip.VisionTransformer",
+        "transformer.resblocks",
+        "attn",
+        "mlp",
+        ("ln_inner", "out_proj"),
+        pooler="attn_pool",
+    ),
 ]
 
 

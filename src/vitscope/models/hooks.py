@@ -53,7 +53,7 @@ def shadow(module: nn.Module, forwards: Mapping[nn.Module, Callable[..., Any]]) 
     """
     if module in forwards:
         twin = copy.copy(module)
-        twin.forward = forwards[module]
+        vars(twin)["forward"] = forwards[module]  # not setattr: it would file a module in a dict that the twins share
         return twin
     children = {name: child if child is None else shadow(child, forwards) for name, child in module._modules.items()}
     if all(child is module._modules[name] for name, child in children.items()):
@@ -68,7 +68,9 @@ def stream_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
-def with_stream_in(args: tuple[Any, ...], kwargs: dict[str, Any], tokens: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def with_stream_in(
+    args: tuple[Any, ...], kwargs: dict[str, Any], tokens: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     old = stream_in(args, kwargs)
     return (
         tuple(tokens if value is old else value for value in args),

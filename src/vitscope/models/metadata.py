@@ -19,26 +19,36 @@ from vitscope.models.sources import quiet_transformers
 
 _HALF = (0.5, 0.5, 0.5)
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_USUAL_COLOURS = {"vit": (_HALF, _HALF), "beit": (_HALF, _HALF), "siglip": (_HALF, _HALF), "siglip2": (_HALF, _HALF), "clip": _CLIP}
+_USUAL_COLOURS = {
+    "vit": (_HALF, _HALF),
+    "beit": (_HALF, _HALF),
+    "siglip": (_HALF, _HALF),
+    "siglip2": (_HALF, _HALF),
+    "clip": _CLIP,
+}
 _ASSUMED = "assumed: the checkpoint does not say, so check it against your training"
 
 
 def find_preprocess(module: nn.Module, backbone: Any) -> Preprocess:
     for owner in module.modules():
         if library(owner) == "transformers" and hasattr(owner, "name_or_path") and backbone in owner.modules():
-            return _from_transformers(owner.name_or_path, backbone.config)
+            return _from_transformers(str(owner.name_or_path), backbone.config)
     if hasattr(backbone, "pretrained_cfg") or hasattr(getattr(backbone, "patch_embed", None), "img_size"):
         return _from_timm(backbone)
     if config := getattr(getattr(module, "visual", backbone), "preprocess_cfg", None):
         size = as_size(config["size"])
         fit: Any = "squash" if config.get("resize_mode") == "squash" else "cover"
         colours = tuple(config["mean"]), tuple(config["std"])
-        return Preprocess(size, size, fit, config["interpolation"], *colours, round_crop=True, origin="open_clip's config")
+        return Preprocess(
+            size, size, fit, config["interpolation"], *colours, round_crop=True, origin="open_clip's config"
+        )
     size = as_size(getattr(backbone, "image_size", 224))
     if released := getattr(backbone, "released_weights", None):
         t = released.transforms()
         resize, colours = as_size(t.resize_size), (tuple(t.mean), tuple(t.std))
-        return Preprocess(size, resize, "cover", t.interpolation.value, *colours, round_crop=True, origin="torchvision's weights")
+        return Preprocess(
+            size, resize, "cover", t.interpolation.value, *colours, round_crop=True, origin="torchvision's weights"
+        )
     if library(backbone) == "open_clip":
         return Preprocess(size, size, "cover", "bicubic", *_CLIP, round_crop=True, origin=_ASSUMED)
     resize = (size[0] * 256 // 224, size[1] * 256 // 224)
@@ -51,7 +61,15 @@ def _from_transformers(name: str, config: Any) -> Preprocess:
     flexible = config.model_type.startswith("siglip2")
     size = as_size(round(config.num_patches**0.5) * config.patch_size if flexible else config.image_size)
     colours = _USUAL_COLOURS.get(config.model_type.removesuffix("_vision_model"), (IMAGENET_MEAN, IMAGENET_STD))
-    assumed = Preprocess(size, size, "patches" if flexible else "squash", "bilinear", *colours, as_size(config.patch_size)[0], origin=_ASSUMED)
+    assumed = Preprocess(
+        size,
+        size,
+        "patches" if flexible else "squash",
+        "bilinear",
+        *colours,
+        as_size(config.patch_size)[0],
+        origin=_ASSUMED,
+    )
     if not name:
         return assumed
     try:
@@ -124,7 +142,9 @@ def read_labels(labels: Any) -> list[str]:
             labels = list(imagenet_classes().values()) if labels == "imagenet" else labels.split(",")
     if isinstance(labels, Mapping):
         by_name = all(isinstance(value, int) for value in labels.values())
-        by_index = {str(index): name for name, index in labels.items()} if by_name else {str(k): v for k, v in labels.items()}
+        by_index = (
+            {str(index): name for name, index in labels.items()} if by_name else {str(k): v for k, v in labels.items()}
+        )
         if set(by_index) != set(map(str, range(len(labels)))):
             raise InputError("The labels' indices do not run 0, 1, 2 and so on. Give one label for each output.")
         labels = [by_index[str(index)] for index in range(len(labels))]

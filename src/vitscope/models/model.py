@@ -14,7 +14,16 @@ from vitscope.errors import InputError, first_line
 from vitscope.models.calling import call_module, patch_embedding
 from vitscope.models.families import find_backbone, part
 from vitscope.models.geometry import patch_grid, token_grid
-from vitscope.models.hooks import Hooks, evaluating, result_form, shadow, stream_in, stream_out, with_stream_in, with_stream_out
+from vitscope.models.hooks import (
+    Hooks,
+    evaluating,
+    result_form,
+    shadow,
+    stream_in,
+    stream_out,
+    with_stream_in,
+    with_stream_out,
+)
 from vitscope.models.text import TextEncoder
 from vitscope.models.trace import Trace
 
@@ -119,7 +128,10 @@ class Model:
                 outputs = call_module(module, pixels).values.float()
                 return outputs if self.head is None else self.head(outputs)
         except (AssertionError, RuntimeError, ValueError) as error:
-            if isinstance(error, InputError | torch.OutOfMemoryError) or tuple(pixels.shape[2:]) == self.preprocess.size:
+            if (
+                isinstance(error, InputError | torch.OutOfMemoryError)
+                or tuple(pixels.shape[2:]) == self.preprocess.size
+            ):
                 raise
             raise self._size_error(pixels, error) from error
 
@@ -167,7 +179,10 @@ class Model:
             trace = Trace(self)
             outputs = self.read_out(tokens, size, trace)
             mixture = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs)
-            (gradient,) = torch.autograd.grad(outputs, tokens, mixture) if outputs.requires_grad else (None,)
+            # A pooler may run and yet go unread, as in SiglipForImageClassification.
+            watched = [tokens, *([trace.pooling.output] if trace.pooling else [])]
+            found = torch.autograd.grad(outputs, watched, mixture, allow_unused=True) if outputs.requires_grad else ()
+        gradient, pooled = (*found, None, None)[:2]
         if gradient is None:
             raise InputError(
                 f"No gradient reaches the last block of {self.name}. "
@@ -176,8 +191,12 @@ class Model:
         rows, columns = self.grid(size)
         self.prefix = 0 if self.family.windowed else tokens.shape[1] - rows * columns
         if self.prefix < 0:
-            raise InputError(f"{self.name} has fewer tokens than patches, so they cannot be placed. Turn off token pruning.")
+            raise InputError(
+                f"{self.name} has fewer tokens than patches, so they cannot be placed. Turn off token pruning."
+            )
         read = gradient.flatten(1, -2)[0].ne(0).any(-1).nonzero()
         # A head that starts at zero, as torchvision's does, shows nothing: then no token is skipped.
         self.read_tokens = int(read.max()) + 1 if len(read) else tokens[0, ..., 0].numel()
-        self.pooling: Pooling = "attention" if trace.pooling else "class" if self.read_tokens <= self.prefix else "mean"
+        self.pooling: Pooling = (
+            "attention" if pooled is not None else "class" if self.read_tokens <= self.prefix else "mean"
+        )

@@ -13,11 +13,15 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def pick_device(device: str | torch.device | None) -> torch.device:
     if device in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+        return torch.device(
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
     try:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {device!r} is not available ({first_line(error)[:80]}). Use cpu, cuda or mps.") from error
+        raise InputError(
+            f"The device {device!r} is not available ({first_line(error)[:80]}). Use cpu, cuda or mps."
+        ) from error
 
 
 def pick_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -30,7 +34,10 @@ def pick_dtype(dtype: str | torch.dtype) -> torch.dtype:
 def placed_copy(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> nn.Module:
     """A user's live module, or a copy of it if it would have to move."""
     first = next(module.parameters())
-    wanted = first.device if device is None else pick_device(device), first.dtype if dtype is None else pick_dtype(dtype)
+    wanted = (
+        first.device if device is None else pick_device(device),
+        first.dtype if dtype is None else pick_dtype(dtype),
+    )
     return module if wanted == (first.device, first.dtype) else copy.deepcopy(module).to(*wanted)
 
 
@@ -52,11 +59,15 @@ def refuse_opaque(module: nn.Module) -> None:
         home = type(layer).__module__
         if isinstance(layer, torch.jit.ScriptModule):
             raise InputError("TorchScript hides a model's operations from the rules. Pass the Python module instead.")
-        if getattr(layer, "is_quantized", False) or home.startswith(("bitsandbytes", "torchao", "torch.ao.nn.quantized")):
+        if getattr(layer, "is_quantized", False) or home.startswith(
+            ("bitsandbytes", "torchao", "torch.ao.nn.quantized")
+        ):
             raise InputError("A quantised model has no usable gradient. Load it unquantised; bfloat16 saves memory.")
         attention = getattr(getattr(layer, "config", None), "_attn_implementation", None)
         if attention not in (None, "eager", "sdpa"):
-            raise InputError(f"{attention} attention bypasses the rules. Load the model with attn_implementation='sdpa'.")
+            raise InputError(
+                f"{attention} attention bypasses the rules. Load the model with attn_implementation='sdpa'."
+            )
         # transformers sets `use_kernels` even when it found none, so look for a forward that was really swapped.
         forward = getattr(getattr(layer, "_old_forward", layer.forward), "__func__", None)
         if hasattr(layer, "kernel_layer_name") and forward is not type(layer).forward:

@@ -94,6 +94,7 @@ def read_probe(folder: Path) -> tuple[dict[str, Any], nn.Linear]:
 
 
 def _linear(state: dict[str, Tensor]) -> nn.Linear:
-    layer = nn.Linear(*reversed(state["weight"].shape), device="meta")
+    classes, width = state["weight"].shape
+    layer = nn.Linear(width, classes, device="meta")
     layer.load_state_dict(state, assign=True)
     return layer.requires_grad_(False)

@@ -51,7 +51,9 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
     import transformers
 
     if Path(name).is_file():
-        raise InputError(f"{name} is a file. Name its architecture: --model timm/NAME or torchvision/NAME, with --weights.")
+        raise InputError(
+            f"{name} is a file. Name its architecture: --model timm/NAME or torchvision/NAME, with --weights."
+        )
     if Path(name).is_dir() and "architecture" in _folder_config(Path(name)):
         return _timm(f"local-dir:{name}", None, size)
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -61,11 +63,15 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             advice = did_you_mean(name, SUGGESTED, "Give a hub id, a folder, timm/NAME or torchvision/NAME.")
-            raise InputError(f"Cannot load the model {name!r}: it is unknown, private or out of reach. {advice}") from error
+            raise InputError(
+                f"Cannot load the model {name!r}: it is unknown, private or out of reach. {advice}"
+            ) from error
         if config.model_type == "timm_wrapper":
             return _timm(f"hf-hub:{name}", None, size)
         if not hasattr(getattr(config, "vision_config", config), "patch_size"):
-            raise InputError(f"{name} is a {config.model_type} model, not a Vision Transformer. Choose a ViT, such as {SUGGESTED[0]}.")
+            raise InputError(
+                f"{name} is a {config.model_type} model, not a Vision Transformer. Choose one, such as {SUGGESTED[0]}."
+            )
         saved_as = (config.architectures or [""])[0]
         # Pretraining heads, as for masked images, are left behind: only classifiers and projections are read.
         with_head = "ImageClassification" in saved_as or saved_as.endswith("WithProjection")
@@ -75,8 +81,12 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
                 name, dtype="float32", use_kernels=False, output_loading_info=True
             )
         except Exception as error:  # each weight format fails with an error class of its own
-            raise InputError(f"Cannot load the weights of {name}: {first_line(error)}. Download or save it again.") from error
-    if missing := sorted(key for key in report["missing_keys"] if "pooler.dense" not in key and "mask_token" not in key):
+            raise InputError(
+                f"Cannot load the weights of {name}: {first_line(error)}. Download or save it again."
+            ) from error
+    if missing := sorted(
+        key for key in report["missing_keys"] if "pooler.dense" not in key and "mask_token" not in key
+    ):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
     result: nn.Module = module
     return result
@@ -86,14 +96,18 @@ def _folder_config(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{folder} has no readable config.json. Give a folder from save_pretrained or vitscope probe.") from error
+        raise InputError(
+            f"{folder} has no readable config.json. Give a folder from save_pretrained or vitscope probe."
+        ) from error
 
 
 def _timm(name: str, weights: Path | None, size: Size | None) -> nn.Module:
     import timm
 
     if ":" not in name and not timm.is_model(name):
-        raise InputError(f"timm has no model {name!r}. {did_you_mean(name, timm.list_models(), 'See timm.list_models().')}")
+        raise InputError(
+            f"timm has no model {name!r}. {did_you_mean(name, timm.list_models(), 'See timm.list_models().')}"
+        )
     if ":" not in name:
         with torch.device("meta"):  # costs nothing, and refuses a convolutional network before it is downloaded
             family, _ = find_backbone(timm.create_model(name.split(".")[0]))
@@ -106,7 +120,9 @@ def _timm(name: str, weights: Path | None, size: Size | None) -> nn.Module:
     try:
         module: nn.Module = timm.create_model(name, pretrained=state is None, **options)
     except Exception as error:  # the hub's client raises many kinds
-        raise InputError(f"Cannot load timm/{name}: {first_line(error)}. Check the name, or give --weights FILE.") from error
+        raise InputError(
+            f"Cannot load timm/{name}: {first_line(error)}. Check the name, or give --weights FILE."
+        ) from error
     if state is not None and weights:
         fill(module, state, weights, f"timm/{name}")
     return module
@@ -117,7 +133,9 @@ def _torchvision(name: str, weights: Path | None, size: Size | None) -> nn.Modul
 
     known = models.list_models(include="vit_*")
     if name not in known:
-        raise InputError(f"torchvision has no ViT {name!r}. {did_you_mean(name, known, 'It has ' + ', '.join(known) + '.')}")
+        raise InputError(
+            f"torchvision has no ViT {name!r}. {did_you_mean(name, known, 'It has ' + ', '.join(known) + '.')}"
+        )
     if size and size[0] != size[1]:
         raise InputError("torchvision's ViT takes only square images. Give --image-size one number.")
     module: Any
@@ -126,12 +144,16 @@ def _torchvision(name: str, weights: Path | None, size: Size | None) -> nn.Modul
         try:
             module = models.get_model(name, weights=released)
         except (OSError, RuntimeError) as error:
-            raise InputError(f"Cannot download torchvision/{name}: {first_line(error)}. Give --weights FILE.") from error
+            raise InputError(
+                f"Cannot download torchvision/{name}: {first_line(error)}. Give --weights FILE."
+            ) from error
         module.released_weights = released
         return module
     state = read_weights(weights)
     # Fine-tuning recipes replace either `heads.head` or all of `heads`.
-    state = {{"heads.weight": "heads.head.weight", "heads.bias": "heads.head.bias"}.get(k, k): v for k, v in state.items()}
+    state = {
+        {"heads.weight": "heads.head.weight", "heads.bias": "heads.head.bias"}.get(k, k): v for k, v in state.items()
+    }
     classes = class_count(state, ("heads.head.weight",))
     module = models.get_model(name, num_classes=max(classes, 1), **({"image_size": size[0]} if size else {}))
     if not classes:
@@ -155,6 +177,8 @@ def _open_clip(name: str, weights: Path | None, size: Size | None) -> nn.Module:
     try:
         module: Any = open_clip.create_model(architecture, pretrained=str(weights or tag), force_image_size=size)
     except Exception as error:  # the hub's client raises many kinds
-        raise InputError(f"Cannot load open_clip/{name}: {first_line(error)}. See open_clip.list_pretrained().") from error
+        raise InputError(
+            f"Cannot load open_clip/{name}: {first_line(error)}. See open_clip.list_pretrained()."
+        ) from error
     module.make_tokenizer = lambda: open_clip.get_tokenizer(architecture)
     return module

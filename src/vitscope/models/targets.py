@@ -51,7 +51,9 @@ class Target:
     def label(self, model: Model) -> str:
         if self.function:
             return getattr(self.function, "__name__", "function").replace("<lambda>", "function")
-        names = [model.labels[i] if model.labels else f"output {i}" for i in (self.index, self.against) if i is not None]
+        names = [
+            model.labels[i] if model.labels else f"output {i}" for i in (self.index, self.against) if i is not None
+        ]
         return names[0] if len(names) == 1 else " vs ".join(map(short, names))
 
 
@@ -61,7 +63,8 @@ class Targets(tuple[Target, ...]):
     def bind(self, outputs: Tensor) -> "Targets":
         """Fix each top class to that of these outputs, so that it stays the same when the image is perturbed."""
         return Targets(
-            Target(int(row.argmax())) if target == Target() else target for target, row in zip(self, outputs, strict=True)
+            Target(int(row.argmax())) if target == Target() else target
+            for target, row in zip(self, outputs, strict=True)
         )
 
     def __call__(self, outputs: Tensor) -> Tensor:
@@ -129,7 +132,9 @@ def _resolve(model: Model, target: Any) -> Target:
     if model.labels is None and (target is None or (isinstance(target, str) and not target.isdecimal())):
         if model.text:
             raise InputError(f"{model.name} has no classes of its own. Give a prompt with --target, or --labels.")
-        raise InputError(f"{model.name} has no head, so it has no classes. Fit one with 'vitscope probe DATA --model ID'.")
+        raise InputError(
+            f"{model.name} has no head, so it has no classes. Fit one with 'vitscope probe DATA --model ID'."
+        )
     if target is None:
         return Target()
     if isinstance(target, Contrast):
@@ -154,7 +159,10 @@ def _named(model: Model, name: str, partial: bool) -> int:
         lambda label: any(synonym.strip() in names for synonym in label.split(",")),
     ]
     if partial:
-        tests += [lambda label: re.search(rf"\b{re.escape(wanted)}\b", label) is not None, lambda label: wanted in label]
+        tests += [
+            lambda label: re.search(rf"\b{re.escape(wanted)}\b", label) is not None,
+            lambda label: wanted in label,
+        ]
     for test in tests:
         found = [index for index, label in enumerate(folded) if test(label)]
         if len(found) == 1:
@@ -163,7 +171,11 @@ def _named(model: Model, name: str, partial: bool) -> int:
             choices = ", ".join(f"{index} ({short(labels[index])})" for index in found[:8]) + ", ..." * (len(found) > 8)
             raise InputError(f"{name!r} matches {len(found)} labels: {choices}. Give one of these, or its index.")
     synonyms = [synonym.strip() for label in labels for synonym in label.split(",")]
-    fallback = f"Give a class index, a label such as {short(labels[0])!r}, or your own --labels." if labels else "Give an index."
+    fallback = (
+        f"Give a class index, a label such as {short(labels[0])!r}, or your own --labels."
+        if labels
+        else "Give an index."
+    )
     raise InputError(f"{model.name} has no label {name!r}. {did_you_mean(name, synonyms, fallback)}")
 
 

@@ -20,9 +20,12 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         stored = load_file(path) if path.suffix == ".safetensors" else _load_pickle(path)
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(
-            f"{path} is damaged, or holds Python objects that are unsafe to load. Save it with torch.save(model.state_dict())."
+            f"{path} is damaged, or holds Python objects that are unsafe to load. "
+            "Save it with torch.save(model.state_dict())."
         ) from error
-    while isinstance(stored, Mapping) and (key := next((k for k in _CONTAINERS if isinstance(stored.get(k), Mapping)), None)):
+    while isinstance(stored, Mapping) and (
+        key := next((k for k in _CONTAINERS if isinstance(stored.get(k), Mapping)), None)
+    ):
         stored = stored[key]
     state = {k: v for k, v in stored.items() if isinstance(v, Tensor)} if isinstance(stored, Mapping) else {}
     if not state:
@@ -40,8 +43,12 @@ def fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str) 
     """Load every weight, or none: a half-loaded model would be explained without complaint."""
     wanted = module.state_dict()
     for key in [key for key in wanted if key in state and wanted[key].shape != state[key].shape][:1]:
-        remedy = "Give the --image-size it was trained at." if "pos" in key else "Name the architecture it was trained as."
-        raise InputError(f"In {path}, {key} is {tuple(state[key].shape)} and {name} needs {tuple(wanted[key].shape)}. {remedy}")
+        remedy = (
+            "Give the --image-size it was trained at." if "pos" in key else "Name the architecture it was trained as."
+        )
+        raise InputError(
+            f"In {path}, {key} is {tuple(state[key].shape)} and {name} needs {tuple(wanted[key].shape)}. {remedy}"
+        )
     buffers = dict(module.named_buffers())
     missing = [key for key in wanted if key not in state]
     extra = [key for key in state if key not in wanted and key not in buffers]

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def operations_without_rule(output: Tensor) -> list[str]:
             continue
         seen.add(node)
         name = re.sub(r"Backward\d*$", "", node.name().split("::")[-1])
-        if not (_COVERED.fullmatch(name) or node.metadata.get("has_rule")):
+        if not (_COVERED.fullmatch(name) or cast(Any, node).metadata.get("has_rule")):
             names.add(name)
         waiting += [parent for parent, _ in node.next_functions]
     return sorted(names)

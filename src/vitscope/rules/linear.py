@@ -37,11 +37,19 @@ class LinearGamma(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, values_only: bool, compute: Callable[[], Tensor]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gamma: float,
+        values_only: bool,
+        compute: Callable[[], Tensor],
     ) -> Tensor:
         z = _own(compute())
         ctx.gamma, ctx.values_only = gamma, values_only
-        ctx.save_for_backward(x, z.clone() if gamma else z.new_empty(0, z.shape[-1]), weight, bias)  # z may change in place
+        ctx.save_for_backward(
+            x, z.clone() if gamma else z.new_empty(0, z.shape[-1]), weight, bias
+        )  # z may change in place
         return z
 
     @staticmethod
@@ -59,7 +67,9 @@ class PatchGamma(torch.autograd.Function):
     """The γ rule around a convolution whose stride is its kernel: a linear map on patches."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, compute: Callable[[], Tensor]
+    ) -> Tensor:
         z = _own(compute())
         ctx.gamma = gamma
         ctx.save_for_backward(x, z.clone(), weight, bias)

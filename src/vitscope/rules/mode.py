@@ -25,7 +25,7 @@ from vitscope.rules.simple import ConstantScale, ConstantWeights, PassRelevance,
 Function = Callable[..., Any]
 
 # Each activation's gate at 0.
-ACTIVATIONS: dict[Function, float] = {
+ACTIVATIONS: dict[Any, float] = {
     **dict.fromkeys((F.gelu, F.silu, F.hardswish), 0.5),
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, F.relu6, F.leaky_relu), 0.0),
     **dict.fromkeys((torch.tanh, Tensor.tanh, F.elu), 1.0),
@@ -123,7 +123,9 @@ class Rules(Trace):
         compute = partial(func, input, weight, bias, stride, padding, dilation, groups)
         return PatchGamma.apply(input, weight, bias, self.gamma(self.place), compute)
 
-    def matmul(self, func: Function, input: Tensor, other: Tensor | None = None, mat2: Tensor | None = None) -> Tensor | None:
+    def matmul(
+        self, func: Function, input: Tensor, other: Tensor | None = None, mat2: Tensor | None = None
+    ) -> Tensor | None:
         other = mat2 if other is None else other
         assert other is not None
         if live(input) and live(other):
@@ -132,7 +134,9 @@ class Rules(Trace):
             return self.linear(lambda *_: func(input, other), input, other.T)
         return None
 
-    def masked_matmul(self, func: Function, input: Tensor, batch1: Tensor, batch2: Tensor, **scales: Any) -> Tensor | None:
+    def masked_matmul(
+        self, func: Function, input: Tensor, batch1: Tensor, batch2: Tensor, **scales: Any
+    ) -> Tensor | None:
         if self._plain_attention or not (live(batch1) and live(batch2)):
             return None
         return func(input, ScaleGradient.apply(batch1, 0.5), ScaleGradient.apply(batch2, 0.5), **scales)
@@ -140,8 +144,7 @@ class Rules(Trace):
     def softmax(self, func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
         if not self.attending:
             return None
-        weights: Tensor = func(*args, **kwargs)
-        assert weights.grad_fn is not None
+        weights = func(*args, **kwargs)
         weights.grad_fn.metadata["has_rule"] = True
         return weights.detach() if self.recipe.attention == "cp" else weights
 
@@ -171,8 +174,11 @@ class Rules(Trace):
         # A sigmoid only gates. Under CP-LRP, so does the activated branch of a gated MLP.
         gates = ("SigmoidBackward0", "PassRelevanceBackward")[: 1 + self._detaches_gates]
         for gate, signal in ((input, other), (other, input)):
-            if gate.grad_fn is not None and gate.grad_fn.name() in gates:
+            origin = gate.grad_fn.name() if gate.grad_fn else None
+            if origin in gates:
                 return func(gate.detach(), signal)
+            if origin == "RsqrtBackward0":  # a written-out norm, in a recipe without the norm rule
+                return None
         return ScaleGradient.apply(func(input, other), 0.5)
 
     def divide(self, func: Function, input: Any, other: Any, **kwargs: Any) -> Tensor | None:
@@ -188,11 +194,18 @@ class Rules(Trace):
         return ConstantScale.apply(input, normalized_shape, weight, bias, eps, True) if self.recipe.norm else None
 
     def rms_norm(
-        self, func: Function, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
+        self,
+        func: Function,
+        input: Tensor,
+        normalized_shape: list[int],
+        weight: Tensor | None = None,
+        eps: float | None = None,
     ) -> Tensor | None:
         return ConstantScale.apply(input, normalized_shape, weight, None, eps, False) if self.recipe.norm else None
 
-    def normalize(self, func: Function, input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor | None:
+    def normalize(
+        self, func: Function, input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None
+    ) -> Tensor | None:
         return input / input.detach().norm(p, dim, keepdim=True).clamp_min(eps) if self.recipe.norm else None
 
     @property

@@ -47,7 +47,13 @@ class ConstantScale(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float | None, centre: bool
+        ctx: Any,
+        x: Tensor,
+        shape: list[int],
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float | None,
+        centre: bool,
     ) -> Tensor:
         ctx.axes, ctx.centre = tuple(range(-len(shape), 0)), centre
         if centre:
@@ -56,7 +62,9 @@ class ConstantScale(torch.autograd.Function):
         else:
             y = F.rms_norm(x, shape, weight, eps)
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            inverse = (wide.square().mean(ctx.axes, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+            inverse = (
+                wide.square().mean(ctx.axes, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)
+            ).rsqrt()
         ctx.save_for_backward(inverse, weight)
         return y.detach()
 

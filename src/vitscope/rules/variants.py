@@ -69,7 +69,8 @@ class PositiveContributions(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, z = (None if tensor is None else tensor.float() for tensor in ctx.saved_tensors)
+        exact = torch.promote_types(g.dtype, torch.float32)
+        x, weight, bias, z = (None if tensor is None else tensor.to(exact) for tensor in ctx.saved_tensors)
         assert x is not None and weight is not None and z is not None
         magnitude = weight.abs()
         twice_positive = (x.abs() @ magnitude.T).add_(z if bias is None else z - bias)

@@ -1,0 +1,191 @@
+"""`diagnose`: how much do a model's residual additions cancel, and what does that do to LRP?"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.api.evaluate import evaluate
+from vitscope.api.load import ModelLike, load
+from vitscope.attribution.base import Attribution, Request, times_input
+from vitscope.attribution.lrp import ruled_pass
+from vitscope.attribution.registry import Method
+from vitscope.data.dataset import batches, read_data, sample
+from vitscope.data.example import Example
+from vitscope.data.files import make_folder, write_json
+from vitscope.data.journal import digest
+from vitscope.errors import InputError
+from vitscope.metrics.cancellation import Sums, channel_gammas, measure
+from vitscope.models.model import Model
+from vitscope.models.targets import TargetLike, Targets, resolve
+from vitscope.progress import progress_bar
+from vitscope.report.diagnosis import cancellation_figure, depth_figure
+from vitscope.report.figures import save_figure
+from vitscope.rules.mode import Rules
+from vitscope.rules.recipe import ATTNLRP, RESLRP
+
+FORMAT_VERSION = 1
+SWEEP = (0, 0.1, 0.5, 1, 2, 10)
+ABLATIONS = {
+    "reslrp": RESLRP,
+    "no residual rule": ATTNLRP,
+    "no attention rule": replace(RESLRP, attention="plain"),
+    "no norm rule": replace(RESLRP, norm=False),
+}
+CHANNELS = {"top 0.5% by C": (0.995, 1.0), "top 25% by C": (0.75, 1.0), "lowest 75% by C": (0.0, 0.75)}
+
+
+@dataclass
+class Diagnosis:
+    """`models` holds, for each model, C and A at every addition, their means, and the experiments' tables."""
+
+    models: list[dict[str, Any]] = field(default_factory=list)
+    maps: list[tuple[str, Image.Image, dict[str, np.ndarray]]] = field(default_factory=list, repr=False)
+
+    def summary(self) -> dict[str, Any]:
+        additions = [addition for model in self.models for addition in model["additions"]]
+        correlation = {"over_additions": _correlation(additions), "over_models": _correlation(self.models)}
+        return {"format_version": FORMAT_VERSION, "models": self.models, "correlation": correlation}
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write diagnosis.json, by-depth.png and cancellation-map.png."""
+        write_json(Path(out) / "diagnosis.json", self.summary())
+        save_figure(depth_figure(self.models), Path(out) / "by-depth.png")
+        save_figure(cancellation_figure(self.maps), Path(out) / "cancellation-map.png")
+
+
+def diagnose(
+    model: ModelLike | Sequence[ModelLike],
+    data: Any,
+    *,
+    target: TargetLike = None,
+    sweep: bool = False,
+    channels: bool = False,
+    ablate: bool = False,
+    steps: int = 10,
+    out: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    batch_size: int = 4,
+    seed: int = 0,
+    progress: bool = True,
+) -> Diagnosis:
+    """Measure cancellation C, and amplification A under AttnLRP and under ResLRP, for one model or several.
+
+    The target is the top class unless one is given. The map is of the first image. The options run the
+    experiments of the ResLRP paper, each scored by SRG:
+
+    sweep:     the residual γ from 0 to 10.
+    channels:  the γ rule on chosen channels only. Half the images rank the channels, and the rest are scored.
+    ablate:    ResLRP without its residual, attention or norm rule.
+    """
+    examples = read_data(data, limit, seed)
+    if channels and len(examples) < 2:
+        raise InputError("The channel experiment ranks on some images and scores on others. Give two images or more.")
+    if out is not None:
+        make_folder(out)
+    ranking = sample(examples, max(len(examples) // 2, 1), seed) if channels else examples
+    ranked_on = set(map(id, ranking))
+    scoring = [example for example in examples if id(example) not in ranked_on]
+    diagnosis = Diagnosis()
+    for number, given in enumerate(model if isinstance(model, list | tuple) else [model]):
+        loaded, (wanted,) = resolve(load(given), [target])  # type: ignore[arg-type]
+        with progress_bar(f"Diagnosing {loaded.name}", len(examples), progress) as advance:
+            parts = [
+                _measure(loaded, part, Targets([wanted]), batch_size, advance) for part in (ranking, scoring) if part
+            ]
+        plain, ruled = _total([part.plain for part in parts]), _total([part.ruled for part in parts])
+        report = _report(loaded, len(examples), plain, ruled)
+        image = loaded.preprocess.restore(ranking[0].read(loaded.preprocess).pixels)
+        diagnosis.maps.append((loaded.name, image, _by_thirds(parts[0].first_maps)))
+
+        experiments: dict[str, tuple[Mapping[str, Any], list[Example]]] = {}
+        if sweep:
+            experiments["sweep"] = {f"γ = {gamma}": replace(RESLRP, residual_gamma=gamma) for gamma in SWEEP}, examples
+        if channels:
+            chosen = {name: _on_channels(channel_gammas(parts[0].plain, *share)) for name, share in CHANNELS.items()}
+            experiments["channels"] = {"no channel": ATTNLRP, **chosen, "every channel": RESLRP}, scoring
+        if ablate:
+            experiments["ablate"] = ABLATIONS, examples
+        for name, (methods, images) in experiments.items():
+            folder = None if out is None else Path(out) / f"{name}-{number + 1}"
+            options: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "seed": seed, "progress": progress}
+            report["experiments"][name] = evaluate(
+                loaded, images, methods, "srg", target=wanted, out=folder, **options
+            ).summary()
+        diagnosis.models.append(report)
+    if out is not None:
+        diagnosis.save(out)
+    return diagnosis
+
+
+class _Measured(NamedTuple):
+    plain: list[Sums]
+    ruled: list[Sums]
+    first_maps: list[Tensor]
+
+
+def _measure(
+    model: Model, examples: list[Example], target: Targets, batch_size: int, advance: Callable[[int], None]
+) -> _Measured:
+    plain: list[Sums] = []
+    ruled: list[Sums] = []
+    first: list[Tensor] = []
+    for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
+        request = Request(model, torch.stack([seen.pixels for _, seen in batch]), Targets(target * len(batch)))
+        sums, maps = measure(request, ATTNLRP)
+        plain, ruled, first = _total([plain, sums]), _total([ruled, measure(request, RESLRP)[0]]), first or maps
+        advance(len(batch))
+    return _Measured(plain, ruled, first)
+
+
+def _total(parts: list[list[Sums]]) -> list[Sums]:
+    return [sum(rest, first) for first, *rest in zip(*filter(None, parts), strict=True)]
+
+
+def _report(model: Model, images: int, plain: list[Sums], ruled: list[Sums]) -> dict[str, Any]:
+    blocks = [len(model.blocks) if sums.block is None else sums.block for sums in plain]
+    additions = [
+        {
+            "block": sums.block,
+            "depth": block + blocks[: index + 1].count(block) / max(blocks.count(block), 2),
+            "C": sums.cancellation,
+            "A": sums.amplification,
+            "A_gamma": with_rule.amplification,
+        }
+        for index, (block, sums, with_rule) in enumerate(zip(blocks, plain, ruled, strict=True))
+    ]
+    means = {name: fmean(addition[name] for addition in additions) for name in ("C", "A", "A_gamma")}  # type: ignore[misc]
+    report = {"model": model.name, "images": images, **means, "correlation": _correlation(additions)}
+    return report | {"additions": additions, "experiments": {}}
+
+
+def _correlation(rows: Sequence[Mapping[str, Any]]) -> float | None:
+    """Pearson's r of C with A. Two points always lie on a line, so it takes three."""
+    values = np.array([[row["C"], row["A"]] for row in rows])
+    return float(np.corrcoef(values.T)[0, 1]) if len(rows) > 2 and values.std(axis=0).all() else None
+
+
+def _by_thirds(maps: list[Tensor]) -> dict[str, np.ndarray]:
+    thirds = torch.stack(maps).tensor_split(3)
+    names = "early blocks", "middle blocks", "late blocks"
+    return {
+        name: (third if len(third) else maps[-1][None]).mean(0).numpy()
+        for name, third in zip(names, thirds, strict=True)
+    }
+
+
+def _on_channels(gammas: dict[int, Tensor]) -> Method:
+    def run(request: Request) -> Attribution:
+        rules = Rules(
+            request.model, ATTNLRP, {index: gamma.to(request.model.device) for index, gamma in gammas.items()}
+        )
+        return times_input(request, ruled_pass(request, rules), rules)
+
+    return Method(f"channels {digest(*gammas.values())}", run)

@@ -1,0 +1,144 @@
+"""`explain`: where did the model look?"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.api.explanation import Explanation
+from vitscope.api.load import ModelLike, load
+from vitscope.attribution.base import Request
+from vitscope.attribution.registry import METHODS, Method, MethodLike, choose_method
+from vitscope.data.dataset import batches
+from vitscope.data.example import Input, prepare
+from vitscope.data.images import ImageSource
+from vitscope.errors import InputError
+from vitscope.models.geometry import patch_sums, spread
+from vitscope.models.model import Model
+from vitscope.models.targets import TargetLike, Targets, resolve
+from vitscope.progress import progress_bar
+
+PHOTO_SIDE = 640  # the longest side of the copy that is kept for drawing
+
+
+@overload
+def explain(
+    model: ModelLike, image: ImageSource | Tensor, target: TargetLike = ..., method: MethodLike = ..., *,
+    layer: int | None = ..., batch_size: int = ..., seed: int = ..., progress: bool = ...,
+) -> Explanation: ...  # fmt: skip
+@overload
+def explain(
+    model: ModelLike, image: list[Any] | tuple[Any, ...], target: TargetLike | Sequence[TargetLike] = ...,
+    method: MethodLike = ..., *, layer: int | None = ..., batch_size: int = ..., seed: int = ..., progress: bool = ...,
+) -> list[Explanation]: ...  # fmt: skip
+def explain(
+    model: ModelLike,
+    image: Any,
+    target: Any = None,
+    method: MethodLike = None,
+    *,
+    layer: int | None = None,
+    batch_size: int = 8,
+    seed: int = 0,
+    progress: bool = True,
+) -> Explanation | list[Explanation]:
+    """A heatmap of the pixels that made a model's decision.
+
+    image:   a path, a URL, a PIL image or a uint8 array. A float (3, H, W) tensor is already preprocessed.
+             A list, or an (N, 3, H, W) tensor, gives a list.
+    target:  by default the top class. An index, a label or part of one, `Contrast(a, b)` or "a vs b", a text
+             prompt for CLIP and SigLIP, or a function from the (1, outputs) tensor to one number.
+             A list gives each image its own, or explains one image several times.
+    method:  a name from `vitscope.methods()`, or an `LRP` recipe.
+    layer:   map the relevance of the tokens after this block, and not of the pixels.
+    """
+    several = isinstance(image, list | tuple) or (isinstance(image, Tensor | np.ndarray) and image.ndim == 4)
+    images = list(image) if several else [image]
+    if isinstance(target, list | tuple) or (isinstance(target, Tensor | np.ndarray) and target.ndim == 1):
+        wanted = list(target)
+        if not several:
+            images, several = images * len(wanted), True
+        if len(wanted) != len(images):
+            raise InputError(
+                f"There are {len(images)} images and {len(wanted)} targets. Give one target, or one for each."
+            )
+    else:
+        wanted = [target] * len(images)
+
+    model, targets = resolve(load(model), wanted)
+    chosen = method_for(model, method, layer)
+    inputs = ((target, prepare(source, model.preprocess)) for target, source in zip(targets, images, strict=True))
+    explanations: list[Explanation] = []
+    with progress_bar("Explaining", len(images), progress and len(images) > batch_size) as advance:
+        for batch in batches(inputs, batch_size):
+            own, seen = zip(*batch, strict=True)
+            explanations += explain_batch(model, seen, Targets(own), chosen, layer, seed, batch_size)
+            advance(len(batch))
+    return explanations if several else explanations[0]
+
+
+def method_for(model: Model, method: MethodLike, layer: int | None) -> Method:
+    chosen = choose_method(model, method)
+    if layer is not None:
+        if not isinstance(layer, numbers.Integral) or not -len(model.blocks) <= layer < len(model.blocks):
+            raise InputError(f"{model.name} has no block {layer}. Give a layer from 0 to {len(model.blocks) - 1}.")
+        if not chosen.has_layers:
+            able = ", ".join(name for name, known in METHODS.items() if known.has_layers)
+            raise InputError(f"{chosen.name} gives no relevance for a layer. Use one of {able}.")
+    return chosen
+
+
+def explain_batch(
+    model: Model,
+    inputs: Sequence[Input],
+    targets: Targets,
+    method: Method,
+    layer: int | None,
+    seed: int,
+    batch_size: int,
+) -> list[Explanation]:
+    layer = None if layer is None else layer % len(model.blocks)
+    pixels = torch.stack([seen.pixels for seen in inputs])
+    relevance, outputs, tokens = method(Request(model, pixels, targets, layer, seed, batch_size))
+    if tokens is not None:
+        relevance = spread(model.on_grid(tokens, pixels.shape), pixels.shape, model.patch)
+    if not relevance.isfinite().all():
+        raise InputError(f"{method.name} overflowed on {model.name} in {model.dtype}. Try --dtype bfloat16 or float32.")
+    probabilities = model.probabilities(outputs)
+    explanations = []
+    for i, (seen, target) in enumerate(zip(inputs, targets.bind(outputs), strict=True)):
+        own, image = relevance[i].to("cpu", copy=True), model.preprocess.restore(seen.pixels)
+        box = model.preprocess.box(seen.photo) if seen.photo else (0, 0, *image.size)
+        index = target.index if target.is_class else None
+        explanations.append(
+            Explanation(
+                relevance=own,
+                patches=patch_sums(own, model.patch),
+                label=target.label(model),
+                score=target(outputs[i]).item(),
+                method=method.name,
+                image=image,
+                probability=None if probabilities is None or index is None else probabilities[i, index].item(),
+                index=index,
+                box=box,
+                photo=_seen_part(seen.photo, box) if seen.photo else image,
+                layer=layer,
+                tokens=None if tokens is None else tokens[i].to("cpu", copy=True),
+            )
+        )
+    return explanations
+
+
+def _seen_part(photo: Image.Image, box: tuple[float, float, float, float]) -> Image.Image:
+    width, height = box[2] - box[0], box[3] - box[1]
+    scale = min(PHOTO_SIDE / max(width, height), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return (
+        photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BICUBIC)
+        if min(box) < 0
+        else photo.resize(size, box=box)
+    )

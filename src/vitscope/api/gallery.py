@@ -1,0 +1,123 @@
+"""`explain_to_folder`: a picture for each of many images, with flat memory."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vitscope.api.explain import explain_batch, method_for
+from vitscope.api.explanation import save_arrays, save_grid
+from vitscope.api.load import ModelLike, load
+from vitscope.attribution.registry import MethodLike
+from vitscope.data.dataset import batches, read_data, sample
+from vitscope.data.example import Example, Input
+from vitscope.data.files import make_folder
+from vitscope.errors import InputError
+from vitscope.models.targets import TargetLike, Targets, resolve
+from vitscope.progress import progress_bar, say
+
+
+@dataclass
+class Gallery:
+    written: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+
+def gather(sources: Sequence[str | Path], limit: int | None = None, seed: int = 0) -> list[Example]:
+    """The images in any mix of files, URLs and DATA. Among several, a missing file is left to be skipped."""
+    examples = []
+    for source in sources:
+        missing = len(sources) > 1 and not os.path.exists(source)
+        examples += [Example(str(source), source)] if missing else read_data(source)
+    return sample(examples, limit, seed)
+
+
+def explain_to_folder(
+    model: ModelLike,
+    examples: Sequence[Example],
+    out: str | os.PathLike[str],
+    targets: Sequence[TargetLike] = (None,),
+    methods: Sequence[MethodLike] = (None,),
+    *,
+    layer: int | None = None,
+    save_raw: bool = False,
+    batch_size: int = 8,
+    seed: int = 0,
+    progress: bool = True,
+) -> Gallery:
+    """Write one PNG for each image, with a row for each target and a column for each method.
+
+    An image that cannot be read is named and skipped. For a single image, `out` may be the PNG's own path.
+    """
+    model, resolved = resolve(load(model), targets)
+    chosen = [method_for(model, method, layer) for method in methods]
+    pictures = _picture_paths(examples, Path(out))
+    make_folder(pictures[0].parent)
+    gallery = Gallery()
+
+    with progress_bar("Explaining", len(examples), progress) as advance:
+
+        def readable() -> Iterator[tuple[int, Input]]:
+            for position, example in enumerate(examples):
+                try:
+                    yield position, example.read(model.preprocess)
+                except InputError as error:
+                    if len(examples) == 1:
+                        raise
+                    gallery.skipped.append({"image": example.name, "error": str(error)})
+                    say(f"Skipped: {error}")
+                    advance(1)
+
+        for batch in batches(readable(), batch_size):
+            positions, inputs = zip(*batch, strict=True)
+            results = [
+                [
+                    explain_batch(model, inputs, Targets([target] * len(batch)), method, layer, seed, batch_size)
+                    for method in chosen
+                ]
+                for target in resolved
+            ]
+            for i, position in enumerate(positions):
+                grid = [[explanations[i] for explanations in row] for row in results]
+                flat = [explanation for row in grid for explanation in row]
+                picture = save_grid(grid, pictures[position])
+                arrays = str(save_arrays(flat, picture.with_suffix(".npz"))) if save_raw else None
+                summaries = [explanation.summary() for explanation in flat]
+                gallery.written.append(
+                    {
+                        "image": examples[position].name,
+                        "picture": str(picture),
+                        "arrays": arrays,
+                        "explanations": summaries,
+                    }
+                )
+            advance(len(batch))
+    return gallery
+
+
+def _picture_paths(examples: Sequence[Example], out: Path) -> list[Path]:
+    """A path for each image that is no other image's, and no input's."""
+    taken = {_identity(example.source) for example in examples if isinstance(example.source, str | Path)}
+    if out.suffix.lower() == ".png" and not out.is_dir():
+        if len(examples) > 1:
+            raise InputError(f"{out} is one file, and there are {len(examples)} images. Give --out a folder.")
+        if _identity(out) in taken:
+            raise InputError(f"{out} is the input image. Choose another --out.")
+        return [out]
+    paths = []
+    for example in examples:
+        name = PurePosixPath(example.name)
+        stem = re.sub(r"[^\w. -]", "_", "-".join([*name.parts[-2:-1], name.stem])).lstrip("./_-")[-60:] or "image"
+        path, copies = out / f"{stem}.png", 1
+        while _identity(path) in taken:
+            copies += 1
+            path = out / f"{stem}-{copies}.png"
+        taken.add(_identity(path))
+        paths.append(path)
+    return paths
+
+
+def _identity(path: str | Path) -> str:
+    return os.path.realpath(path).casefold()  # macOS and Windows ignore case

@@ -1,0 +1,56 @@
+"""The command line. Torch is imported only when a command runs."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from vitscope import __version__
+from vitscope.cli import diagnose, evaluate, explain, methods, probe
+from vitscope.errors import InputError, first_line
+from vitscope.progress import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (explain.explain, evaluate.evaluate, diagnose.diagnose, methods.methods, probe.probe):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"vitscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """See why a Vision Transformer decided what it did."""
+
+
+def main(args: list[str] | None = None) -> None:
+    """Exit with 0 when done, 2 on bad input or usage, and 1 on anything else."""
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        say(f"Warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        try:
+            app(args, prog_name="vitscope")
+        except InputError as error:
+            say(f"Error: {error}")
+            sys.exit(2)
+        except OSError as error:
+            say(f"Error: {first_line(error)}. Earlier results are whole; check the disk and its permissions.")
+            sys.exit(1)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not any(
+                sign in str(error) for sign in ("out of memory", "can't allocate")
+            ):
+                raise
+            say("Error: out of memory. Try a smaller --batch-size, or --dtype bfloat16.")
+            sys.exit(1)

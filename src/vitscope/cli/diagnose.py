@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line, print_ranking, print_table
+from vitscope.report.tables import number
+
+
+def diagnose(
+    context: typer.Context,
+    data: o.Data,
+    target: Annotated[str | None, typer.Option(help="One target for all images. Default: the top class.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Score the residual γ from 0 to 10.")] = False,
+    channels: Annotated[bool, typer.Option("--channels", help="Score the γ rule on chosen channels only.")] = False,
+    ablate: Annotated[bool, typer.Option("--ablate", help="Score ResLRP without each of its rules.")] = False,
+    steps: o.Steps = 10,
+    out: o.Out = Path("vitscope-out/diagnose"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 4,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"{o.MODEL_HELP} Repeat to compare.", rich_help_panel="Model")
+    ] = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    resample: o.Resample = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Measure how much the residual additions cancel, and how much that amplifies relevance."""
+    from vitscope.api.diagnose import diagnose
+    from vitscope.api.load import load
+    from vitscope.data.dataset import read_data
+
+    examples = read_data(data, limit, seed)
+    models = [o.load_model(context, name, labels=None) for name in model or [o.DEFAULT_MODEL]]
+    # Among several models, the labels are for those that need them.
+    models = [load(each, labels=labels if each.text or len(models) == 1 else None) for each in models]
+    summary = diagnose(
+        models, examples, target=target, sweep=sweep, channels=channels, ablate=ablate,
+        steps=steps, out=out, batch_size=batch_size, seed=seed,
+    ).summary()  # fmt: skip
+    for each in models:
+        o.announce(each)
+    if json:
+        print_json(summary)
+        return
+    rows = [
+        [row["model"], *(number(row[name]) for name in ("C", "A", "A_gamma", "correlation"))]
+        for row in summary["models"]
+    ]
+    print_table(["model", "mean C", "mean A", "with the γ rule", "r of C with A"], rows)
+    for over, r in summary["correlation"].items():
+        if len(models) > 1 and r is not None:
+            print_line(f"Correlation of C with A {over.replace('_', ' ')}: {r:.3f}")
+    for row in summary["models"]:
+        for name, table in row["experiments"].items():
+            print_line(f"--{name} on {row['model']}:")
+            print_ranking(table)
+    print_line(f"Plots and JSON: {out}")

@@ -1,0 +1,61 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line, print_ranking
+from vitscope.report.tables import LEGEND
+
+METRIC_HELP = (
+    "srg, localisation, class-switch, saco, deletion, insertion, sufficiency, stability, randomisation, "
+    "funnybirds or all. Repeat for several. Default: srg, and what the masks allow."
+)
+
+
+def evaluate(
+    context: typer.Context,
+    data: o.Data,
+    method: Annotated[
+        list[str] | None, typer.Option(help="See 'vitscope methods', or 'all'. Repeat for several.")
+    ] = None,
+    metric: Annotated[list[str] | None, typer.Option(help=METRIC_HELP)] = None,
+    target: Annotated[
+        str | None, typer.Option(help="One target for all images, or 'top'. Default: each label, else the top class.")
+    ] = None,
+    steps: o.Steps = 10,
+    out: o.Out = Path("vitscope-out/evaluate"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 8,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.ModelName = o.DEFAULT_MODEL,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    resample: o.Resample = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Rank heatmap methods on your model and images. A run that is stopped resumes."""
+    from vitscope.api.evaluate import evaluate
+    from vitscope.data.dataset import read_data
+
+    methods, metrics = (
+        [name for value in values or () for name in value.split(",")] or None for values in (method, metric)
+    )
+    examples = read_data(data, limit, seed)
+    loaded = o.load_model(context, model)
+    result = evaluate(
+        loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed
+    )
+    o.announce(loaded)
+    if json:
+        print_json(result.summary())
+    else:
+        print_ranking(result.summary())
+        print_line(LEGEND)
+        print_line(f"Report: {out / 'report.html'}  Scores: {out / 'scores.csv'}")

@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line
+from vitscope.progress import say
+
+_LISTED = 10  # with more images than this, only the folder is named
+
+
+def explain(
+    context: typer.Context,
+    images: Annotated[
+        list[str] | None,
+        typer.Argument(help="Images, URLs, folders or CSVs. With none, a sample photo.", show_default=False),
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An index, a label or part of one, 'A vs B', or a prompt. Repeat for a grid. Default: the top class."
+        ),
+    ] = None,
+    method: Annotated[list[str] | None, typer.Option(help="See 'vitscope methods'. Repeat for a grid.")] = None,
+    layer: Annotated[int | None, typer.Option(help="Map the tokens' relevance after this block, from 0.")] = None,
+    save_raw: Annotated[bool, typer.Option("--save-raw", help="Also write the arrays, as .npz.")] = False,
+    out: Annotated[Path, typer.Option(help="A folder, or for one image a .png file.")] = Path("vitscope-out"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 4,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.ModelName = o.DEFAULT_MODEL,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    resample: o.Resample = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Draw a heatmap of the pixels that made the model's decision."""
+    from vitscope.api.gallery import explain_to_folder, gather
+    from vitscope.attribution.registry import method_named
+    from vitscope.data.images import SAMPLE
+
+    methods = [method_named(name) for name in method or ()]
+    examples = gather(images or [SAMPLE], limit, seed)
+    loaded = o.load_model(context, model)
+    gallery = explain_to_folder(
+        loaded, examples, out, target or [None], methods or [None],
+        layer=layer, save_raw=save_raw, batch_size=batch_size, seed=seed,
+    )  # fmt: skip
+    o.announce(loaded)
+    if json:
+        print_json({"model": loaded.name, "preprocess": str(loaded.preprocess), **vars(gallery)})
+    elif len(gallery.written) > _LISTED:
+        print_line(f"{len(gallery.written)} pictures are in {out}")
+    else:
+        for entry in gallery.written:
+            first = entry["explanations"][0]
+            value = f"score {first['score']:.3g}" if first["probability"] is None else f"{first['probability']:.1%}"
+            print_line(f"{entry['image']}: {first['label']} ({value}, {first['method']}) -> {entry['picture']}")
+    if gallery.skipped:
+        say(f"{len(gallery.skipped)} of {len(examples)} images were skipped.")
+        raise typer.Exit(2)

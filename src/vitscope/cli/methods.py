@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_table
+
+
+def methods(
+    context: typer.Context,
+    out: Annotated[Path | None, typer.Option(help="A folder to write methods.json to.")] = None,
+    json: o.Json = False,
+    model: Annotated[str | None, typer.Option(help=o.MODEL_HELP, rich_help_panel="Model")] = None,
+    weights: o.Weights = None,
+    image_size: o.ImageSize = None,
+    device: o.Device = None,
+) -> None:
+    """List the heatmap methods, and which of them apply to a model."""
+    from vitscope.api.methods import methods
+    from vitscope.data.files import write_json
+
+    listed = methods(o.load_model(context, model) if model else None)
+    records = [info._asdict() for info in listed]
+    if out:
+        write_json(out / "methods.json", records)
+    if json:
+        print_json(records)
+    else:
+        rows = [
+            [m.name + " (default)" * m.default, f"Undefined: {m.why_not}" if m.why_not else m.summary] for m in listed
+        ]
+        print_table(["method", "what it is"], rows)

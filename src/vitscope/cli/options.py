@@ -1,0 +1,56 @@
+"""The options that commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Context, Option
+
+from vitscope.progress import say
+
+if TYPE_CHECKING:
+    from vitscope.models.model import Model
+
+DEFAULT_MODEL = "google/vit-base-patch16-224"
+MODEL_HELP = "A hub id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME/TAG."
+
+
+def _of_model(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Model", show_default=False)
+
+
+Data = Annotated[
+    str, Argument(help="A folder of images or of class folders, a CSV or a MedMNIST .npz.", show_default=False)
+]
+ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
+Weights = Annotated[Path | None, _of_model("Your own state dict or checkpoint for that architecture.")]
+Labels = Annotated[str | None, _of_model("Class names: cat,dog or a file. For CLIP and SigLIP, the zero-shot classes.")]
+ImageSize = Annotated[str | None, _of_model("The input size: 384, or 224x320 for height and width.")]
+Mean = Annotated[str | None, _of_model("The normalisation's mean: 0.5 or 0.485,0.456,0.406.")]
+Std = Annotated[str | None, _of_model("The normalisation's standard deviation.")]
+Resize = Annotated[
+    str | None, _of_model("squash (the whole photo) or crop (its centre), if not as the checkpoint says.")
+]
+Resample = Annotated[str | None, _of_model("bilinear, bicubic, lanczos, nearest or torch-nearest.")]
+Device = Annotated[str | None, _of_model("cpu, cuda, cuda:1 or mps. By default the fastest present.")]
+Dtype = Annotated[str | None, _of_model("float32 (the default), bfloat16 or float16.")]
+Out = Annotated[Path, Option(help="The folder to write to.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
+BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the model.")]
+Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this many images.")]
+Seed = Annotated[int, Option(min=0, help="For the sample, and for methods and metrics that draw at random.")]
+Steps = Annotated[int, Option(min=2, help="Occlusion steps.")]
+
+_LOAD_OPTIONS = ("weights", "labels", "image_size", "mean", "std", "resize", "resample", "device", "dtype")
+
+
+def load_model(context: Context, name: str, **changes: Any) -> "Model":
+    """Load with those of the Model options that the command has."""
+    from vitscope.api.load import load
+
+    given: dict[str, Any] = {option: context.params.get(option) for option in _LOAD_OPTIONS}
+    return load(name, **given | changes)
+
+
+def announce(model: "Model") -> None:
+    say(f"Model: {model.name} ({model.family.name}) on {model.device}, {str(model.dtype).removeprefix('torch.')}")
+    say(f"Preprocessing: {model.preprocess}")

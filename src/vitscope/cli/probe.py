@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line
+
+
+def probe(
+    context: typer.Context,
+    data: o.Data,
+    model: o.ModelName,
+    out: Annotated[Path, typer.Option(help="The folder to write; pass it as --model afterwards.")] = Path(
+        "vitscope-out/probe"
+    ),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 8,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    weights: o.Weights = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    resample: o.Resample = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Fit a linear head on a backbone, so that it has classes to explain."""
+    from vitscope.api.probe import fit_probe
+    from vitscope.data.dataset import read_data
+
+    examples = read_data(data, limit, seed, split="train")
+    fitted = fit_probe(o.load_model(context, model), examples, out, batch_size=batch_size, seed=seed)
+    o.announce(fitted.model)
+    if json:
+        print_json({"out": str(out), "labels": fitted.model.labels, **fitted.summary()})
+        return
+    held_out = "" if fitted.held_out_accuracy is None else f", {fitted.held_out_accuracy:.1%} on a held-out fifth"
+    print_line(f"{fitted.model.width} classes, {fitted.images} images.")
+    print_line(f"Accuracy: {fitted.train_accuracy:.1%} in training{held_out}.")
+    print_line(f"Use it with: --model {out}")

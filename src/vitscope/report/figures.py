@@ -1,0 +1,64 @@
+"""What all figures share. They are built without pyplot, which keeps process-wide state."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+from typing import IO, Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from vitscope.data.files import replacing
+from vitscope.errors import InputError
+
+INK, MUTED = "#1c2330", "#667085"
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": ("-", "--", ":")[index // len(COLOURS) % 3]}
+
+
+def tidy(axes: Axes, title: str, x: str, y: str = "") -> None:
+    axes.set_title(title, loc="left", color=INK, fontsize=11, parse_math=False)
+    axes.set_xlabel(x, color=MUTED)
+    axes.set_ylabel(y, color=MUTED)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+
+
+def plain(text: str) -> str:
+    """A user's text for a legend, which reads $...$ as mathematics and hides names that start with _."""
+    return text.replace("$", r"\$").lstrip("_")
+
+
+def save_figure(figure: Figure, path: Path) -> Path:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"Cannot save a picture as {path.name}. End the name with one of {', '.join(_FORMATS)}.")
+    with replacing(path) as temporary:
+        _draw(figure, temporary, path.suffix[1:].lower())
+    return path
+
+
+def png_bytes(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    _draw(figure, buffer, "png")
+    return buffer.getvalue()
+
+
+def data_uri(picture: Figure | Image.Image) -> str:
+    if isinstance(picture, Figure):
+        return f"data:image/png;base64,{base64.b64encode(png_bytes(picture)).decode()}"
+    buffer = io.BytesIO()
+    picture.save(buffer, "jpeg", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _draw(figure: Figure, file: Path | IO[bytes], kind: str) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script that the font lacks
+        figure.savefig(file, format=kind, facecolor="white")

@@ -1,0 +1,77 @@
+"""Heatmaps as pictures. Red speaks for the target and blue against it."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from vitscope.report.figures import INK, MUTED
+
+_SIDE, _GAP, _TITLE, _FOOT = 3.2, 0.12, 0.62, 0.36  # inches
+
+
+class Panel(NamedTuple):
+    relevance: np.ndarray
+    label: str
+    value: str
+    method: str
+
+
+def scaled(relevance: np.ndarray) -> np.ndarray:
+    """To [-1, 1]. The top half percent saturates, or a few pixels would take the whole colour range."""
+    limit = np.quantile(np.abs(relevance), 0.995) or np.abs(relevance).max() or 1.0
+    result: np.ndarray = np.clip(relevance / limit, -1, 1)
+    return result
+
+
+def heatmap(relevance: np.ndarray) -> Image.Image:
+    return Image.fromarray(colormaps["RdBu_r"](scaled(relevance) / 2 + 0.5, bytes=True)[..., :3])
+
+
+def overlay(photo: Image.Image, relevance: np.ndarray) -> Image.Image:
+    """The map, slightly blurred and stretched over the whole of `photo`, which is dimmed where the map is weak."""
+    stretched = np.asarray(Image.fromarray(relevance.astype(np.float32)).resize(photo.size, Image.Resampling.BILINEAR))
+    level = scaled(gaussian_filter(stretched, max(photo.size) / 120))
+    colours = np.asarray(photo, dtype=np.float32) / 255
+    dimmed = 0.45 * colours.mean(axis=2, keepdims=True) + 0.2 * colours
+    heat = np.where(
+        level[..., None] > 0,
+        colormaps["YlOrRd_r"](0.1 + 0.8 * level)[..., :3],
+        colormaps["Blues_r"](0.2 - 0.5 * level)[..., :3],
+    )
+    alpha = 0.85 * np.abs(level)[..., None] ** 0.7
+    return Image.fromarray((255 * (dimmed * (1 - alpha) + heat * alpha)).astype(np.uint8))
+
+
+def heatmap_figure(photo: Image.Image, rows: Sequence[Sequence[Panel]]) -> Figure:
+    """For each row: the photo, then heatmap and overlay of one method, or an overlay for each of several."""
+    columns = max(len(rows[0]), 2) + 1
+    aspect = photo.height / photo.width
+    width, height = _SIDE, _SIDE * min(max(aspect, 0.25), 1.5)
+    total = columns * (width + _GAP) + _GAP, len(rows) * (height + _TITLE) + _FOOT
+    figure = Figure(figsize=total, dpi=130)
+
+    def write(x: float, y: float, text: str, size: int, colour: str, weight: str = "normal") -> None:
+        figure.text(x / total[0], y / total[1], text, size=size, color=colour, weight=weight, parse_math=False)
+
+    for row, panels in enumerate(rows):
+        first = panels[0]
+        cells = [(photo, "what the model saw"), *((overlay(photo, p.relevance), p.method) for p in panels)]
+        if len(panels) == 1:
+            cells[1:] = [(heatmap(first.relevance), first.method), (cells[1][0], "overlay")]
+        bottom = total[1] - (row + 1) * (height + _TITLE)
+        label = textwrap.shorten(first.label, 24 * columns, placeholder="...")
+        write(_GAP, bottom + height + 0.3, f"{label}  ·  {first.value}", 14, INK, "bold")
+        for column, (picture, caption) in enumerate(cells):
+            left = _GAP + column * (width + _GAP)
+            axes = figure.add_axes((left / total[0], bottom / total[1], width / total[0], height / total[1]))
+            axes.imshow(picture, extent=(0, 1, aspect, 0))  # one extent, so every picture covers the same area
+            axes.set_axis_off()
+            write(left, bottom + height + 0.07, caption if len(caption) < 44 else f"{caption[:41]}...", 9, MUTED)
+    write(_GAP, 0.13, "Red and yellow speak for the target, blue against it. Each map has its own scale.", 8, MUTED)
+    return figure

@@ -1,0 +1,26 @@
+"""The ranked table of an evaluation, as text for the terminal and the page alike."""
+
+from typing import Any
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
+
+
+def score_text(score: dict[str, Any] | None) -> tuple[str, str]:
+    """(mean ± standard error, the paired test's p-value)."""
+    if score is None:
+        return "undefined", ""
+    error, p = score["standard_error"], score["p_value"]
+    test = "" if p is None else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+    return number(score["mean"]) + ("" if error is None else f" ± {number(error)}"), test
+
+
+def heading(name: str, column: dict[str, Any]) -> str:
+    return f"{name} {'↑' if column['higher_is_better'] else '↓'}"
+
+
+LEGEND = (
+    "Mean ± standard error over images. p is a two-sided paired Wilcoxon test against the best method "
+    "(for the best, against the second), not corrected for the number of tests."
+)

@@ -1,0 +1,113 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import toys
+import zoo
+from PIL import Image
+from toys import spot
+
+import vitscope
+from vitscope import InputError
+from vitscope.models.targets import class_index
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    """Two masked objects where the one-patch reader looks for its two classes."""
+    for name, cells in (("a", spot(1, 2)), ("b", spot(3, 0))):
+        Image.fromarray(cells.numpy() > 0).save(tmp_path / f"{name}.png")
+    rows = ["image,mask,label"]
+    for number in range(3):
+        Image.fromarray(np.full((32, 32, 3), 200 + number, np.uint8)).save(tmp_path / f"{number}.png")
+        rows += [f"{number}.png,a.png,0", f"{number}.png,b.png,1"]
+    (tmp_path / "scenes.csv").write_text("\n".join(rows))
+    return tmp_path / "scenes.csv"
+
+
+def centre(model, pixels, target):
+    return torch.tensor([[0.0] * 4, [0, 1, 1, 0], [0, 1, 1, 0], [0] * 4])
+
+
+def test_a_users_function_is_ranked_beside_ours(scenes, tmp_path):
+    result = vitscope.evaluate(toys.one_patch_reader(), scenes, [centre, "input-x-grad"], out=tmp_path / "out")
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert summary == result.summary() and list(summary["methods"]) == ["input-x-grad", "centre"]
+    for column, right, fixed, chance in (("localisation", 1, 1 / 8, 1 / 16), ("class-switch", 1, 0, 0)):
+        assert [score.mean for score in result.ranking(column).values()] == pytest.approx([right, fixed])
+        assert summary["columns"][column]["chance"] == chance
+    rows = list(csv.DictReader((tmp_path / "out/scores.csv").open()))
+    assert len(rows) == 6 and float(rows[1]["srg"]) == result.scores("srg", "input-x-grad")["0.png"] > 0
+
+
+def test_a_run_resumes_and_notices_changes(tiny, photos, tmp_path):
+    calls, stop_at, sign = [], 6, 1
+
+    def mine(model, pixels, target):
+        calls.append(target)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return sign * pixels.numpy()
+
+    def run(model=tiny, **options):
+        calls.clear()
+        return vitscope.evaluate(model, photos, [mine, "random"], steps=3, **options).scores("srg", "mine")
+
+    with pytest.raises(KeyboardInterrupt):
+        run(out=tmp_path / "out")
+    stop_at = None
+    resumed = run(out=tmp_path / "out")
+    assert len(calls) == 1 + 8  # one call to recognise the function, and four of twelve images were done
+    assert resumed == run()
+    sign = -1
+    assert run(out=tmp_path / "out") == pytest.approx({name: -value for name, value in resumed.items()})
+    sign = 1
+    other = vitscope.load(zoo.shaken(zoo.module("vit"), seed=1), labels=tiny.labels)
+    other.preprocess = tiny.preprocess
+    assert run(other, out=tmp_path / "out") == run(other) != resumed
+
+
+def test_labels_choose_the_target(tiny, photos):
+    def targets(**options):
+        return {row.target for row in vitscope.evaluate(tiny, photos, "random", steps=2, **options).scored}
+
+    assert targets() == {"teapot", "goldfish"}
+    assert targets(target="retriever") == {"golden retriever"}
+    assert targets(target="top") == {
+        e.label for e in vitscope.explain(tiny, sorted(photos.glob("*/*")), method="random")
+    }
+
+
+def test_synsets_are_imagenet_classes(vit_base, tiny):
+    assert [class_index(vit_base, synset) for synset in ("n01440764", "n03888257", "n02012849", "n03126707")] == [
+        0,
+        701,
+        134,
+        517,
+    ]
+    assert class_index(tiny, "n02123045") == 0  # by name: tabby
+
+
+def test_bad_data_is_named(scenes, tmp_path, tiny, photos):
+    model = toys.one_patch_reader()
+    Image.new("L", (10, 20)).save(tmp_path / "b.png")
+    with pytest.raises(InputError, match=r"b\.png is 10×20 and its image is 32×32"):
+        vitscope.evaluate(model, scenes, "random")
+    (tmp_path / "b.png").unlink()
+    with pytest.raises(InputError, match=r"mask .*b\.png does not exist"):
+        vitscope.evaluate(model, scenes, "random")
+    with pytest.raises(InputError, match=r"goldfish/0\.png has none"):
+        vitscope.evaluate(tiny, photos, metrics="localization")
+    with pytest.raises(InputError, match="two labelled masks"):
+        vitscope.evaluate(tiny, photos, metrics="class-switch")
+    with pytest.raises(InputError, match="wrong shape"):
+        vitscope.evaluate(tiny, photos, lambda *_: torch.zeros(5, 5))
+    shutil.move(photos / "teapot", photos / "kettle")
+    with pytest.raises(InputError, match=r"kettle/0\.png: .* no label 'kettle'"):
+        vitscope.evaluate(tiny, photos)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match="empty holds no images"):
+        vitscope.evaluate(tiny, tmp_path / "empty")

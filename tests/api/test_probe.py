@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import torch
+import zoo
+
+import vitscope
+from vitscope import InputError
+from vitscope.models.probe import fit_head
+
+
+@pytest.fixture
+def backbone(tmp_path):
+    zoo.module("dinov2-registers").save_pretrained(tmp_path / "backbone")
+    return tmp_path / "backbone"
+
+
+def test_the_fit_is_the_optimum_of_its_loss():
+    generator = torch.Generator().manual_seed(0)
+    features, classes = 5 + 3 * torch.randn(60, 4, generator=generator), torch.arange(60) % 3
+    head = fit_head(features, classes, penalty=0.1)
+    errors = head(features).softmax(1) - torch.eye(3)[classes]
+    assert errors.mean(0).abs().max() < 1e-3
+    assert torch.allclose(errors.T @ (features - 5) / 60, -0.1 * features.var(0).mean() * head.weight, atol=5e-3)
+
+
+def test_a_probe_loads_with_its_backbone_from_anywhere(run, photos, backbone, tmp_path, monkeypatch):
+    code, out, _ = run("probe", photos, "--model", "backbone", "--out", "probe", "--mean", "0.3", "--json")
+    assert code == 0 and json.loads(out)["held_out_accuracy"] == 1
+    monkeypatch.chdir(photos)
+    model = vitscope.load(tmp_path / "probe")
+    assert model.preprocess.mean == (0.3, 0.3, 0.3)
+    assert [vitscope.explain(model, photos / f"{label}/0.png").label for label in model.labels] == [
+        "goldfish",
+        "teapot",
+    ]
+
+
+@pytest.mark.parametrize("name", ["vit", "deit", "timm-swin", "torchvision", "clip", "siglip"])
+def test_a_probe_replaces_the_models_own_head(photos, name):
+    model = zoo.model(name)
+    before = model.predict(zoo.pixels())
+    probe = vitscope.fit_probe(model, photos)
+    assert probe.train_accuracy == 1 and probe.model.head.in_features > zoo.CLASSES
+    assert vitscope.explain(probe.model, photos / "teapot/1.png").label == "teapot"
+    assert torch.equal(model.predict(zoo.pixels()), before)
+
+
+def test_a_damaged_or_newer_probe_is_refused(photos, backbone, tmp_path):
+    vitscope.fit_probe(backbone, photos, tmp_path / "probe")
+    head, config = tmp_path / "probe/head.safetensors", tmp_path / "probe/probe.json"
+    head.write_bytes(head.read_bytes()[:-4])
+    with pytest.raises(InputError, match="damaged"):
+        vitscope.load(tmp_path / "probe")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="Upgrade"):
+        vitscope.load(tmp_path / "probe")
+
+
+def test_data_that_cannot_be_fitted(photos, backbone):
+    with pytest.raises(InputError, match=r"0\.png has no label"):
+        vitscope.fit_probe(backbone, photos / "teapot")
+    with pytest.raises(InputError, match="two classes"):
+        vitscope.fit_probe(backbone, photos, limit=1)

@@ -1,0 +1,114 @@
+import threading
+
+import pytest
+import torch
+import transformers as hf
+import zoo
+from PIL import Image
+from zoo import assert_same
+
+import vitscope
+from vitscope import Contrast, InputError
+from vitscope.data.images import SAMPLE
+
+PIXELS = zoo.pixels()[0]
+
+
+def tokenizer(texts, **_):
+    ids = torch.tensor([[3 + ord(c) % 60 for c in text[-11:].ljust(11)] + [2] for text in texts])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def test_the_top_class(tiny):
+    logits = tiny.module(PIXELS[None]).logits[0]
+    e = vitscope.explain(tiny, PIXELS)
+    assert (e.index, e.label, e.method) == (logits.argmax(), tiny.labels[logits.argmax()], "gated-reslrp")
+    assert (e.score, e.probability) == pytest.approx((logits.max().item(), logits.softmax(0).max().item()), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "index"), [(3, 3), ("3", 3), ("TEAPOT", 3), ("tabby cat", 0), ("retriever", 2), ("tig", 1)]
+)
+def test_ways_to_name_a_class(tiny, target, index):
+    assert vitscope.explain(tiny, PIXELS, target, "saliency").index == index
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("cat", r"0 \(tabby\), 1 \(tiger cat\)"),
+        ("teapod", "Did you mean 'teapot'"),
+        (5, "0 to 4"),
+        (-1, "0 to 4"),
+        (1.5, "not a target"),
+        ("teapot vs 3", "different classes"),
+        (lambda outputs: outputs, "one differentiable number"),
+    ],
+)
+def test_bad_targets(tiny, target, message):
+    with pytest.raises(InputError, match=message):
+        vitscope.explain(tiny, PIXELS, target)
+
+
+def test_a_contrast_and_a_function_are_the_difference_of_two_maps(tiny):
+    first, second = vitscope.explain(tiny, PIXELS, [3, 4], "reslrp")
+    for target in (Contrast("teapot", 4), "teapot vs goldfish", lambda outputs: outputs[:, 3] - outputs[:, 4]):
+        e = vitscope.explain(tiny, PIXELS, target, "reslrp")
+        assert e.score == pytest.approx(first.score - second.score, abs=1e-5) and e.probability is None
+        assert_same(e.relevance, first.relevance - second.relevance)
+
+
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_prompts_and_zero_shot_labels_give_the_models_own_logits(name):
+    module = zoo.module(name)
+    model = vitscope.load(module, tokenizer=tokenizer)
+    prompts = ["a photo of a cat.", "a photo of a dog."]
+    logits = module(pixel_values=PIXELS[None], **tokenizer(prompts)).logits_per_image[0]
+    assert [e.score for e in vitscope.explain(model, PIXELS, prompts)] == pytest.approx(logits.tolist(), abs=1e-4)
+    e = vitscope.explain(vitscope.load(model, labels=["cat", "dog"]), PIXELS)
+    probability = (logits.softmax(0) if name == "clip" else logits.sigmoid()).max().item()
+    assert (e.label, e.probability) == (["cat", "dog"][logits.argmax()], pytest.approx(probability, abs=1e-4))
+    with pytest.raises(InputError, match="Give a prompt"):
+        vitscope.explain(model, PIXELS)
+    with pytest.raises(InputError, match="tokenizer"):
+        vitscope.explain(module, PIXELS, "a cat")
+
+
+def test_a_regression_head():
+    module = zoo.shaken(hf.ViTForImageClassification(hf.ViTConfig(**zoo.HF | {"num_labels": 1})))
+    e = vitscope.explain(module, PIXELS)
+    assert e.probability is None and e.score == pytest.approx(module(PIXELS[None]).logits.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_grad_mode_does_not_matter(context):
+    module = zoo.module("vit")
+    with context():
+        inside = vitscope.explain(module, zoo.pixels()[0], 0).relevance
+    assert_same(inside, vitscope.explain(module, PIXELS, 0).relevance, 0.2)
+
+
+def test_another_thread_may_use_the_model_meanwhile():
+    model = zoo.model("vit")
+    expected, plain = vitscope.explain(model, PIXELS).relevance, model.module.vit(zoo.pixels(2)).last_hidden_state
+    elsewhere = []
+
+    def meanwhile(*_):
+        if threading.current_thread() is threading.main_thread():
+            thread = threading.Thread(
+                target=lambda: elsewhere.append(model.module.vit(zoo.pixels(2)).last_hidden_state)
+            )
+            thread.start()
+            thread.join()
+
+    with model.blocks[1].register_forward_pre_hook(meanwhile):
+        assert torch.equal(vitscope.explain(model, PIXELS).relevance, expected)
+    assert elsewhere and all(torch.equal(tokens, plain) for tokens in elsewhere)
+
+
+def test_an_explanation_draws_itself(tiny, tmp_path):
+    e = vitscope.explain(vitscope.load(tiny, labels=[r"$\frac{ 猫", *"bcde"]), SAMPLE, 0)
+    assert Image.open(e.save(tmp_path / "new/cat.png")).width > 1000
+    assert e._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(InputError, match=r"\.png"):
+        e.save(tmp_path / "cat.txt")

@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers as hf
+import zoo
+from PIL import Image
+
+import vitscope
+from vitscope.data.images import SAMPLE
+
+
+@pytest.mark.parametrize("args", [["--help"], ["explain", "--help"], ["evaluate", "--help"]])
+def test_help_imports_no_torch(args):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "vitscope", *args], capture_output=True, text=True)
+    assert done.returncode == 0 and "Usage" in done.stdout
+    assert "typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_no_arguments_explains_the_sample(run, vit_base, tmp_path):
+    code, out, err = run("explain")
+    assert code == 0 and "Egyptian cat" in out and "vitscope-out/chelsea.png" in out
+    assert "Preprocessing: resize to 224×224" in err
+    assert (tmp_path / "vitscope-out/chelsea.png").is_file()
+
+
+def test_a_grid_with_arrays_and_json(run, tiny, tiny_folder):
+    grid = "--target", "teapot", "--target", "0 vs 1", "--method", "reslrp", "--method", "legrad", "--method", "rollout"
+    code, out, _ = run("explain", SAMPLE, "--model", tiny_folder, *grid, "--save-raw", "--json", "--device", "cpu")
+    (entry,) = json.loads(out)["written"]
+    assert code == 0 and [e["label"] for e in entry["explanations"]] == ["teapot"] * 3 + ["tabby vs tiger cat"] * 3
+    assert Image.open(entry["picture"]).height > 900
+    arrays = np.load(entry["arrays"])
+    assert arrays["relevance"].shape == (6, 32, 32)
+    assert np.allclose(arrays["relevance"][1], vitscope.explain(tiny, SAMPLE, 3, "legrad").relevance)
+
+
+def test_a_bad_file_in_a_folder_is_named_and_skipped(run, tiny_folder, photos, tmp_path):
+    folder = photos / "teapot"
+    (folder / "2.png").write_bytes((folder / "2.png").read_bytes()[:200])
+    (folder / "3.png").rename(folder / "1.jpg")
+    inputs = {file: file.read_bytes() for file in folder.iterdir()}
+    code, out, err = run("explain", folder, "--model", tiny_folder, "--out", folder, "--json")
+    result = json.loads(out)
+    assert code == 2 and "2.png" in err and [entry["image"] for entry in result["skipped"]] == ["2.png"]
+    assert len({entry["picture"] for entry in result["written"]}) == 5
+    assert len(list(folder.iterdir())) == 11 and all(file.read_bytes() == content for file, content in inputs.items())
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["missing.jpg"], "missing.jpg does not exist"),
+        (["broken.jpg"], "broken.jpg is not an image"),
+        (["--method", "reslpr"], "Did you mean 'reslrp'"),
+        (["--target", "goldfsh"], "Did you mean 'goldfish'"),
+        (["--model", "timm/vit_base_patch16_242"], "Did you mean 'vit_base_patch16_224'"),
+        (["--model", "torchvision/vit_b16"], "Did you mean 'vit_b_16'"),
+        (["--model", "./nowhere"], "does not exist"),
+        (["--model", "timm/resnet18"], "not a Vision Transformer"),
+        (["--model", "resnet"], "not a Vision Transformer"),
+        (["--model", "headless"], "vitscope probe"),
+        (["--layer", "3"], "0 to 2"),
+        (["--layer", "1", "--method", "rise"], "no relevance for a layer"),
+        (["--image-size", "big"], "not an image size"),
+        (["--std", "0"], "above 0"),
+        (["--dtype", "int8"], "bfloat16"),
+        (["--device", "tpu9"], "not available"),
+        (["--out", "broken.jpg/maps"], "Cannot make the folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_code_2(run, tiny_folder, tmp_path, args, message):
+    (tmp_path / "broken.jpg").write_text("not a photo")
+    hf.ResNetConfig().save_pretrained(tmp_path / "resnet")
+    zoo.module("dinov3").save_pretrained(tmp_path / "headless")
+    code, out, err = run("explain", "--model", tiny_folder, *args)
+    assert (code, out) == (2, "") and message in err and len(err.splitlines()) == 1
+
+
+def test_an_unknown_hub_model(run, monkeypatch):
+    def not_found(name, **_):
+        raise OSError(f"{name} is not a valid model identifier\nand more")
+
+    monkeypatch.setattr(hf.AutoConfig, "from_pretrained", not_found)
+    code, _, err = run("explain", "--model", "google/vit-base-patch16-242")
+    assert code == 2 and "Did you mean 'google/vit-base-patch16-224'" in err and len(err.splitlines()) == 1
+
+
+def test_methods(run, tmp_path):
+    zoo.module("swin").save_pretrained(tmp_path / "swin")
+    code, out, _ = run("methods", "--model", "swin", "--json")
+    listed = {method["name"]: method for method in json.loads(out)}
+    assert code == 0 and len(listed) == 18 and listed["gated-reslrp"]["default"]
+    assert listed["grad-cam"]["why_not"] is None and "Swin" in listed["legrad"]["why_not"]
+    assert "gated-reslrp (default)" in run("methods")[1]
+
+
+def test_evaluate(run, tiny_folder, photos, tmp_path):
+    args = (
+        "evaluate",
+        photos,
+        "--model",
+        tiny_folder,
+        "--method",
+        "reslrp,random",
+        "--metric",
+        "all",
+        "--limit",
+        3,
+        "--steps",
+        3,
+    )
+    code, out, err = run(*args)
+    assert code == 0 and "will take about" in err
+    assert all(
+        word in out for word in ("srg ↑", "deletion ↓", "saco", "randomisation", "±", "p = ", "chance", "s/image")
+    )
+    assert {file.name for file in (tmp_path / "vitscope-out/evaluate").iterdir()} == {
+        "progress",
+        "report.html",
+        "scores.csv",
+        "summary.json",
+    }
+    code, out, err = run(*args, "--json")
+    assert code == 0 and "will take about" not in err and json.loads(out)["images"] == 3

@@ -1,0 +1,172 @@
+"""What must hold for every family."""
+
+import pytest
+import torch
+import zoo
+from torch.overrides import _get_current_function_mode_stack
+from zoo import ZOO, assert_same
+
+import vitscope
+from vitscope.attribution.lrp import libra_terms
+from vitscope.attribution.registry import METHODS
+from vitscope.models.calling import call_module
+from vitscope.models.families import families
+from vitscope.models.trace import Trace
+from vitscope.rules.audit import operations_without_rule
+from vitscope.rules.mode import Rules
+from vitscope.rules.recipe import ATTNLRP, RESLRP, RESLRP_GAMMA
+
+every_family = pytest.mark.parametrize("name", ZOO)
+SLOW = ("rise", "integrated-gradients", "reslrp+")  # they only repeat passes that other methods make
+
+
+def applicable(model):
+    return [info.name for info in vitscope.methods(model) if not info.why_not and info.name not in SLOW]
+
+
+def state(module):
+    return [
+        (
+            layer.training, len(layer._forward_hooks), len(layer._forward_pre_hooks), sorted(vars(layer)),
+            [(p.requires_grad, p.grad, p._version) for p in layer.parameters(recurse=False)],
+        )
+        for layer in module.modules()
+    ]  # fmt: skip
+
+
+def test_the_zoo_has_every_family():
+    assert {entry.family for entry in ZOO.values()} == {family.name for family in families()}
+
+
+@every_family
+def test_the_parts_are_found(name):
+    model, entry = zoo.model(name), ZOO[name]
+    assert (model.family.name, model.pooling, model.prefix) == (entry.family, entry.pooling, entry.prefix)
+
+
+@every_family
+def test_the_output_is_unchanged_and_every_residual_is_seen(name):
+    model, pixels = zoo.model(name), zoo.pixels(2).requires_grad_()
+    plain = call_module(model.module, pixels).values
+    for recipe in (RESLRP, RESLRP_GAMMA):
+        rules = Rules(model, recipe)
+        ruled = model(pixels, rules, all_tokens=True)
+        assert_same(ruled, plain, 2e-6)  # bit for bit, but for kernels that torch picks by requires_grad
+        assert rules.residual_count == ZOO[name].residuals
+        assert operations_without_rule(ruled) == []
+    assert_same(model.predict(pixels), plain, 1e-5)
+
+
+@every_family
+def test_the_read_out_is_the_models_own_head(name):
+    model, pixels = zoo.model(name), zoo.pixels(2)
+    trace = Trace(model)
+    outputs = model(pixels, trace, all_tokens=True)
+    assert_same(model.read_out(trace.outputs[-1], pixels.shape), outputs, 1e-5)
+
+
+@every_family
+def test_eager_equals_sdpa(name):
+    model, pixels = zoo.model(name), zoo.pixels()[0]
+    maps = []
+    for fused in (True, False):
+        if not zoo.set_fused(model.module, fused):
+            assert "swinv2" in name  # which has no fused form
+            return
+        maps.append({method: vitscope.explain(model, pixels, 1, method).relevance for method in applicable(model)})
+    for method in maps[0]:
+        assert torch.allclose(maps[0][method], maps[1][method], atol=2e-3 * maps[0][method].abs().max()), method
+
+
+@every_family
+def test_a_batch_equals_one_image_at_a_time(name):
+    model, pixels, targets = zoo.model(name), zoo.pixels(2), [3, 0]
+    for method in applicable(model):
+        together = vitscope.explain(model, pixels, targets, method)
+        for image, target, batched in zip(pixels, targets, together, strict=True):
+            alone = vitscope.explain(model, image, target, method)
+            assert alone.relevance.shape == (32, 32)
+            assert alone.relevance.any() or method == "grad-cam"
+            assert torch.allclose(batched.relevance, alone.relevance, atol=2e-3 * alone.relevance.abs().max()), method
+
+
+@every_family
+def test_nothing_is_left_on_the_model(name):
+    module = zoo.module(name)
+    call_module(module, zoo.pixels())  # libraries cache things on their first pass
+    module.train()
+    next(module.parameters()).requires_grad_(False)
+    before = state(module)
+    model = vitscope.load(module)
+    first, second = (vitscope.explain(model, zoo.pixels()[0], 0).relevance for _ in range(2))
+    assert torch.equal(first, second)  # dropout was off
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with model.blocks[1].register_forward_pre_hook(fail), pytest.raises(KeyboardInterrupt):
+        vitscope.explain(model, zoo.pixels()[0], 0)
+    assert state(module) == before
+    assert not _get_current_function_mode_stack()
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if "swin" not in name])
+def test_libra_relevance_adds_up_to_the_logit(name):
+    model = zoo.model(name)
+    request = zoo.request(model, zoo.pixels(2), 1, 4)
+    with torch.enable_grad():
+        blocks, on_tokens, pooled, outputs = libra_terms(request)
+    total = blocks[0].sum(1) + on_tokens.sum(1) + pooled
+    assert torch.allclose(total, request.targets(outputs), atol=1e-4)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_gives_no_nan(name, dtype):
+    model = zoo.model(name, dtype=dtype)
+    pixels = zoo.pixels()[0]
+    pixels[:, :8] = 0
+    for method in (None, "reslrp"):
+        relevance = vitscope.explain(model, pixels, 0, method).relevance
+        assert relevance.dtype == torch.float32 and relevance.isfinite().all() and relevance.any()
+
+
+@every_family
+def test_a_signal_comes_back_where_it_was_planted(name):
+    pixels = torch.zeros(3, 32, 32)
+    pixels[:, 8:16, 24:32] = zoo.pixels(size=(8, 8))[0]
+    e = vitscope.explain(zoo.model(name), pixels, 0, ATTNLRP)
+    assert e.relevance[8:16, 24:32].abs().sum() == pytest.approx(e.relevance.abs().sum().item())
+    assert e.patches.sum() == pytest.approx(e.relevance.sum().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["vit", "deit", "beit", "dinov2", "dinov3", "clip", "siglip", "siglip2", "swin"])
+def test_non_square_input(name):
+    model = zoo.model(name)
+    for method in (None, "attnlrp", "grad-cam"):
+        e = vitscope.explain(model, zoo.pixels(size=(32, 64))[0], 0, method)
+        assert e.relevance.shape == (32, 64) and e.patches.shape == model.grid((32, 64))
+
+
+@pytest.mark.parametrize("name", ["timm-vit", "torchvision"])
+def test_a_size_the_model_refuses(name):
+    with pytest.raises(vitscope.InputError, match="does not run on a 32×64 input"):
+        vitscope.explain(zoo.model(name), zoo.pixels(size=(32, 64))[0])
+
+
+def test_swin_says_why_a_method_is_undefined():
+    model = zoo.model("swin")
+    assert METHODS["gated-reslrp"].why_not(model) is None
+    with pytest.raises(vitscope.InputError, match=r"rollout is undefined .* Swin windows"):
+        vitscope.explain(model, zoo.pixels()[0], method="rollout")
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("name", ["vit", "siglip", "torchvision", "swin"])
+def test_accelerators_agree_with_the_cpu(name, device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"no {device}")
+    here, there = zoo.model(name), zoo.model(name, device=device)
+    for method in applicable(here):
+        maps = (vitscope.explain(model, zoo.pixels()[0], 0, method).relevance for model in (here, there))
+        assert torch.allclose(expected := next(maps), next(maps), atol=0.05 * expected.abs().max()), method
