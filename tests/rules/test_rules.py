@@ -8,7 +8,7 @@ from torch import nn
 
 import vitscope
 from vitscope.errors import MissingRuleWarning
-from vitscope.rules.linear import LinearGamma, PatchGamma
+from vitscope.rules.linear import LinearGamma, Magnitudes, PatchGamma
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP
 from vitscope.rules.residual import ResidualGamma
@@ -85,7 +85,9 @@ def test_the_linear_rule_equals_its_definition(seed, gamma, packed):
     x, weight, bias, g = draw(seed, (4, 5), (15, 5), 15, (4, 15))
     if packed and seed % 2:
         g[:, :10] = 0
-    z = LinearGamma.apply(x.requires_grad_(), weight, bias, gamma, packed, lambda: F.linear(x, weight, bias))
+    z = LinearGamma.apply(
+        x.requires_grad_(), weight, bias, gamma, packed, Magnitudes(), lambda: F.linear(x, weight, bias)
+    )
     (found,) = torch.autograd.grad(z, x, g)
     assert torch.allclose(x * found, relevance_by_contribution(x, weight, bias, g, gamma))
 

@@ -1,18 +1,94 @@
-"""`gated-reslrp`, the default."""
+"""`gated-reslrp`, the default. It is ours, and it is not a conserving decomposition.
 
-from vitscope.attribution.base import Attribution, Request, min_max, times_input
+1. ResLRP, with a small linear γ in the MLPs and the patch embedding, gives each pixel's relevance.
+2. Patches whose tokens have become attention sinks take their neighbours' relevance. A sink gathers evidence
+   from the whole image, so what flows back through it says nothing about its own pixels.
+3. The class gate of the last blocks, smoothed and sharpened, scales the map: LRP finds the objects, and the gate
+   says which of them is the target.
+4. A slight blur takes out the patch grid.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.gate import pooling_gradients, readable_blocks
 from vitscope.attribution.lrp import ruled_pass
-from vitscope.models.geometry import to_pixels
+from vitscope.models.geometry import patch_sums, to_pixels
+from vitscope.models.targets import Targets
 from vitscope.rules.mode import Rules
-from vitscope.rules.recipe import RESLRP_GAMMA
+from vitscope.rules.recipe import LRP
 
 
-def gated_reslrp(request: Request) -> Attribution:
-    model, size = request.model, request.pixels.shape
-    rules = Rules(model, RESLRP_GAMMA)
-    run = ruled_pass(request, rules)
-    by_head = pooling_gradients(rules, run.targets, size, readable_blocks(rules))
-    gate = min_max(model.on_grid(by_head.relu().mean(2).sum(0), size))
-    result = times_input(request, run, rules)
-    return result._replace(relevance=result.relevance * to_pixels(gate, size, model.patch))
+@dataclass(frozen=True)
+class GatedResLRP:
+    """One setting serves all models. benchmarks/tuning.py shows what each part adds."""
+
+    recipe: LRP = LRP(attention="attnlrp", attention_gamma=0, head_gamma=0)  # noqa: RUF009 (it is frozen)
+    sink_norm: float = 3.0  # a sink's norm is this many times the median token's
+    gate_depth: float = 0.25  # the last share of the blocks
+    gate_blur: float = 0.1  # of the image's side
+    gate_power: float = 2.0
+    blur: float = 1 / 8  # of a patch's side
+
+    def __call__(self, request: Request) -> Attribution:
+        model, size = request.model, request.pixels.shape
+        rules = Rules(model, self.recipe)
+        run = ruled_pass(request, rules)
+        sinks = self._sinks(rules, size)
+        gate = self._gate(rules, run.targets, size, sinks)
+        relevance, outputs, tokens = times_input(request, run, rules)
+
+        if not model.family.windowed:  # Swin's last tokens each cover a large part of the image
+            around = _from_neighbours(patch_sums(relevance, model.patch), sinks) / math.prod(model.patch)
+            in_sink = to_pixels(sinks.float(), size, model.patch).bool()
+            relevance = torch.where(in_sink, to_pixels(around, size, model.patch), relevance)
+        relevance = _blurred(relevance, self.blur * model.patch[0]) * to_pixels(gate, size, model.patch, smooth=True)
+        if tokens is not None:
+            grid = model.on_grid(tokens, size).shape[1:]
+            tokens[:, model.prefix :] *= F.interpolate(gate[:, None], grid, mode="bilinear").flatten(1)
+        return Attribution(relevance, outputs, tokens)
+
+    def _sinks(self, trace: Rules, size: Sequence[int]) -> Tensor:
+        """(images, rows, columns), true where a token's norm stands out anywhere in the second half of the network."""
+        model = trace.model
+        later = [tokens for tokens in trace.inputs[len(model.blocks) // 2 :] if tokens.shape == trace.inputs[-1].shape]
+        norms = torch.stack([model.on_grid(tokens.detach().float().norm(dim=-1), size) for tokens in later])
+        typical = norms.flatten(2).median(2).values[..., None, None]
+        return (norms > self.sink_norm * typical).any(0) & (not model.family.windowed)
+
+    def _gate(self, trace: Rules, targets: Targets, size: Sequence[int], sinks: Tensor) -> Tensor:
+        """(images, rows, columns) from 0 to 1."""
+        blocks = readable_blocks(trace)[-math.ceil(self.gate_depth * len(trace.model.blocks)) :]
+        by_head = pooling_gradients(trace, targets, size, blocks)
+        # The first term is above 0 nearly everywhere, and keeps the map's ranking alive where the heads disagree.
+        votes = by_head.relu().mean(2) + by_head.mean(2).relu()
+        gate = _from_neighbours(trace.model.on_grid(votes.sum(0), size), sinks)
+        gate = _blurred(gate, self.gate_blur * gate[0].numel() ** 0.5)
+        return (gate / gate.amax((1, 2), keepdim=True)).nan_to_num(1.0) ** self.gate_power
+
+
+def _from_neighbours(cells: Tensor, unknown: Tensor) -> Tensor:
+    known = (~unknown).float()
+    return torch.where(unknown, _blurred(cells * known, 1) / _blurred(known, 1).clamp_min(1e-6), cells)
+
+
+def _blurred(maps: Tensor, sigma: float) -> Tensor:
+    """Gaussian blur of (images, rows, columns), with the edge repeated. As two small products it works at any size."""
+    if not sigma:
+        return maps
+
+    def kernel(length: int) -> Tensor:
+        reach = math.ceil(4 * sigma)
+        offsets = torch.arange(-reach, reach + 1, device=maps.device)
+        weights = (-0.5 * (offsets / sigma) ** 2).softmax(0).expand(length, -1)
+        sources = (torch.arange(length, device=maps.device)[:, None] + offsets).clamp(0, length - 1)
+        return maps.new_zeros(length, length).scatter_add_(1, sources, weights)
+
+    with torch.autocast(maps.device.type, enabled=False):
+        return kernel(maps.shape[1]) @ maps @ kernel(maps.shape[2]).T

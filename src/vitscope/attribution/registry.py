@@ -7,7 +7,7 @@ from functools import partial
 from vitscope.attribution import attention, baselines
 from vitscope.attribution.base import Attribution, Attributor, Request
 from vitscope.attribution.gate import why_no_gate
-from vitscope.attribution.gated import gated_reslrp
+from vitscope.attribution.gated import GatedResLRP
 from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
 from vitscope.errors import InputError, did_you_mean
 from vitscope.models.model import Model, differentiable
@@ -40,7 +40,7 @@ def _needs_one_grid(model: Model) -> str | None:
 METHODS = {
     method.name: method
     for method in (
-        Method(DEFAULT, gated_reslrp, "ResLRP with linear γ, times a class gate", why_no_gate, has_layers=True),
+        Method(DEFAULT, GatedResLRP(), "ResLRP with linear γ, times a class gate", why_no_gate, has_layers=True),
         Method("reslrp-gamma", partial(lrp, RESLRP_GAMMA), "CP attention, residual γ and linear γ", has_layers=True),
         Method("reslrp", partial(lrp, RESLRP), "As published: AttnLRP and residual γ = 1", has_layers=True),
         Method("reslrp+", reslrp_plus, "ResLRP, averaged over four shifted inputs"),

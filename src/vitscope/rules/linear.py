@@ -14,13 +14,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def gamma_gradient(g: Tensor, x: Tensor, z: Tensor, weight: Tensor, bias: Tensor | None, gamma: float) -> Tensor:
+class Magnitudes:
+    """|W| for one layer after another, in one buffer that lasts for a pass.
+
+    A cache of every |W| would double the model's memory and go stale under training. A new tensor for each
+    layer costs more in page faults than in arithmetic.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0)
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        buffer = self._buffer
+        if buffer.numel() < weight.numel() or (buffer.dtype, buffer.device) != (weight.dtype, weight.device):
+            buffer = self._buffer = weight.new_empty(weight.numel())
+        return torch.abs(weight, out=buffer[: weight.numel()].view(weight.shape))
+
+
+def gamma_gradient(
+    g: Tensor, x: Tensor, z: Tensor, weight: Tensor, bias: Tensor | None, gamma: float, magnitudes: Magnitudes
+) -> Tensor:
     """g_x for z = x·Wᵀ + b, where x is (rows, inputs)."""
     if gamma == 0:
         return g @ weight
     kappa = gamma / (2 + gamma)
-    # Made anew each time: a cache would double the model's memory, and go stale under training.
-    magnitude = weight.abs()
+    magnitude = magnitudes(weight)
     size = z.abs()
     total = size.clone() if bias is None else torch.add(size, bias.abs(), alpha=kappa)
     total.addmm_(x.abs(), magnitude.T, alpha=kappa)
@@ -43,10 +61,11 @@ class LinearGamma(torch.autograd.Function):
         bias: Tensor | None,
         gamma: float,
         values_only: bool,
+        magnitudes: Magnitudes,
         compute: Callable[[], Tensor],
     ) -> Tensor:
         z = _own(compute())
-        ctx.gamma, ctx.values_only = gamma, values_only
+        ctx.gamma, ctx.values_only, ctx.magnitudes = gamma, values_only, magnitudes
         ctx.save_for_backward(
             x, z.clone() if gamma else z.new_empty(0, z.shape[-1]), weight, bias
         )  # z may change in place
@@ -60,7 +79,9 @@ class LinearGamma(torch.autograd.Function):
         if ctx.values_only and not g[:, :start].count_nonzero():
             g, z, weight, bias = g[:, start:], z[:, start:], weight[start:], None if bias is None else bias[start:]
         weight, bias = weight.to(g.dtype), None if bias is None else bias.to(g.dtype)  # they differ under autocast
-        return gamma_gradient(g, _rows(x).to(g.dtype), z, weight, bias, ctx.gamma).view(x.shape), *[None] * 5
+        return gamma_gradient(g, _rows(x).to(g.dtype), z, weight, bias, ctx.gamma, ctx.magnitudes).view(x.shape), *[
+            None
+        ] * 6
 
 
 class PatchGamma(torch.autograd.Function):
@@ -84,7 +105,9 @@ class PatchGamma(torch.autograd.Function):
         g, z = _rows(g.movedim(1, -1)), _rows(z.movedim(1, -1))
         flat = patches.reshape(len(g), -1).to(g.dtype)
         bias = None if bias is None else bias.to(g.dtype)
-        gradient = gamma_gradient(g, flat, z, weight.flatten(1).to(g.dtype), bias, ctx.gamma).view(patches.shape)
+        gradient = gamma_gradient(g, flat, z, weight.flatten(1).to(g.dtype), bias, ctx.gamma, Magnitudes()).view(
+            patches.shape
+        )
         gradient = gradient.permute(0, 3, 1, 4, 2, 5).reshape(images, channels, rows * height, columns * width)
         return F.pad(gradient, (0, x.shape[3] - columns * width, 0, x.shape[2] - rows * height)), *[None] * 4
 

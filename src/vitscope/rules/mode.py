@@ -17,7 +17,7 @@ from vitscope.models.attention import Fused
 from vitscope.models.hooks import Hooks, stream_in, with_stream_in
 from vitscope.models.model import Model
 from vitscope.models.trace import MATMULS, SOFTMAXES, Args, Kwargs, Trace, live
-from vitscope.rules.linear import LinearGamma, PatchGamma
+from vitscope.rules.linear import LinearGamma, Magnitudes, PatchGamma
 from vitscope.rules.recipe import LRP
 from vitscope.rules.residual import ResidualGamma
 from vitscope.rules.simple import ConstantScale, ConstantWeights, PassRelevance, ScaleGradient
@@ -70,6 +70,7 @@ class Rules(Trace):
         self.recipe = recipe
         self.channel_gammas = channel_gammas or {}
         self.residual_count = 0
+        self._magnitudes = Magnitudes()
         self._unit_input: Tensor | None = None
 
     def attach(self, hooks: Hooks) -> None:
@@ -110,7 +111,9 @@ class Rules(Trace):
         packed = self.place == "attention" and self.recipe.attention == "cp" and len(weight) == 3 * weight.shape[1]
         if not (gamma or packed):
             return None
-        return LinearGamma.apply(input, weight, bias, gamma, packed, partial(func, input, weight, bias))
+        return LinearGamma.apply(
+            input, weight, bias, gamma, packed, self._magnitudes, partial(func, input, weight, bias)
+        )
 
     def convolution(
         self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
@@ -118,7 +121,7 @@ class Rules(Trace):
     ) -> Tensor | None:  # fmt: skip
         strides = (stride, stride) if isinstance(stride, int) else tuple(stride)
         on_patches = strides == weight.shape[2:] and padding in (0, (0, 0), "valid") and dilation in (1, (1, 1))
-        if not (on_patches and groups == 1 and self.gamma(self.place)):
+        if not (on_patches and groups == 1):  # also for γ = 0, where a product is faster than conv's own backward
             return None
         compute = partial(func, input, weight, bias, stride, padding, dilation, groups)
         return PatchGamma.apply(input, weight, bias, self.gamma(self.place), compute)
