@@ -1,6 +1,6 @@
 """`gated-reslrp`, the default. It is ours, and it is not a conserving decomposition.
 
-1. ResLRP, with a small linear γ in the MLPs and the patch embedding, gives each pixel's relevance.
+1. ResLRP, with a small linear γ in the MLPs, gives each pixel's relevance.
 2. Patches whose tokens have become attention sinks take their neighbours' relevance. A sink gathers evidence
    from the whole image, so what flows back through it says nothing about its own pixels.
 3. The class gate of the last blocks, smoothed and sharpened, scales the map: LRP finds the objects, and the gate
@@ -24,17 +24,20 @@ from vitscope.models.targets import Targets
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP
 
+# No patch γ: it draws the photo's own edges into the map, and they are still there under random weights.
+RECIPE = LRP(attention="attnlrp", residual_gamma=0.75, mlp_gamma=0.05, patch_gamma=0, attention_gamma=0, head_gamma=0)
+
 
 @dataclass(frozen=True)
 class GatedResLRP:
     """One setting serves all models. benchmarks/tuning.py shows what each part adds."""
 
-    recipe: LRP = LRP(attention="attnlrp", attention_gamma=0, head_gamma=0)  # noqa: RUF009 (it is frozen)
+    recipe: LRP = RECIPE
     sink_norm: float = 3.0  # a sink's norm is this many times the median token's
     gate_depth: float = 0.25  # the last share of the blocks
     gate_blur: float = 0.1  # of the image's side
     gate_power: float = 2.0
-    blur: float = 1 / 8  # of a patch's side
+    blur: float = 0.1  # of a patch's side
 
     def __call__(self, request: Request) -> Attribution:
         model, size = request.model, request.pixels.shape
