@@ -19,7 +19,7 @@ def main() -> None:
         for suite in reporting(key, args.data, args.out):
             out = args.out / f"{key}-{suite.name}"
             result = vitscope.evaluate(
-                suite.model, suite.examples, methods, suite.metrics, steps=7, out=out, batch_size=4
+                suite.model, suite.examples, methods, suite.metrics, steps=7, out=out, batch_size=12
             )
             rankings |= {column.name: result.ranking(column.name) for column in result.columns}
             chance |= {column.name: result.chance(column) for column in result.columns}

@@ -1,8 +1,10 @@
+import hashlib
 import json
 
 import pytest
 import torch
 import zoo
+from safetensors.torch import save_file
 
 import vitscope
 from vitscope import InputError
@@ -62,3 +64,24 @@ def test_data_that_cannot_be_fitted(photos, backbone):
         vitscope.fit_probe(backbone, photos / "teapot")
     with pytest.raises(InputError, match="two classes"):
         vitscope.fit_probe(backbone, photos, limit=1)
+
+
+def test_format_1_opens(backbone, tmp_path):
+    """Written out here, so that a change to the writer cannot hide a break with folders that users have."""
+    head = {"weight": torch.eye(2, 32), "bias": torch.tensor([0.0, 1.0])}
+    save_file(head, tmp_path / "head.safetensors")
+    config = {
+        "format_version": 1,
+        "model": {"name": str(backbone), "weights": None, "image_size": None},
+        "preprocess": {
+            "size": [32, 32], "resize": [36, 36], "fit": "cover", "resample": "bicubic", "mean": [0.5] * 3,
+            "std": [0.25] * 3, "patch": 8, "round_crop": False, "origin": "the checkpoint's own",
+        },
+        "labels": ["no", "yes"],
+        "head_sha256": hashlib.sha256((tmp_path / "head.safetensors").read_bytes()).hexdigest(),
+    }  # fmt: skip
+    (tmp_path / "probe.json").write_text(json.dumps(config))
+    model = vitscope.load(tmp_path)
+    assert (model.labels, model.preprocess.resize) == (["no", "yes"], (36, 36))
+    features = vitscope.load(backbone).predict(zoo.pixels()).cpu()
+    assert torch.allclose(model.predict(zoo.pixels()).cpu(), features[:, :2] + head["bias"])

@@ -30,7 +30,7 @@ RECIPE = LRP(attention="attnlrp", residual_gamma=0.75, mlp_gamma=0.05, patch_gam
 
 @dataclass(frozen=True)
 class GatedResLRP:
-    """One setting serves all models. benchmarks/tuning.py shows what each part adds."""
+    """One setting serves all models. benchmarks/tuning.py varies each part on images kept for tuning."""
 
     recipe: LRP = RECIPE
     sink_norm: float = 3.0  # a sink's norm is this many times the median token's
