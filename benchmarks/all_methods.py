@@ -10,7 +10,7 @@ COLUMNS = ["srg", "randomisation", "randomisation-patches"]
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--images", type=int, default=10)
+    parser.add_argument("--images", type=int, default=8)
     parser.add_argument("--rise-images", type=int, default=2, help="RISE takes 500 passes for each map")
     args = parser.parse_args()
     print(

@@ -11,7 +11,7 @@ from vitscope.data.dataset import read_data
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--images", type=int, default=8)
-    parser.add_argument("--channel-images", type=int, default=32, help="half rank the channels, half are scored")
+    parser.add_argument("--channel-images", type=int, default=24, help="half rank the channels, half are scored")
     args = parser.parse_args()
     models = {key: imagenette_model(key, args.data, args.out) for key in args.model or MODELS}
     for key, model in models.items():

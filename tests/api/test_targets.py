@@ -112,3 +112,18 @@ def test_an_explanation_draws_itself(tiny, tmp_path):
     assert e._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(InputError, match=r"\.png"):
         e.save(tmp_path / "cat.txt")
+
+
+def test_another_template_is_not_resumed_from_the_first(tmp_path):
+    model = vitscope.load(zoo.module("clip"), tokenizer=tokenizer)
+
+    def srg(template, out):
+        labelled = vitscope.load(model, labels="a,b", template=template)
+        return vitscope.evaluate(labelled, [PIXELS], "random", target=0, out=out).scores("srg", "random")
+
+    assert srg("one {}", tmp_path) != srg("{} two", tmp_path) == srg("{} two", None)
+
+
+def test_a_target_with_weights_of_its_own_can_be_evaluated(tiny):
+    layer = torch.nn.Linear(5, 1)
+    assert vitscope.evaluate(tiny, [PIXELS], "reslrp", ["srg", "saco"], target=layer).scores("srg", "reslrp")["0"] != 0

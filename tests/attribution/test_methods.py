@@ -166,7 +166,13 @@ def test_layer_gives_each_tokens_relevance():
     assert_same(e.patches.flatten(), e.tokens[5:])
 
 
-@pytest.mark.parametrize("name", ["vit", "swin", "timm-swinv2", "siglip"])
+def test_the_last_block_of_a_class_token_model_has_an_empty_map():
+    with pytest.warns(UserWarning, match="earlier layer"):
+        e = vitscope.explain(zoo.model("vit"), PIXELS[0], layer=-1)
+    assert e.tokens[0] != 0 and not e.relevance.any()
+
+
+@pytest.mark.parametrize("name", ["beit", "swin", "timm-swinv2", "siglip"])
 def test_the_default_has_relevance_at_every_block(name):
     model = zoo.model(name)
     for layer in range(len(model.blocks)):

@@ -66,6 +66,7 @@ def test_a_bad_file_in_a_folder_is_named_and_skipped(run, tiny_folder, photos, t
         (["--layer", "1", "--method", "rise"], "no relevance for a layer"),
         (["--image-size", "big"], "not an image size"),
         (["--std", "0"], "above 0"),
+        (["--weights", "broken.jpg"], "save_pretrained"),
         (["--dtype", "int8"], "bfloat16"),
         (["--device", "tpu9"], "not available"),
         (["--out", "broken.jpg/maps"], "Cannot make the folder"),
@@ -125,3 +126,18 @@ def test_evaluate(run, tiny_folder, photos, tmp_path):
     }
     code, out, err = run(*args, "--json")
     assert code == 0 and "will take about" not in err and json.loads(out)["images"] == 3
+
+
+def test_a_neighbouring_photo_is_never_overwritten(run, tiny_folder, photos):
+    folder = photos / "teapot"
+    (folder / "1.png").rename(folder / "0.jpg")
+    before = (folder / "0.png").read_bytes()
+    assert run("explain", folder / "0.jpg", "--model", tiny_folder, "--out", folder)[0] == 0
+    assert (folder / "0.png").read_bytes() == before and (folder / "0-2.png").is_file()
+
+
+@pytest.mark.parametrize("command", ["evaluate", "diagnose", "probe"])
+def test_a_bad_file_stops_a_long_command_at_its_start(run, tiny_folder, photos, command):
+    (photos / "teapot/5.png").write_text("not a photo")
+    code, _, err = run(command, photos, "--model", tiny_folder)
+    assert code == 2 and "5.png" in err and len(err.splitlines()) == 1

@@ -1,5 +1,6 @@
 import functools
 import http.server
+import shutil
 import threading
 
 import numpy as np
@@ -159,3 +160,15 @@ def test_a_journal_survives_a_cut_off_line(tmp_path):
 def test_written_cells_are_never_formulas(tmp_path):
     write_table(tmp_path / "out.csv", ["name", "score"], [["=SUM(A1)", -1.5]])
     assert (tmp_path / "out.csv").read_text().splitlines()[1] == "'=SUM(A1),-1.5"
+
+
+def test_splits_are_not_classes(photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "set/train")
+    shutil.copytree(photos / "teapot", tmp_path / "set/val/teapot")
+    assert {example.label for example in read_data(tmp_path / "set", split="train")} == {"teapot", "goldfish"}
+    assert {example.label for example in read_data(tmp_path / "set")} == {"teapot"}
+
+
+def test_a_datasets_own_label_transform(photos):
+    dataset = torchvision.datasets.ImageFolder(photos, target_transform=lambda index: np.array([7 - index]))
+    assert [example.label for example in read_data(dataset)] == [7] * 6 + [6] * 6

@@ -145,3 +145,9 @@ def test_summaries():
     assert list(summary) == ["good", "bad"] == list(summarise(scores, higher_is_better=False))[::-1]
     assert summary["bad"].standard_error == pytest.approx(np.std(bad, ddof=1) / 6**0.5)
     assert summary["bad"].p_value == summary["good"].p_value == wilcoxon(good, bad).pvalue
+
+
+def test_saco_on_a_model_that_is_sure():
+    model = toys.reader(lambda x: torch.stack([22 + x.square().mean((1, 2, 3)), 0 * x.sum((1, 2, 3))], dim=1))
+    image = zoo.pixels()[0]
+    assert occluder(model, image).saco(-image.square().sum(0)) == pytest.approx(-1)

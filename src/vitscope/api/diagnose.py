@@ -13,11 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.api.evaluate import evaluate
-from vitscope.api.load import ModelLike, load
+from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.lrp import ruled_pass
 from vitscope.attribution.registry import Method
-from vitscope.data.dataset import batches, read_data, sample
+from vitscope.data.dataset import batches, check_files, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json
 from vitscope.data.journal import digest
@@ -96,6 +96,9 @@ def diagnose(
     diagnosis = Diagnosis()
     for number, given in enumerate(model if isinstance(model, list | tuple) else [model]):
         loaded, (wanted,) = resolve(load(given), [target])  # type: ignore[arg-type]
+        check_files(examples, loaded.preprocess, masks=False, progress=progress)
+        if progress:
+            announce(loaded)
         with progress_bar(f"Diagnosing {loaded.name}", len(examples), progress) as advance:
             parts = [
                 _measure(loaded, part, Targets([wanted]), batch_size, advance) for part in (ranking, scoring) if part

@@ -9,12 +9,11 @@ from typing import Any
 
 from vitscope.api.evaluation import Evaluation, Scored
 from vitscope.api.judging import Contender, candidates, contenders, find_objects, label_index, model_digest
-from vitscope.api.load import ModelLike, load
+from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.registry import METHODS
-from vitscope.data.dataset import read_data
+from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import Example
 from vitscope.data.funnybirds import Bird
-from vitscope.data.images import is_url
 from vitscope.data.journal import Journal, digest
 from vitscope.errors import InputError
 from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name
@@ -54,13 +53,16 @@ def evaluate(
         raise InputError(f"steps is {steps}. Give 2 or more.")
     examples = read_data(data, limit, seed)
     chosen = _choose_metrics(metrics, examples)
-    model, (wanted,) = resolve(load(model), [None if target == "top" else target])
+    model, (wanted,) = resolve(load(model), [target])
     fixed = None if target is None else wanted
     if methods in (None, "all", ["all"]):
         methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].why_not(model)]
     field = contenders(model, methods, seed, batch_size)
     masked = any(METRICS[name].objects for name in chosen)
     _check(model, examples, masked, use_labels=fixed is None)
+    check_files(examples, model.preprocess, masked, progress)
+    if progress:
+        announce(model)
 
     settings = digest(model_digest(model), steps, seed)
     journal = Journal(None if out is None else Path(out) / "progress" / f"{settings}.jsonl")
@@ -110,11 +112,9 @@ def _choose_metrics(metrics: str | Sequence[str] | None, examples: list[Example]
 
 
 def _check(model: Model, examples: list[Example], masked: bool, use_labels: bool) -> None:
-    """Find missing files and unknown labels now, not an hour into the run."""
+    """Find missing masks and unknown labels now, not an hour into the run."""
     known = set()
     for example in examples:
-        if isinstance(example.source, str | Path) and not is_url(example.source) and not os.path.isfile(example.source):
-            raise InputError(f"The image {example.source} does not exist. Correct its path or remove its row.")
         if masked and not example.regions:
             raise InputError(
                 f"{example.name} has no mask. Give it one, or choose metrics that need none: --metric srg."

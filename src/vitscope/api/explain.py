@@ -1,6 +1,7 @@
 """`explain`: where did the model look?"""
 
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -10,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.api.explanation import Explanation
-from vitscope.api.load import ModelLike, load
+from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import METHODS, Method, MethodLike, choose_method
 from vitscope.data.dataset import batches
@@ -76,6 +77,8 @@ def explain(
     with progress_bar("Explaining", len(images), progress and len(images) > batch_size) as advance:
         for batch in batches(inputs, batch_size):
             own, seen = zip(*batch, strict=True)
+            if progress and seen[0].photo and model.preprocess.origin.startswith("assumed"):
+                announce(model)
             explanations += explain_batch(model, seen, Targets(own), chosen, layer, seed, batch_size)
             advance(len(batch))
     return explanations if several else explanations[0]
@@ -105,9 +108,11 @@ def explain_batch(
     pixels = torch.stack([seen.pixels for seen in inputs])
     relevance, outputs, tokens = method(Request(model, pixels, targets, layer, seed, batch_size))
     if tokens is not None:
+        if layer == len(model.blocks) - 1 and model.pooling == "class":
+            warnings.warn(
+                "After the last block only the class token has relevance. Try an earlier layer.", stacklevel=2
+            )
         relevance = spread(model.on_grid(tokens, pixels.shape), pixels.shape, model.patch)
-    if not relevance.isfinite().all():
-        raise InputError(f"{method.name} overflowed on {model.name} in {model.dtype}. Try --dtype bfloat16 or float32.")
     probabilities = model.probabilities(outputs)
     explanations = []
     for i, (seen, target) in enumerate(zip(inputs, targets.bind(outputs), strict=True)):

@@ -9,7 +9,7 @@ from typing import Any
 
 from vitscope.api.explain import explain_batch, method_for
 from vitscope.api.explanation import save_arrays, save_grid
-from vitscope.api.load import ModelLike, load
+from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.registry import MethodLike
 from vitscope.data.dataset import batches, read_data, sample
 from vitscope.data.example import Example, Input
@@ -17,6 +17,7 @@ from vitscope.data.files import make_folder
 from vitscope.errors import InputError
 from vitscope.models.targets import TargetLike, Targets, resolve
 from vitscope.progress import progress_bar, say
+from vitscope.report.figures import FORMATS
 
 
 @dataclass
@@ -49,7 +50,7 @@ def explain_to_folder(
 ) -> Gallery:
     """Write one PNG for each image, with a row for each target and a column for each method.
 
-    An image that cannot be read is named and skipped. For a single image, `out` may be the PNG's own path.
+    An image that cannot be read is named and skipped. For a single image, `out` may be the picture's own path.
     """
     model, resolved = resolve(load(model), targets)
     chosen = [method_for(model, method, layer) for method in methods]
@@ -71,6 +72,8 @@ def explain_to_folder(
                     advance(1)
 
         for batch in batches(readable(), batch_size):
+            if progress:
+                announce(model)
             positions, inputs = zip(*batch, strict=True)
             results = [
                 [
@@ -100,7 +103,9 @@ def explain_to_folder(
 def _picture_paths(examples: Sequence[Example], out: Path) -> list[Path]:
     """A path for each image that is no other image's, and no input's."""
     taken = {_identity(example.source) for example in examples if isinstance(example.source, str | Path)}
-    if out.suffix.lower() == ".png" and not out.is_dir():
+    if _identity(out) in {os.path.dirname(source) for source in taken}:  # any picture here may be the user's own
+        taken.update(map(_identity, out.iterdir()))
+    if out.suffix.lower() in FORMATS and not out.is_dir():
         if len(examples) > 1:
             raise InputError(f"{out} is one file, and there are {len(examples)} images. Give --out a folder.")
         if _identity(out) in taken:
@@ -109,7 +114,8 @@ def _picture_paths(examples: Sequence[Example], out: Path) -> list[Path]:
     paths = []
     for example in examples:
         name = PurePosixPath(example.name)
-        stem = re.sub(r"[^\w. -]", "_", "-".join([*name.parts[-2:-1], name.stem])).lstrip("./_-")[-60:] or "image"
+        folder = () if example.name == str(example.source) else name.parts[-2:-1]  # a class folder, within DATA
+        stem = re.sub(r"[^\w. -]", "_", "-".join([*folder, name.stem])).lstrip("./_-")[-60:] or "image"
         path, copies = out / f"{stem}.png", 1
         while _identity(path) in taken:
             copies += 1

@@ -88,7 +88,7 @@ def model_digest(model: Model) -> str:
     """Changes with the labels, the preprocessing, the precision or the weights, of which it samples every tensor."""
     parameters = (*model.module.parameters(), *(model.head.parameters() if model.head and not model.text else ()))
     samples = [parameter.flatten()[:: max(parameter.numel() // 61, 1)] for parameter in parameters]
-    return digest(model.labels, str(model.preprocess), model.dtype, *samples)
+    return digest(model.labels, str(model.preprocess), model.dtype, *samples, *getattr(model.head, "prompts", ()))
 
 
 def label_index(model: Model, example: Example, label: str | int) -> int:

@@ -19,6 +19,7 @@ from vitscope.models.placement import pick_device, pick_dtype, placed_copy, refu
 from vitscope.models.sources import build
 from vitscope.models.targets import zero_shot
 from vitscope.models.text import TEMPLATE, TextEncoder
+from vitscope.progress import say
 
 ModelLike = str | os.PathLike[str] | nn.Module | Model
 
@@ -97,8 +98,16 @@ def load(
         loaded.labels = find_labels(module, loaded.width)
         problem = getattr(getattr(module, "config", None), "problem_type", None)
         regression = loaded.width == 1 or problem == "regression"
-        loaded.link = "sigmoid" if problem == "multi_label_classification" else "none" if regression else "softmax"
+        loaded.link = "sigmoid" if problem == "multi_label_classification" else "none" if regression else loaded.link
     return loaded if names is None else _labelled(loaded, names, template)
+
+
+def announce(model: Model) -> None:
+    """Say, once for each model, where it runs and which preprocessing is in use."""
+    if not model.announced:
+        model.announced = True
+        say(f"Model: {model.name} ({model.family.name}) on {model.device}, {str(model.dtype).removeprefix('torch.')}")
+        say(f"Preprocessing: {model.preprocess}")
 
 
 def _labelled(model: Model, names: list[str], template: str) -> Model:

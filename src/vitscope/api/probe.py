@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from vitscope.api.load import ModelLike, load
-from vitscope.data.dataset import batches, read_data
+from vitscope.api.load import ModelLike, announce, load
+from vitscope.data.dataset import batches, check_files, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
@@ -59,6 +59,9 @@ def fit_probe(
             )
         make_folder(out)
 
+    check_files(examples, backbone.preprocess, masks=False, progress=progress)
+    if progress:
+        announce(backbone)
     parts = []
     with progress_bar("Reading features", len(examples), progress) as advance:
         for batch in batches(((example, example.read(backbone.preprocess)) for example in examples), batch_size):

@@ -75,7 +75,7 @@ def rise(request: Request, masks: int = 500, cells: int = 7, keep: float = 0.5) 
         for index, target in enumerate(targets):
             masked = model.predict(pixels[index] * batch, request.batch_size)
             probabilities = model.probabilities(masked) if target.is_class else None
-            scores = Targets([target])(masked if probabilities is None else probabilities)
+            scores = Targets([target])(masked if probabilities is None else probabilities).detach()
             total[index] += (scores.view(-1, 1, 1) * batch[:, 0]).sum(0)
     return Attribution(total / shown.clamp_min(1e-6), outputs)
 

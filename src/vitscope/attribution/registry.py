@@ -26,7 +26,13 @@ class Method:
 
     def __call__(self, request: Request) -> Attribution:
         with differentiable():
-            return self.run(request)
+            result = self.run(request)
+        if not result.relevance.isfinite().all():
+            model = request.model
+            raise InputError(
+                f"{self.name} overflowed on {model.name} in {model.dtype}. Try --dtype bfloat16 or float32."
+            )
+        return result
 
 
 def _needs_one_grid(model: Model) -> str | None:

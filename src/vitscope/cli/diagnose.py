@@ -47,8 +47,6 @@ def diagnose(
         models, examples, target=target, sweep=sweep, channels=channels, ablate=ablate,
         steps=steps, out=out, batch_size=batch_size, seed=seed,
     ).summary()  # fmt: skip
-    for each in models:
-        o.announce(each)
     if json:
         print_json(summary)
         return

@@ -52,7 +52,6 @@ def evaluate(
     result = evaluate(
         loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed
     )
-    o.announce(loaded)
     if json:
         print_json(result.summary())
     else:

@@ -53,7 +53,6 @@ def explain(
         loaded, examples, out, target or [None], methods or [None],
         layer=layer, save_raw=save_raw, batch_size=batch_size, seed=seed,
     )  # fmt: skip
-    o.announce(loaded)
     if json:
         print_json({"model": loaded.name, "preprocess": str(loaded.preprocess), **vars(gallery)})
     elif len(gallery.written) > _LISTED:

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from vitscope.progress import say
-
 if TYPE_CHECKING:
     from vitscope.models.model import Model
 
@@ -49,8 +47,3 @@ def load_model(context: Context, name: str, **changes: Any) -> "Model":
 
     given: dict[str, Any] = {option: context.params.get(option) for option in _LOAD_OPTIONS}
     return load(name, **given | changes)
-
-
-def announce(model: "Model") -> None:
-    say(f"Model: {model.name} ({model.family.name}) on {model.device}, {str(model.dtype).removeprefix('torch.')}")
-    say(f"Preprocessing: {model.preprocess}")

@@ -33,7 +33,6 @@ def probe(
 
     examples = read_data(data, limit, seed, split="train")
     fitted = fit_probe(o.load_model(context, model), examples, out, batch_size=batch_size, seed=seed)
-    o.announce(fitted.model)
     if json:
         print_json({"out": str(out), "labels": fitted.model.labels, **fitted.summary()})
         return

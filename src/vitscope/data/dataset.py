@@ -15,17 +15,20 @@ from vitscope.data.example import Example, Input, Region
 from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
 from vitscope.data.images import SUFFIXES, is_url
+from vitscope.data.preprocess import Preprocess
 from vitscope.data.tables import read_table
 from vitscope.errors import InputError, first_line
+from vitscope.progress import progress_bar
 
 T = TypeVar("T")
+SPLITS = ("val", "validation", "valid", "test", "train")
 
 
 def read_data(data: Any, limit: int | None = None, seed: int = 0, split: str = "test") -> list[Example]:
     """List a folder, class folders, ImageNet-S, FunnyBirds, a CSV, a MedMNIST .npz, a Dataset or a list of images.
 
     `limit` takes a seeded random sample, so that a sorted folder does not yield one class.
-    `split` is the part of an .npz to read.
+    `split` is the part to read of an .npz, or of a folder that holds train/ and val/.
     """
     if isinstance(data, Dataset):
         examples = _from_dataset(data)
@@ -49,6 +52,17 @@ def sample(items: list[T], limit: int | None, seed: int) -> list[T]:
         raise InputError(f"The limit is {limit}. Give 1 or more.")
     order = random.Random(seed).sample(range(len(items)), len(items))
     return [items[i] for i in sorted(order[:limit])]
+
+
+def check_files(examples: Sequence[Example], preprocess: Preprocess, masks: bool, progress: bool) -> None:
+    """Read every file once, so that a bad one stops a long run at its start."""
+    with progress_bar("Checking the files", len(examples), progress) as advance:
+        for example in examples:
+            if isinstance(example.source, os.PathLike):
+                seen = example.read(preprocess)
+                for region in example.regions if masks else ():
+                    region.mask(seen, preprocess)
+            advance(1)
 
 
 def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[T, Input]]]:
@@ -79,10 +93,18 @@ def _from_path(path: Path, split: str) -> list[Example]:
         if is_funnybirds(path):
             return read_funnybirds(path)
         segmented = find_split(path)
-        return read_imagenet_s(segmented) if segmented else _from_folder(path)
+        return read_imagenet_s(segmented) if segmented else _from_folder(_split_folder(path, split))
     if path.suffix.lower() in (".csv", ".tsv"):
         return _from_csv(path)
-    return _from_npz(path, split) if path.suffix.lower() == ".npz" else [Example(path.name, path)]
+    return _from_npz(path, split) if path.suffix.lower() == ".npz" else [Example(str(path), path)]
+
+
+def _split_folder(root: Path, split: str) -> Path:
+    """Of a root that holds only train/, val/ and the like, the part to read: these are not classes."""
+    present = {path.name.lower(): path for path in root.iterdir() if path.is_dir() and not path.name.startswith(".")}
+    if not present or not present.keys() <= set(SPLITS):
+        return root
+    return next(present[name] for name in (SPLITS[::-1] if split == "train" else SPLITS) if name in present)
 
 
 def _from_folder(root: Path) -> list[Example]:
@@ -136,16 +158,21 @@ def _from_dataset(dataset: Any) -> list[Example]:
         raise InputError("The Dataset has no length or indexing. Give a map-style Dataset, or a list of images.")
     if not len(dataset):
         return []
-    names: Sequence[str] | None = getattr(dataset, "classes", None)
+    transformed = getattr(dataset, "target_transform", None)
+    names: Sequence[str] | None = None if transformed else getattr(dataset, "classes", None)
     labels = getattr(dataset, "targets", None)  # torchvision's data sets list them, which saves reading each image
-    if labels is None or len(labels) != len(dataset) or getattr(dataset, "target_transform", None):
+    if labels is None or len(labels) != len(dataset) or transformed:
         labels = [_parts(dataset[i])[1] for i in range(len(dataset))]
 
     def image(index: int) -> Any:
         return _parts(dataset[index])[0]
 
     def label(value: Any) -> str | int | None:
-        return value if value is None or isinstance(value, str) else names[int(value)] if names else int(value)
+        if value is None or isinstance(value, str):
+            return value
+        if np.size(value := np.asarray(value)) != 1:
+            raise InputError("The Dataset has several labels for each image. Give one class index or name for each.")
+        return names[int(value.item())] if names else int(value.item())
 
     return [Example(str(i), partial(image, i), label(labels[i])) for i in range(len(dataset))]
 

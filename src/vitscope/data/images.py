@@ -12,6 +12,7 @@ from vitscope.errors import InputError, first_line
 
 SAMPLE = Path(__file__).parent / "samples" / "chelsea.png"
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".dcm", ".heic", ".heif"}  # Pillow alone cannot read these; they are named, not passed over
 MAX_DOWNLOAD = 200 * 2**20
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray

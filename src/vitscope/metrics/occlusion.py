@@ -56,7 +56,7 @@ class Occluder:
             self._blank = self._hiding_patches(torch.ones_like(ranks, dtype=torch.bool)[None])
         middle = self._hiding_patches(torch.cat([ranks < inner, ranks >= patches - inner])).chunk(2)
         most, least = (torch.cat([self.outputs[None], half, self._blank]) for half in middle)
-        falling, lasting = (Targets([self.target])(outputs).cpu().numpy() for outputs in (most, least))
+        falling, lasting = self._scores(most), self._scores(least)
         return Curves((counts / patches).numpy(), falling, lasting, self._confidence(most), self._confidence(least))
 
     def sufficiency(self, relevance: Tensor, kept: float = 0.2) -> float:
@@ -75,12 +75,18 @@ class Occluder:
         first, second = np.triu_indices(groups, 1)
         gaps = salience[first] - salience[second]
         agree = np.where(without[first] <= without[second], 1, -1)
-        return float((gaps * agree).sum() / np.abs(gaps).sum()) if relevance.max() > relevance.min() else 0.0
+        if relevance.max() == relevance.min() or without.max() == without.min():
+            return 0.0
+        return float((gaps * agree).sum() / np.abs(gaps).sum())
 
     def _confidence(self, outputs: Tensor) -> np.ndarray:
         """The target's probability, or its raw value where it has none."""
-        probabilities = self.model.probabilities(outputs) if self.target.is_class else None
-        return Targets([self.target])(outputs if probabilities is None else probabilities).cpu().numpy()
+        # In float32 a confident model's probability is exactly 1, whatever is hidden.
+        probabilities = self.model.probabilities(outputs.cpu().double()) if self.target.is_class else None
+        return self._scores(outputs if probabilities is None else probabilities)
+
+    def _scores(self, outputs: Tensor) -> np.ndarray:
+        return Targets([self.target])(outputs).detach().cpu().numpy()
 
     def _patch_ranks(self, relevance: Tensor) -> Tensor:
         return self._ranks(patch_sums(relevance, self.model.patch))

@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
 
+_HEADS: dict[str | None, tuple[str, ...]] = {
+    "timm": ("head",),
+    "torchvision": ("heads",),
+    "transformers": ("classifier",),
+}
+
 
 class Output(NamedTuple):
     values: Tensor
@@ -45,15 +51,16 @@ def patch_embedding(backbone: nn.Module) -> tuple[nn.Module, Size]:
 def call_module(module: Any, pixels: Tensor) -> Output:
     source = library(module)
     if source == "transformers":
-        return _call_transformers(module, pixels)
-    if source == "open_clip":
-        return Output(_unpack(getattr(module, "visual", module)(pixels)).values, True)
-    output = _unpack(module(pixels))
-    if source == "timm":
-        return Output(output.values, not getattr(module, "num_classes", 1))
-    if source == "torchvision":
-        return Output(output.values, not any(True for _ in module.heads.parameters()))
-    return output
+        values, is_features = _call_transformers(module, pixels)
+    elif source == "open_clip":
+        values, is_features = _unpack(getattr(module, "visual", module)(pixels)).values, True
+    else:
+        values, is_features = _unpack(module(pixels))
+    if values.ndim < 2:  # one value for each image, or a batch of one that was squeezed away
+        values = values.reshape(len(pixels), -1)
+    # Fine-tuning recipes swap the head without updating any config, so ask the head itself.
+    head = next((getattr(module, name) for name in _HEADS.get(source, ()) if hasattr(module, name)), None)
+    return Output(values, is_features or (head is not None and not list(head.parameters())))
 
 
 def _call_transformers(module: Any, pixels: Tensor) -> Output:
@@ -61,6 +68,8 @@ def _call_transformers(module: Any, pixels: Tensor) -> Output:
     config = getattr(module.config, "vision_config", module.config)
     if config.model_type.startswith("siglip2"):
         return _unpack(forward(**_flat_patches(pixels, config.patch_size)))
+    if config.model_type == "timm_wrapper":
+        return _unpack(forward(pixel_values=pixels))
     options = {}
     native = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
     if list(pixels.shape[2:]) != list(native):
@@ -93,7 +102,9 @@ def _unpack(result: Any) -> Output:
         if result.get("last_hidden_state") is not None:
             return Output(result["last_hidden_state"].mean(1), True)
     if isinstance(result, tuple | list) and result:
+        if sum(isinstance(item, Tensor) and item.ndim == 2 for item in result) > 1:
+            raise InputError("The model returns several tensors that could be its logits. Wrap it to return one.")
         return _unpack(result[0])
     if isinstance(result, Tensor):
-        return Output(result.reshape(-1, 1) if result.ndim < 2 else result, False)
+        return Output(result, False)
     raise InputError(f"The model returned a {type(result).__name__} with no logits. Wrap it to return one tensor.")

@@ -23,13 +23,13 @@ class Hooks(ExitStack):
 
         self.enter_context(module.register_forward_pre_hook(guarded, with_kwargs=True))
 
-    def after(self, module: nn.Module, hook: Callable[[Any], Any]) -> None:
+    def after(self, module: nn.Module, hook: Callable[[Any], Any], first: bool = False) -> None:
         thread = threading.get_ident()
 
         def guarded(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             return hook(output) if threading.get_ident() == thread else None
 
-        self.enter_context(module.register_forward_hook(guarded))
+        self.enter_context(module.register_forward_hook(guarded, prepend=first))
 
 
 @contextmanager

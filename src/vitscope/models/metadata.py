@@ -30,18 +30,21 @@ _ASSUMED = "assumed: the checkpoint does not say, so check it against your train
 
 
 def find_preprocess(module: nn.Module, backbone: Any) -> Preprocess:
-    for owner in module.modules():
-        if library(owner) == "transformers" and hasattr(owner, "name_or_path") and backbone in owner.modules():
-            return _from_transformers(str(owner.name_or_path), backbone.config)
-    if hasattr(backbone, "pretrained_cfg") or hasattr(getattr(backbone, "patch_embed", None), "img_size"):
-        return _from_timm(backbone)
-    if config := getattr(getattr(module, "visual", backbone), "preprocess_cfg", None):
+    owners: list[Any] = [owner for owner in module.modules() if backbone in owner.modules()]  # outermost first
+    if library(backbone) == "transformers":
+        return _from_transformers(
+            next(filter(None, (getattr(o, "name_or_path", "") for o in owners)), ""), backbone.config
+        )
+    # open_clip's config comes before that of a timm tower inside it.
+    if config := next(filter(None, (getattr(owner, "preprocess_cfg", None) for owner in owners)), None):
         size = as_size(config["size"])
         fit: Any = "squash" if config.get("resize_mode") == "squash" else "cover"
         colours = tuple(config["mean"]), tuple(config["std"])
         return Preprocess(
             size, size, fit, config["interpolation"], *colours, round_crop=True, origin="open_clip's config"
         )
+    if hasattr(backbone, "pretrained_cfg") or hasattr(getattr(backbone, "patch_embed", None), "img_size"):
+        return _from_timm(backbone)
     size = as_size(getattr(backbone, "image_size", 224))
     if released := getattr(backbone, "released_weights", None):
         t = released.transforms()
@@ -148,6 +151,7 @@ def read_labels(labels: Any) -> list[str]:
         if set(by_index) != set(map(str, range(len(labels)))):
             raise InputError("The labels' indices do not run 0, 1, 2 and so on. Give one label for each output.")
         labels = [by_index[str(index)] for index in range(len(labels))]
+    labels = [label[-1] if isinstance(label, list) and label else label for label in labels]  # [synset, name] pairs
     names = [name for label in labels if (name := str(label).strip())]
     if not names:
         raise InputError("The list of labels is empty. Give names such as cat,dog or a file with one a line.")

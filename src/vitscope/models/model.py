@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vitscope.data.preprocess import Preprocess, Size
 from vitscope.errors import InputError, first_line
-from vitscope.models.calling import call_module, patch_embedding
+from vitscope.models.calling import call_module, library, patch_embedding
 from vitscope.models.families import find_backbone, part
 from vitscope.models.geometry import patch_grid, token_grid
 from vitscope.models.hooks import (
@@ -28,7 +28,7 @@ from vitscope.models.text import TextEncoder
 from vitscope.models.trace import Trace
 
 Pooling = Literal["class", "mean", "attention"]
-Link = Literal["softmax", "sigmoid", "none"]
+Link = Literal["softmax", "sigmoid", "identity", "none"]
 
 
 @contextmanager
@@ -58,7 +58,7 @@ class Model:
         self.labels: list[str] | None = None
         self.link: Link = "softmax"
         self.recipe: dict[str, Any] = {}  # the arguments of `load` that make this model again
-        self.audited = False
+        self.audited = self.announced = False
         self._survey()
 
     @property
@@ -71,12 +71,13 @@ class Model:
 
     def __repr__(self) -> str:
         outputs = f"{len(self.labels)} outputs" if self.labels else "no head"
-        return f"Model({self.name}: {self.family.name}, {len(self.blocks)} blocks, {self.pooling} pooling, {outputs})"
+        parts = f"{self.family.name}, {len(self.blocks)} blocks, {self.pooling} pooling, {outputs}"
+        return f"Model({self.name}: {parts}; {self.preprocess})"
 
     def __call__(self, pixels: Tensor, trace: Trace | None = None, all_tokens: bool = False) -> Tensor:
         """Unless `all_tokens` is set, the last block skips the work on tokens that the head never reads."""
         with Hooks() as hooks:
-            if not all_tokens and self.pooling == "class":
+            if not all_tokens and self.skips_tokens:
                 self._skip_unread_tokens(hooks)
             return self._run(self.module, pixels, trace, hooks)
 
@@ -97,7 +98,8 @@ class Model:
             stubs[self.embedding] = lambda x: x.new_zeros(shape)
         with Hooks() as hooks:
             # A hook, not a stub: it also reaches a block that a wrapper calls through a saved reference.
-            hooks.after(self.blocks[-1], lambda output: with_stream_out(output, tokens))
+            # It comes first, so that hooks which collect hidden states see these tokens.
+            hooks.after(self.blocks[-1], lambda output: with_stream_out(output, tokens), first=True)
             return self._run(shadow(self.module, stubs), blank, trace, hooks)
 
     def with_head(self, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> "Model":
@@ -110,6 +112,8 @@ class Model:
     def probabilities(self, outputs: Tensor) -> Tensor | None:
         if self.labels is None or self.link == "none" or outputs.ndim != 2:
             return None
+        if self.link == "identity":
+            return outputs
         return outputs.softmax(-1) if self.link == "softmax" else outputs.sigmoid()
 
     def grid(self, size: Sequence[int]) -> Size:
@@ -166,13 +170,20 @@ class Model:
             hooks.after(self.blocks[-1], results.append)
             try:
                 output = call_module(self.module, pixels)
-            except (AssertionError, RuntimeError, ValueError, TypeError) as error:
+            except TypeError as error:
+                raise InputError(
+                    f"{self.name} cannot be called on pixels alone ({first_line(error)}). "
+                    "Wrap it in a module that supplies its other arguments."
+                ) from error
+            except (AssertionError, RuntimeError, ValueError) as error:
                 if isinstance(error, InputError | torch.OutOfMemoryError):
                     raise
                 raise self._size_error(pixels, error) from error
         if not results:
             raise InputError(f"{self.name} never ran its last block on an image. Pass the module that does.")
         self.width, self.headless = output.values[0].numel(), output.is_features
+        if self.width > 1 and output.values.min() >= 0 and abs(output.values.float().sum() - 1) < 1e-2:
+            self.link = "identity"  # it ends in a softmax of its own
         self._block_result = result_form(results[0])
         with differentiable():
             tokens = stream_out(results[0]).clone().requires_grad_()
@@ -200,3 +211,8 @@ class Model:
         self.pooling: Pooling = (
             "attention" if pooled is not None else "class" if self.read_tokens <= self.prefix else "mean"
         )
+        self.skips_tokens = self.pooling == "class"
+        if self.skips_tokens and library(self.module) is None:  # a wrapper may also reach inside the last block
+            plain = output.values.float()
+            tolerance = 100 * torch.finfo(self.dtype).eps * plain.abs().max()
+            self.skips_tokens = bool((self.predict(pixels) - plain).abs().max() <= tolerance)

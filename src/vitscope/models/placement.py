@@ -55,6 +55,8 @@ def unwrap(module: Any) -> nn.Module:
 
 def refuse_opaque(module: nn.Module) -> None:
     """These run kernels that no torch function mode sees, so their maps would be silently wrong."""
+    if any(parameter.is_inference() for parameter in module.parameters()):
+        raise InputError("This model was built under torch.inference_mode, so it has no gradients. Build it outside.")
     for layer in module.modules():
         home = type(layer).__module__
         if isinstance(layer, torch.jit.ScriptModule):

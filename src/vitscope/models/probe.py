@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from vitscope.data.files import check_version, read_json, replacing, write_json
 from vitscope.errors import InputError
-from vitscope.models.hooks import shadow
+from vitscope.models.hooks import Hooks, shadow
 from vitscope.models.model import Model, differentiable
+from vitscope.models.trace import Trace
 
 FORMAT_VERSION = 1
 CONFIG, HEAD = "probe.json", "head.safetensors"
@@ -26,8 +28,14 @@ def without_head(model: Model) -> Model:
     bare = copy.copy(model)
     bare.head, bare.labels = None, None
     if not model.headless:
-        inner = {layer for part in (*model.blocks, *filter(None, [model.pooler])) for layer in part.modules()}
-        linears = [m for m in model.module.modules() if isinstance(m, nn.Linear) and m not in inner]
+        linears: list[nn.Linear] = []  # in the order in which they run; a read-out runs no block
+        with Hooks() as hooks, torch.no_grad():
+            trace = Trace(model)
+            model(torch.zeros(1, 3, *model.preprocess.size), trace)
+            for layer in model.module.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.after(layer, partial(lambda ran, _: linears.append(ran), layer))
+            model.read_out(trace.outputs[-1], model.preprocess.size)
         # A distilled DeiT has two classifiers.
         heads = [layer for layer in linears[-2:] if layer.out_features == linears[-1].out_features != layer.in_features]
         bare.module = shadow(model.module, dict.fromkeys(heads or linears[-1:], nn.Identity()))

@@ -26,10 +26,12 @@ def build(name: str, weights: Path | None, size: Size | None) -> nn.Module:
             return _torchvision(rest, weights, size)
         if prefix == "open_clip":
             return _open_clip(rest, weights, size)
-    module = _transformers(name, size)
     if weights:
-        fill(module, read_weights(weights), weights, name)
-    return module
+        raise InputError(
+            "--weights goes with timm/NAME, torchvision/NAME or open_clip/NAME. "
+            "For a transformers model, give --model the folder from save_pretrained."
+        )
+    return _transformers(name, size)
 
 
 @contextmanager
@@ -54,7 +56,9 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
         raise InputError(
             f"{name} is a file. Name its architecture: --model timm/NAME or torchvision/NAME, with --weights."
         )
-    if Path(name).is_dir() and "architecture" in _folder_config(Path(name)):
+    if Path(name).is_dir() and _folder_config(Path(name)).keys() & {"architecture", "architectures"} == {
+        "architecture"
+    }:
         return _timm(f"local-dir:{name}", None, size)
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"The model folder {name} does not exist. Check the path.")
@@ -67,8 +71,9 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
                 f"Cannot load the model {name!r}: it is unknown, private or out of reach. {advice}"
             ) from error
         if config.model_type == "timm_wrapper":
-            return _timm(f"hf-hub:{name}", None, size)
-        if not hasattr(getattr(config, "vision_config", config), "patch_size"):
+            if not config.architectures:
+                return _timm(f"hf-hub:{name}", None, size)
+        elif not hasattr(getattr(config, "vision_config", config), "patch_size"):
             raise InputError(
                 f"{name} is a {config.model_type} model, not a Vision Transformer. Choose one, such as {SUGGESTED[0]}."
             )
@@ -88,6 +93,11 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
         key for key in report["missing_keys"] if "pooler.dense" not in key and "mask_token" not in key
     ):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+    if saved_as and not hasattr(transformers, saved_as) and report["unexpected_keys"]:
+        raise InputError(
+            f"{name} was saved from your own class {saved_as}, with extra weights such as "
+            f"{min(report['unexpected_keys'])}. Build it in Python and pass the live module to vitscope.load."
+        )
     result: nn.Module = module
     return result
 

@@ -62,6 +62,8 @@ class Targets(tuple[Target, ...]):
 
     def bind(self, outputs: Tensor) -> "Targets":
         """Fix each top class to that of these outputs, so that it stays the same when the image is perturbed."""
+        if outputs.ndim > 2 and not all(target.function for target in self):
+            raise InputError(f"The model returns {tuple(outputs.shape[1:])} for each image. Give a function as target.")
         return Targets(
             Target(int(row.argmax())) if target == Target() else target
             for target, row in zip(self, outputs, strict=True)
@@ -117,6 +119,8 @@ def _parse(model: Model, target: Any) -> Any:
     if isinstance(target, Tensor) and target.numel() == 1 and not target.is_floating_point():
         return int(target)
     if isinstance(target, str):
+        if target == "top" and target not in (model.labels or ()):
+            return None
         if not target.strip():
             raise InputError("The target is empty. Give a class index, a label or a prompt.")
         if target.count(" vs ") == 1 and target not in (model.labels or ()):

@@ -20,8 +20,9 @@ _BATCH = 32
 class ZeroShotHead(nn.Module):
     """logit = scale · cosine(image, text) + bias."""
 
-    def __init__(self, texts: Tensor, scale: float, bias: float) -> None:
+    def __init__(self, prompts: Sequence[str], texts: Tensor, scale: float, bias: float) -> None:
         super().__init__()
+        self.prompts = list(prompts)
         self.weight = nn.Parameter(F.normalize(texts.float(), dim=-1) * scale)
         self.bias = bias
 
@@ -51,7 +52,7 @@ class TextEncoder:
                 advance(len(batch))
         texts = torch.stack([self._embeddings[prompt] for prompt in prompts])
         bias = self.module.logit_bias.item() if self.sigmoid else 0.0
-        return ZeroShotHead(texts, self.module.logit_scale.float().exp().item(), bias)
+        return ZeroShotHead(prompts, texts, self.module.logit_scale.float().exp().item(), bias)
 
     @cached_property
     def tokenizer(self) -> Any:

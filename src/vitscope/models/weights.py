@@ -1,8 +1,11 @@
 """A user's own checkpoint file."""
 
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -62,7 +65,9 @@ def fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str) 
 
 
 def _load_pickle(path: Path) -> object:
-    from argparse import Namespace
-
-    with torch.serialization.safe_globals([Namespace]):  # timm's training script stores its arguments
+    # Training scripts store their arguments and NumPy scores beside the weights.
+    numbers = [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64, np.bool_)]
+    scalar: Any = np.float64().__reduce__()[0]
+    harmless = [Namespace, np.dtype, scalar, (scalar, "numpy.core.multiarray.scalar"), *numbers]
+    with torch.serialization.safe_globals(harmless):
         return torch.load(path, map_location="cpu", weights_only=True)

@@ -16,7 +16,7 @@ from vitscope.errors import InputError
 INK, MUTED = "#1c2330", "#667085"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
+FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -37,8 +37,8 @@ def plain(text: str) -> str:
 
 
 def save_figure(figure: Figure, path: Path) -> Path:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"Cannot save a picture as {path.name}. End the name with one of {', '.join(_FORMATS)}.")
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"Cannot save a picture as {path.name}. End the name with one of {', '.join(FORMATS)}.")
     with replacing(path) as temporary:
         _draw(figure, temporary, path.suffix[1:].lower())
     return path
