@@ -85,7 +85,7 @@ def evaluate(
                 left = len(examples) - position - 1
                 resumed = f"Resumed after {position} images. " if position else ""
                 seconds = left * (time.perf_counter() - started)
-                say(f"{resumed}{left} images to go, which will take about {duration(seconds)}.")
+                say(f"{resumed}The rest, {left} of {len(examples)}, will take about {duration(seconds)}.")
     for finish in filter(None, (METRICS[name].finish for name in chosen)):
         for method in result.methods:
             finish([row.values for row in result.scored if row.method == method])
