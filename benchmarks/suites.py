@@ -29,11 +29,12 @@ class Suite(NamedTuple):
     metrics: list[str]
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, models: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder with imagenette/, pets/ and two-objects/")
     parser.add_argument("--out", type=Path, default=Path("vitscope-out/benchmarks"))
-    parser.add_argument("--model", choices=MODELS, action="append", help="all three by default")
+    if models:
+        parser.add_argument("--model", choices=MODELS, action="append", help="all three by default")
     return parser
 
 

@@ -1,4 +1,9 @@
+import html
+import json
 import os
+import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -71,3 +76,47 @@ def run(capsys, tmp_path, monkeypatch):
         return stopped.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+DRIVER = """<script>
+const $ = (query) => document.querySelector(query), $$ = (query) => [...document.querySelectorAll(query)];
+const drawn = () => [...document.images].map((image) => image.naturalWidth > 0);
+const settle = () => new Promise((done) => setTimeout(done, 300));
+const enter = (field, value) => {
+  field.value = value;
+  for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind, { bubbles: true }));
+};
+addEventListener("load", async () => {
+  await settle();
+  const result = await (async () => { SCRIPT })().catch((error) => { faults.push(String(error)); });
+  document.body.dataset.result = JSON.stringify([faults, document.title === "ran", result ?? null]);
+});
+</script>"""
+WATCH = "<script>const faults = []; addEventListener('error', (e) => e.message && faults.push(e.message))</script>"
+
+
+@pytest.fixture
+def browser(require, tmp_path):
+    """Opens a page with no network, runs a script in it as a user would act, and returns the script's result."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        require("Chromium is not installed")
+    flags = [
+        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--virtual-time-budget=20000", "--window-size=1300,900", f"--user-data-dir={tmp_path / 'profile'}",
+        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+    ]  # fmt: skip
+
+    def open_page(file, script, address=""):
+        page = file.read_text(encoding="utf-8")
+        assert not re.search(r'(src|href)="(https?:)?//', page)
+        driven = file.with_name("driven.html")
+        driven.write_text(page.replace("<head>", "<head>" + WATCH) + DRIVER.replace("SCRIPT", script), encoding="utf-8")
+        command = [program, *flags, "--dump-dom", driven.as_uri() + address]
+        document = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=180).stdout
+        faults, injected, result = json.loads(html.unescape(re.search(r'data-result="([^"]*)"', document)[1]))
+        assert not faults and not injected
+        return result
+
+    return open_page

@@ -196,3 +196,13 @@ def assert_same(first, second, tolerance=1e-3):
     """Equal to within `tolerance` of the larger one's size, and not both zero."""
     assert second.abs().max() > 0
     assert (first - second).abs().max() <= tolerance * second.abs().max()
+
+
+def state(module):
+    return [
+        (
+            layer.training, len(layer._forward_hooks), len(layer._forward_pre_hooks), sorted(vars(layer)),
+            [(p.requires_grad, p.grad, p._version) for p in layer.parameters(recurse=False)],
+        )
+        for layer in module.modules()
+    ]  # fmt: skip

@@ -7,7 +7,7 @@ from scipy.ndimage import gaussian_filter
 from zoo import assert_same
 
 import vitscope
-from vitscope.attribution.gated import RECIPE, GatedResLRP, _blurred
+from vitscope.attribution.gated import RECIPE, GatedResLRP, blurred
 from vitscope.attribution.registry import Method
 
 PIXELS = zoo.pixels()[0]
@@ -20,7 +20,7 @@ def relevance(model, **settings):
 @pytest.mark.parametrize(("shape", "sigma"), [((14, 20), 1.5), ((2, 3), 1.0)])
 def test_the_blur_is_scipys(shape, sigma):
     maps = zoo.pixels(size=shape)[0]
-    assert_same(_blurred(maps, sigma), torch.from_numpy(gaussian_filter(maps, (0, sigma, sigma), mode="nearest")))
+    assert_same(blurred(maps, sigma), torch.from_numpy(gaussian_filter(maps, (0, sigma, sigma), mode="nearest")))
 
 
 @pytest.mark.parametrize("name", ["vit", "beit", "siglip", "swin"])

@@ -24,16 +24,6 @@ def applicable(model):
     return [info.name for info in vitscope.methods(model) if not info.why_not and info.name not in SLOW]
 
 
-def state(module):
-    return [
-        (
-            layer.training, len(layer._forward_hooks), len(layer._forward_pre_hooks), sorted(vars(layer)),
-            [(p.requires_grad, p.grad, p._version) for p in layer.parameters(recurse=False)],
-        )
-        for layer in module.modules()
-    ]  # fmt: skip
-
-
 def test_the_zoo_has_every_family():
     assert {entry.family for entry in ZOO.values()} == {family.name for family in families()}
 
@@ -96,7 +86,7 @@ def test_nothing_is_left_on_the_model(name):
     call_module(module, zoo.pixels())  # libraries cache things on their first pass
     module.train()
     next(module.parameters()).requires_grad_(False)
-    before = state(module)
+    before = zoo.state(module)
     model = vitscope.load(module)
     first, second = (vitscope.explain(model, zoo.pixels()[0], 0).relevance for _ in range(2))
     assert torch.equal(first, second)  # dropout was off
@@ -106,7 +96,7 @@ def test_nothing_is_left_on_the_model(name):
 
     with model.blocks[1].register_forward_pre_hook(fail), pytest.raises(KeyboardInterrupt):
         vitscope.explain(model, zoo.pixels()[0], 0)
-    assert state(module) == before
+    assert zoo.state(module) == before
     assert not _get_current_function_mode_stack()
 
 

@@ -1,50 +1,35 @@
-import os
-import re
-import shutil
-import subprocess
-
 import numpy as np
-import pytest
+import talkers
 from PIL import Image
 
 import vitscope
 from vitscope.report.heatmaps import overlay
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
-CHECK = """<script>
-onload = () => document.body.dataset.drawn = [...document.images].map(i => +(i.naturalWidth > 0)).join('')
-</script>"""
-
-
-@pytest.fixture
-def browser(require, tmp_path):
-    """Opens a file with no network, and returns the document after its scripts have run."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        require("Chromium is not installed")
-    flags = [
-        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-    ]  # fmt: skip
-
-    def open_page(file):
-        return subprocess.run(
-            [program, *flags, "--dump-dom", file.as_uri()], capture_output=True, text=True, timeout=180
-        ).stdout
-
-    return open_page
 
 
 def test_the_report_opens_offline_and_text_stays_text(browser, tiny, photos, tmp_path):
     (photos / "teapot/0.png").rename(photos / "teapot/a&amp;b.png")
     vitscope.evaluate(tiny, photos / "teapot", {MARKUP: "reslrp", r"$\frac{$": "random"}, steps=3, out=tmp_path)
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert not re.search(r'(src|href)="(?!data:)', page)
-    (tmp_path / "checked.html").write_text(page + CHECK, encoding="utf-8")
-    document = browser(tmp_path / "checked.html")
-    assert f'data-drawn="{"1" * 13}"' in document  # the curves, and six images for each method
-    assert "&lt;img src=x" in document and "<title>ran" not in document and "a&amp;amp;b.png" in document
+    drawn, text = browser(tmp_path / "report.html", "return [drawn(), document.body.textContent]")
+    assert drawn == [True] * 13  # the curves, and six images for each method
+    assert MARKUP in text and "a&amp;b.png" in text
+
+
+def test_clicking_a_word_shows_its_heatmap(browser, tmp_path):
+    answer = f"a cat </script>{MARKUP} {{{{ 1 }}}} $x^$"
+    e = vitscope.explain(talkers.model("llava"), talkers.photo(), prompt=MARKUP, answer=answer)
+    e.save(tmp_path / "grid.png")
+    script = """
+        const state = () => [$("section:not([hidden]) h2").textContent, $("section:not([hidden]) b").textContent];
+        const before = state();
+        $$(".answer button")[1].click();
+        return [before, state(), location.hash, $("h1").textContent, $(".answer").textContent, drawn()];
+    """
+    before, after, address, title, line, drawn = browser(e.save(tmp_path / "page.html"), script)
+    assert (before[0], title, line.strip()) == (answer, MARKUP, answer)
+    assert after == ["cat", f"{e.part('cat').image_share:.0%}"] and all(drawn)
+    assert browser(tmp_path / "page.html", 'return $("section:not([hidden]) h2").textContent', address) == "cat"
 
 
 def test_the_overlay_puts_heat_where_the_relevance_is():

@@ -1,7 +1,7 @@
 """`diagnose`: how much do a model's residual additions cancel, and what does that do to LRP?"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.api.evaluate import evaluate
+from vitscope.api.judging import ask_about
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.lrp import ruled_pass
@@ -23,6 +24,7 @@ from vitscope.data.files import make_folder, write_json
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.metrics.cancellation import Sums, channel_gammas, measure
+from vitscope.models.language.model import Question
 from vitscope.models.model import Model
 from vitscope.models.targets import TargetLike, Targets, resolve
 from vitscope.progress import progress_bar
@@ -36,7 +38,7 @@ SWEEP = (0, 0.1, 0.5, 1, 2, 10)
 ABLATIONS = {
     "reslrp": RESLRP,
     "no residual rule": ATTNLRP,
-    "no attention rule": replace(RESLRP, attention="plain"),
+    "no attention rule": replace(RESLRP, attention="plain", language_attention="plain"),
     "no norm rule": replace(RESLRP, norm=False),
 }
 CHANNELS = {"top 0.5% by C": (0.995, 1.0), "top 25% by C": (0.75, 1.0), "lowest 75% by C": (0.0, 0.75)}
@@ -75,6 +77,8 @@ def diagnose(
     batch_size: int = 4,
     seed: int = 0,
     progress: bool = True,
+    prompt: str | None = None,
+    answer: str | None = None,
 ) -> Diagnosis:
     """Measure cancellation C, and amplification A under AttnLRP and under ResLRP, for one model or several.
 
@@ -84,6 +88,9 @@ def diagnose(
     sweep:     the residual γ from 0 to 10.
     channels:  the γ rule on chosen channels only. Half the images rank the channels, and the rest are scored.
     ablate:    ResLRP without its residual, attention or norm rule.
+
+    A vision-language model takes a `prompt` and an optional `answer`, as in `evaluate`, and sees each photo as one
+    tile. Its vision tower and its language model are reported side by side.
     """
     examples = read_data(data, limit, seed)
     if channels and len(examples) < 2:
@@ -94,17 +101,25 @@ def diagnose(
     ranked_on = set(map(id, ranking))
     scoring = [example for example in examples if id(example) not in ranked_on]
     diagnosis = Diagnosis()
-    for number, given in enumerate(model if isinstance(model, list | tuple) else [model]):
-        loaded, (wanted,) = resolve(load(given), [target])  # type: ignore[arg-type]
+    models = model if isinstance(model, list | tuple) else [model]
+    for number, given in enumerate(models):
+        loaded = load(given)  # type: ignore[arg-type]
+        # Among several models, the prompt is for those that need one.
+        question = Question(prompt, answer, tiles=False) if loaded.language_blocks or len(models) == 1 else Question()
+        wanted: Any = target
+        if not question.is_for(loaded):
+            loaded, (wanted,) = resolve(loaded, [target])
         check_files(examples, loaded.preprocess, masks=False, progress=progress)
         if progress:
             announce(loaded)
         with progress_bar(f"Diagnosing {loaded.name}", len(examples), progress) as advance:
             parts = [
-                _measure(loaded, part, Targets([wanted]), batch_size, advance) for part in (ranking, scoring) if part
+                _measure(_requests(loaded, part, question, wanted, batch_size), advance)
+                for part in (ranking, scoring)
+                if part
             ]
         plain, ruled = _total([part.plain for part in parts]), _total([part.ruled for part in parts])
-        report = _report(loaded, len(examples), plain, ruled)
+        report, *others = _reports(loaded, len(examples), plain, ruled)
         image = loaded.preprocess.restore(ranking[0].read(loaded.preprocess).pixels)
         diagnosis.maps.append((loaded.name, image, _by_thirds(parts[0].first_maps)))
 
@@ -112,17 +127,21 @@ def diagnose(
         if sweep:
             experiments["sweep"] = {f"γ = {gamma}": replace(RESLRP, residual_gamma=gamma) for gamma in SWEEP}, examples
         if channels:
-            chosen = {name: _on_channels(channel_gammas(parts[0].plain, *share)) for name, share in CHANNELS.items()}
+            chosen = {
+                name: _on_channels(channel_gammas(parts[0].plain[: len(report["additions"])], *share))
+                for name, share in CHANNELS.items()
+            }
             experiments["channels"] = {"no channel": ATTNLRP, **chosen, "every channel": RESLRP}, scoring
         if ablate:
             experiments["ablate"] = ABLATIONS, examples
         for name, (methods, images) in experiments.items():
             folder = None if out is None else Path(out) / f"{name}-{number + 1}"
             options: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "seed": seed, "progress": progress}
+            options |= {"prompt": question.prompt, "answer": question.answer, "tiles": False}
             report["experiments"][name] = evaluate(
                 loaded, images, methods, "srg", target=wanted, out=folder, **options
             ).summary()
-        diagnosis.models.append(report)
+        diagnosis.models += [report, *others]
     if out is not None:
         diagnosis.save(out)
     return diagnosis
@@ -134,17 +153,26 @@ class _Measured(NamedTuple):
     first_maps: list[Tensor]
 
 
-def _measure(
-    model: Model, examples: list[Example], target: Targets, batch_size: int, advance: Callable[[int], None]
-) -> _Measured:
+def _requests(
+    model: Model, examples: list[Example], question: Question, target: Any, batch_size: int
+) -> Iterator[Request]:
+    if model.language_blocks:
+        for example in examples:
+            dialogue, wanted, _ = ask_about(model, example, question, target)
+            yield Request(dialogue, dialogue.pixels[None], Targets([wanted]))
+    else:
+        for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
+            yield Request(model, torch.stack([seen.pixels for _, seen in batch]), Targets([target] * len(batch)))
+
+
+def _measure(requests: Iterator[Request], advance: Callable[[int], None]) -> _Measured:
     plain: list[Sums] = []
     ruled: list[Sums] = []
     first: list[Tensor] = []
-    for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
-        request = Request(model, torch.stack([seen.pixels for _, seen in batch]), Targets(target * len(batch)))
+    for request in requests:
         sums, maps = measure(request, ATTNLRP)
         plain, ruled, first = _total([plain, sums]), _total([ruled, measure(request, RESLRP)[0]]), first or maps
-        advance(len(batch))
+        advance(len(request.pixels))
     return _Measured(plain, ruled, first)
 
 
@@ -152,11 +180,23 @@ def _total(parts: list[list[Sums]]) -> list[Sums]:
     return [sum(rest, first) for first, *rest in zip(*filter(None, parts), strict=True)]
 
 
-def _report(model: Model, images: int, plain: list[Sums], ruled: list[Sums]) -> dict[str, Any]:
-    blocks = [len(model.blocks) if sums.block is None else sums.block for sums in plain]
+def _reports(model: Model, images: int, plain: list[Sums], ruled: list[Sums]) -> list[dict[str, Any]]:
+    depth = len(model.blocks)
+    blocks = [depth if sums.block is None else sums.block for sums in plain]
+    if not model.language_blocks:
+        return [_report(model.name, images, blocks, plain, ruled)]
+    cut = blocks.index(depth)
+    later = [block - depth for block in blocks[cut:]]
+    return [
+        _report(f"{model.name}, vision tower", images, blocks[:cut], plain[:cut], ruled[:cut]),
+        _report(f"{model.name}, language model", images, later, plain[cut:], ruled[cut:]),
+    ]
+
+
+def _report(name: str, images: int, blocks: list[int], plain: list[Sums], ruled: list[Sums]) -> dict[str, Any]:
     additions = [
         {
-            "block": sums.block,
+            "block": None if sums.block is None else block,
             "depth": block + blocks[: index + 1].count(block) / max(blocks.count(block), 2),
             "C": sums.cancellation,
             "A": sums.amplification,
@@ -165,7 +205,7 @@ def _report(model: Model, images: int, plain: list[Sums], ruled: list[Sums]) -> 
         for index, (block, sums, with_rule) in enumerate(zip(blocks, plain, ruled, strict=True))
     ]
     means = {name: fmean(addition[name] for addition in additions) for name in ("C", "A", "A_gamma")}  # type: ignore[misc]
-    report = {"model": model.name, "images": images, **means, "correlation": _correlation(additions)}
+    report = {"model": name, "images": images, **means, "correlation": _correlation(additions)}
     return report | {"additions": additions, "experiments": {}}
 
 

@@ -8,17 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from vitscope.api.evaluation import Evaluation, Scored
-from vitscope.api.judging import Contender, candidates, contenders, find_objects, label_index, model_digest
+from vitscope.api.judging import (
+    Contender,
+    ask_about,
+    candidates,
+    contenders,
+    find_objects,
+    joined,
+    label_index,
+    model_digest,
+    named_labels,
+)
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.registry import METHODS
 from vitscope.data.dataset import check_files, read_data
-from vitscope.data.example import Example
+from vitscope.data.example import Example, Input
 from vitscope.data.funnybirds import Bird
 from vitscope.data.journal import Journal, digest
 from vitscope.errors import InputError
 from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name
 from vitscope.metrics.robustness import randomised
 from vitscope.models.geometry import patch_sums
+from vitscope.models.language.model import Dialogue, Question
 from vitscope.models.model import Model
 from vitscope.models.targets import Target, TargetLike, Targets, resolve
 from vitscope.progress import duration, progress_bar, say
@@ -39,6 +50,10 @@ def evaluate(
     batch_size: int = 8,
     seed: int = 0,
     progress: bool = True,
+    prompt: str | None = None,
+    answer: str | None = None,
+    tiles: bool = True,
+    checkpoint: bool | None = None,
 ) -> Evaluation:
     """Score attribution methods on a model and its data.
 
@@ -48,18 +63,25 @@ def evaluate(
     target:   by default each image's label, or its top class if it has none. "top" ignores the labels.
     steps:    the number of occlusion steps.
     out:      a folder for the CSV, the JSON and the report. A second run with it skips what is done.
+    prompt:   for a vision-language model, with `answer`, `tiles` and `checkpoint` as in `explain`. The target is the
+              whole answer or words from it. A {} in `answer` stands for each image's labels, which become the targets.
     """
     if steps < 2:
         raise InputError(f"steps is {steps}. Give 2 or more.")
     examples = read_data(data, limit, seed)
     chosen = _choose_metrics(metrics, examples)
-    model, (wanted,) = resolve(load(model), [target])
-    fixed = None if target is None else wanted
+    model, question = load(model), Question(prompt, answer, tiles, checkpoint=checkpoint)
+    fixed = None
+    if not (asks := question.is_for(model)):
+        model, (wanted,) = resolve(model, [target])
+        fixed = None if target is None else wanted
     if methods in (None, "all", ["all"]):
-        methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].why_not(model)]
+        methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].undefined_for(model)]
     field = contenders(model, methods, seed, batch_size)
     masked = any(METRICS[name].objects for name in chosen)
-    _check(model, examples, masked, use_labels=fixed is None)
+    _check(model, examples, masked, use_labels=fixed is None and not asks)
+    for example in examples:
+        named_labels(question, example)
     check_files(examples, model.preprocess, masked, progress)
     if progress:
         announce(model)
@@ -74,8 +96,11 @@ def evaluate(
     with progress_bar("Evaluating", len(examples), progress) as advance:
         for position, example in enumerate(examples):
             started = time.perf_counter()
-            case = _case(model, example, fixed, masked, twin, steps, batch_size, seed)
-            keys = keys or [contender.identity(model, case.pixels, case.target) for contender in field]
+            if asks:
+                case = _dialogue_case(model, example, question, target, masked, twin, steps, seed)
+            else:
+                case = _case(model, example, fixed, masked, twin, steps, batch_size, seed)
+            keys = keys or [contender.identity(case.model, case.pixels, case.target) for contender in field]
             before = journal.computed
             for contender, key in zip(field, keys, strict=True):
                 result.scored.append(_score(journal, example, case, contender, key, measures))
@@ -146,6 +171,21 @@ def _case(
     return Case(model, example, seen.pixels, outputs[0], target, objects, twin, steps, batch_size, seed)
 
 
+def _dialogue_case(
+    model: Model, example: Example, question: Question, wanted: Any, masked: bool, twin: Callable[[], Model],
+    steps: int, seed: int,
+) -> Case:  # fmt: skip
+    dialogue, target, by_label = ask_about(model, example, question, wanted)
+    seen = Input(dialogue.pixels, dialogue.photo)
+    regions = (
+        (by_label.get(region.label, target), region.mask(seen, dialogue.preprocess))
+        for region in (example.regions if masked else ())
+    )
+    outputs = dialogue.predict(dialogue.pixels[None])[0]
+    randomised = lambda: dialogue.with_module(twin())  # noqa: E731
+    return Case(dialogue, example, dialogue.pixels, outputs, target, joined(regions), randomised, steps, 1, seed)
+
+
 def _score(
     journal: Journal, example: Example, case: Case, contender: Contender, method_key: str,
     measures: list[Callable[[Trial], dict[str, Any]]],
@@ -164,7 +204,11 @@ def _score(
     # A function has no name that lasts, so it is known by its value on this image.
     target = case.target(case.outputs).item() if case.target.function else case.target
     key = digest(case.pixels, target, method_key)
-    objects = digest(*(part for found in case.objects for part in (found.target.index, found.mask)))
+    if isinstance(case.model, Dialogue):
+        key = digest(key, case.model.prompt_ids, case.model.answer_ids)
+    objects = digest(
+        *(part for found in case.objects for part in (found.target.span or found.target.index, found.mask))
+    )
     values = dict(journal.get(f"{key} map", first_map))
     for measure in measures:
         uses_masks = any(metric.objects for metric in METRICS.values() if metric.measure is measure)

@@ -3,14 +3,15 @@
 import numbers
 import warnings
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, overload
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from vitscope.api.explanation import Explanation
+from vitscope.api.answer import AnswerExplanation, explain_answer
+from vitscope.api.explanation import Explanation, seen_part
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import METHODS, Method, MethodLike, choose_method
@@ -19,13 +20,18 @@ from vitscope.data.example import Input, prepare
 from vitscope.data.images import ImageSource
 from vitscope.errors import InputError
 from vitscope.models.geometry import patch_sums, spread
+from vitscope.models.language.model import MAX_TOKENS, Question
 from vitscope.models.model import Model
 from vitscope.models.targets import TargetLike, Targets, resolve
 from vitscope.progress import progress_bar
 
-PHOTO_SIDE = 640  # the longest side of the copy that is kept for drawing
 
-
+@overload
+def explain(
+    model: ModelLike, image: ImageSource | Tensor, target: str | int | slice | None = ..., method: MethodLike = ..., *,
+    prompt: str, answer: str | None = ..., tiles: bool = ..., max_tokens: int = ..., checkpoint: bool | None = ...,
+    progress: bool = ...,
+) -> AnswerExplanation: ...  # fmt: skip
 @overload
 def explain(
     model: ModelLike, image: ImageSource | Tensor, target: TargetLike = ..., method: MethodLike = ..., *,
@@ -35,6 +41,8 @@ def explain(
 def explain(
     model: ModelLike, image: list[Any] | tuple[Any, ...], target: TargetLike | Sequence[TargetLike] = ...,
     method: MethodLike = ..., *, layer: int | None = ..., batch_size: int = ..., seed: int = ..., progress: bool = ...,
+    prompt: str | None = ..., answer: str | None = ..., tiles: bool = ..., max_tokens: int = ...,
+    checkpoint: bool | None = ...,
 ) -> list[Explanation]: ...  # fmt: skip
 def explain(
     model: ModelLike,
@@ -46,6 +54,11 @@ def explain(
     batch_size: int = 8,
     seed: int = 0,
     progress: bool = True,
+    prompt: str | None = None,
+    answer: str | None = None,
+    tiles: bool = True,
+    max_tokens: int = MAX_TOKENS,
+    checkpoint: bool | None = None,
 ) -> Explanation | list[Explanation]:
     """A heatmap of the pixels that made a model's decision.
 
@@ -56,6 +69,13 @@ def explain(
              A list gives each image its own, or explains one image several times.
     method:  a name from `vitscope.methods()`, or an `LRP` recipe.
     layer:   map the relevance of the tokens after this block, and not of the pixels.
+
+    A vision-language model needs a `prompt`, and gives an `AnswerExplanation`. Its target is the whole answer, or
+    words from it, a token's index or a slice of tokens.
+
+    answer:      explain this answer, and not the model's own of up to `max_tokens` tokens.
+    tiles:       False shows the model the photo as one tile, which is much faster.
+    checkpoint:  trade time for memory. By default it is used where the pass would keep over 4 GB.
     """
     several = isinstance(image, list | tuple) or (isinstance(image, Tensor | np.ndarray) and image.ndim == 4)
     images = list(image) if several else [image]
@@ -70,8 +90,17 @@ def explain(
     else:
         wanted = [target] * len(images)
 
-    model, targets = resolve(load(model), wanted)
+    model, question = load(model), Question(prompt, answer, tiles, max_tokens, checkpoint)
     chosen = method_for(model, method, layer)
+    if question.is_for(model):
+        answers: list[Explanation] = []
+        for _, same in groupby(zip(images, wanted, strict=True), key=lambda pair: id(pair[0])):
+            sources, parts = zip(*same, strict=True)
+            dialogue = question.put(model, prepare(sources[0], model.preprocess))
+            answers += explain_answer(dialogue, parts, chosen, progress)
+        return answers if several else answers[0]
+
+    model, targets = resolve(model, wanted)
     inputs = ((target, prepare(source, model.preprocess)) for target, source in zip(targets, images, strict=True))
     explanations: list[Explanation] = []
     with progress_bar("Explaining", len(images), progress and len(images) > batch_size) as advance:
@@ -87,6 +116,10 @@ def explain(
 def method_for(model: Model, method: MethodLike, layer: int | None) -> Method:
     chosen = choose_method(model, method)
     if layer is not None:
+        if model.language_blocks:
+            raise InputError(
+                f"The tokens of {model.name} lie in tiles and windows, so no layer is mapped. Leave it out."
+            )
         if not isinstance(layer, numbers.Integral) or not -len(model.blocks) <= layer < len(model.blocks):
             raise InputError(f"{model.name} has no block {layer}. Give a layer from 0 to {len(model.blocks) - 1}.")
         if not chosen.has_layers:
@@ -130,20 +163,9 @@ def explain_batch(
                 probability=None if probabilities is None or index is None else probabilities[i, index].item(),
                 index=index,
                 box=box,
-                photo=_seen_part(seen.photo, box) if seen.photo else image,
+                photo=seen_part(seen.photo, box) if seen.photo else image,
                 layer=layer,
                 tokens=None if tokens is None else tokens[i].to("cpu", copy=True),
             )
         )
     return explanations
-
-
-def _seen_part(photo: Image.Image, box: tuple[float, float, float, float]) -> Image.Image:
-    width, height = box[2] - box[0], box[3] - box[1]
-    scale = min(PHOTO_SIDE / max(width, height), 1)
-    size = max(round(width * scale), 1), max(round(height * scale), 1)
-    return (
-        photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BICUBIC)
-        if min(box) < 0
-        else photo.resize(size, box=box)
-    )

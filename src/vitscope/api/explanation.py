@@ -15,6 +15,8 @@ from vitscope.data.synsets import short
 from vitscope.report.figures import png_bytes, save_figure
 from vitscope.report.heatmaps import Panel, heatmap_figure
 
+PHOTO_SIDE = 640  # the longest side of the copy that is kept for drawing
+
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
@@ -79,3 +81,14 @@ def save_arrays(explanations: Sequence[Explanation], path: Path) -> Path:
     with replacing(path) as temporary:
         np.savez_compressed(temporary, **arrays)
     return path
+
+
+def seen_part(photo: Image.Image, box: tuple[float, float, float, float]) -> Image.Image:
+    width, height = box[2] - box[0], box[3] - box[1]
+    scale = min(PHOTO_SIDE / max(width, height), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return (
+        photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BICUBIC)
+        if min(box) < 0
+        else photo.resize(size, box=box)
+    )

@@ -7,17 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vitscope.api.answer import explain_answer, save_answers
 from vitscope.api.explain import explain_batch, method_for
-from vitscope.api.explanation import save_arrays, save_grid
+from vitscope.api.explanation import Explanation, save_arrays, save_grid
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.registry import MethodLike
 from vitscope.data.dataset import batches, read_data, sample
 from vitscope.data.example import Example, Input
 from vitscope.data.files import make_folder
 from vitscope.errors import InputError
+from vitscope.models.language.model import Question
 from vitscope.models.targets import TargetLike, Targets, resolve
 from vitscope.progress import progress_bar, say
 from vitscope.report.figures import FORMATS
+
+NO_QUESTION = Question()
 
 
 @dataclass
@@ -47,18 +51,23 @@ def explain_to_folder(
     batch_size: int = 8,
     seed: int = 0,
     progress: bool = True,
+    question: Question = NO_QUESTION,
 ) -> Gallery:
     """Write one PNG for each image, with a row for each target and a column for each method.
 
     An image that cannot be read is named and skipped. For a single image, `out` may be the picture's own path.
+    A vision-language model is asked the `question`, and gets an HTML page beside each picture.
     """
-    model, resolved = resolve(load(model), targets)
+    model = load(model)
+    if not (asks := question.is_for(model)):
+        model, resolved = resolve(model, targets)
     chosen = [method_for(model, method, layer) for method in methods]
-    pictures = _picture_paths(examples, Path(out))
+    page = asks and Path(out).suffix.lower() == ".html"
+    pictures = _picture_paths(examples, Path(out).with_suffix(".png") if page else Path(out))
     make_folder(pictures[0].parent)
     gallery = Gallery()
 
-    with progress_bar("Explaining", len(examples), progress) as advance:
+    with progress_bar("Explaining", len(examples), progress and (len(examples) > 1 or not asks)) as advance:
 
         def readable() -> Iterator[tuple[int, Input]]:
             for position, example in enumerate(examples):
@@ -71,9 +80,24 @@ def explain_to_folder(
                     say(f"Skipped: {error}")
                     advance(1)
 
-        for batch in batches(readable(), batch_size):
+        def record(position: int, explanations: Sequence[Explanation], **more: str) -> None:
+            picture = pictures[position]
+            arrays = str(save_arrays(explanations, picture.with_suffix(".npz"))) if save_raw else None
+            entry = {"image": examples[position].name, "picture": str(picture), **more, "arrays": arrays}
+            gallery.written.append(entry | {"explanations": [explanation.summary() for explanation in explanations]})
+            advance(1)
+
+        for batch in batches(readable(), 1 if asks else batch_size):
             if progress:
                 announce(model)
+            if asks:
+                ((position, seen),) = batch
+                dialogue = question.put(model, seen)
+                alone = progress and len(examples) == 1
+                answers = [e for method in chosen for e in explain_answer(dialogue, targets, method, alone)]
+                save_answers(answers, pictures[position])
+                record(position, answers, page=str(save_answers(answers, pictures[position].with_suffix(".html"))))
+                continue
             positions, inputs = zip(*batch, strict=True)
             results = [
                 [
@@ -84,19 +108,8 @@ def explain_to_folder(
             ]
             for i, position in enumerate(positions):
                 grid = [[explanations[i] for explanations in row] for row in results]
-                flat = [explanation for row in grid for explanation in row]
-                picture = save_grid(grid, pictures[position])
-                arrays = str(save_arrays(flat, picture.with_suffix(".npz"))) if save_raw else None
-                summaries = [explanation.summary() for explanation in flat]
-                gallery.written.append(
-                    {
-                        "image": examples[position].name,
-                        "picture": str(picture),
-                        "arrays": arrays,
-                        "explanations": summaries,
-                    }
-                )
-            advance(len(batch))
+                save_grid(grid, pictures[position])
+                record(position, [explanation for row in grid for explanation in row])
     return gallery
 
 

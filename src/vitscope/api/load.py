@@ -12,7 +12,10 @@ from torch import nn
 from vitscope.data.preprocess import Preprocess, as_size
 from vitscope.errors import InputError
 from vitscope.models import probe
+from vitscope.models.calling import library
 from vitscope.models.families import find_backbone
+from vitscope.models.language.families import writes_text
+from vitscope.models.language.model import VisionLanguageModel
 from vitscope.models.metadata import find_labels, find_preprocess, read_labels
 from vitscope.models.model import Model
 from vitscope.models.placement import pick_device, pick_dtype, placed_copy, refuse_opaque, unwrap
@@ -38,6 +41,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     template: str = TEMPLATE,
     tokenizer: Callable[..., Any] | None = None,
+    processor: Any = None,
 ) -> Model:
     """Load a Vision Transformer with its own preprocessing and labels.
 
@@ -51,6 +55,7 @@ def load(
     device:     by default CUDA or MPS when present, and a live module stays where it is.
     dtype:      "float32", "bfloat16" or "float16".
     tokenizer:  for a live CLIP-like module whose tokenizer cannot be found.
+    processor:  the same for a vision-language model.
     """
     size = None if image_size is None else as_size(image_size)
     names = None if labels is None else read_labels(labels)
@@ -68,7 +73,8 @@ def load(
             )
         module = unwrap(model)
         refuse_opaque(module)
-        find_backbone(module)
+        if not writes_text(getattr(module, "config", None)):
+            find_backbone(module)
         module = placed_copy(module, device, dtype)
         name = getattr(module, "name_or_path", "") or type(module).__name__
     elif isinstance(model, str | os.PathLike):
@@ -79,13 +85,20 @@ def load(
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
         target = pick_device(device), pick_dtype(dtype or "float32")
         file = Path(recipe["weights"]) if recipe["weights"] else None
-        module = build(recipe["name"] if stored else name, file, recipe["image_size"] and as_size(recipe["image_size"]))
+        built_size = recipe["image_size"] and as_size(recipe["image_size"])
+        module = build(recipe["name"] if stored else name, file, built_size, target[1])
         refuse_opaque(module)
-        module = module.to(*target).eval()
+        # transformers has set the precision itself, and keeps rotary frequencies in float32.
+        module = (module.to(target[0]) if library(module) == "transformers" else module.to(*target)).eval()
     else:
         raise InputError(
             f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module."
         )
+
+    if writes_text(getattr(module, "config", None)):
+        if any(option is not None for option in (names, size, mean, std, resize, resample)):
+            raise InputError(f"{name} has no labels, and its own processor prepares images. Leave out those options.")
+        return VisionLanguageModel(module, processor, name)
 
     backbone = find_backbone(module)[1]
     preprocess = Preprocess.from_json(stored["preprocess"]) if stored else find_preprocess(module, backbone)
@@ -102,12 +115,21 @@ def load(
     return loaded if names is None else _labelled(loaded, names, template)
 
 
+def vision_only(model: Model) -> Model:
+    """For the commands that need a model of images alone."""
+    if model.language_blocks:
+        raise InputError(
+            f"{model.name} is a vision-language model, which only explain, evaluate and diagnose take. Give a ViT."
+        )
+    return model
+
+
 def announce(model: Model) -> None:
     """Say, once for each model, where it runs and which preprocessing is in use."""
     if not model.announced:
         model.announced = True
         say(f"Model: {model.name} ({model.family.name}) on {model.device}, {str(model.dtype).removeprefix('torch.')}")
-        say(f"Preprocessing: {model.preprocess}")
+        say(f"Preprocessing: {'by its own processor' if model.language_blocks else model.preprocess}")
 
 
 def _labelled(model: Model, names: list[str], template: str) -> Model:

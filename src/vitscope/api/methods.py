@@ -18,6 +18,6 @@ def methods(model: ModelLike | None = None) -> list[MethodInfo]:
     loaded = None if model is None else load(model)
     default = choose_method(loaded, None).name if loaded else DEFAULT
     return [
-        MethodInfo(name, method.summary, name == default, method.why_not(loaded) if loaded else None)
+        MethodInfo(name, method.summary, name == default, method.undefined_for(loaded) if loaded else None)
         for name, method in METHODS.items()
     ]

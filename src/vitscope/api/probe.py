@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.load import ModelLike, announce, load, vision_only
 from vitscope.data.dataset import batches, check_files, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
@@ -51,7 +51,7 @@ def fit_probe(
     )
     if len(names) < 2:
         raise InputError(f"Every image has the label {names[0]!r}. A probe needs two classes or more.")
-    backbone = without_head(load(model))
+    backbone = without_head(vision_only(load(model)))
     if out is not None:
         if not backbone.recipe:
             raise InputError(

@@ -86,7 +86,7 @@ def random(request: Request) -> Attribution:
     cells = []
     for image, target in zip(request.pixels, request.targets.bind(outputs), strict=True):
         digest = hashlib.sha256(
-            image.detach().float().cpu().numpy().tobytes() + f"{request.seed} {target.index}".encode()
+            image.detach().float().cpu().numpy().tobytes() + f"{request.seed} {target.span or target.index}".encode()
         )
         generator = torch.Generator().manual_seed(int.from_bytes(digest.digest()[:7]))
         cells.append(torch.rand(request.model.grid(image.shape), generator=generator))

@@ -51,7 +51,7 @@ class GatedResLRP:
             around = _from_neighbours(patch_sums(relevance, model.patch), sinks) / math.prod(model.patch)
             in_sink = to_pixels(sinks.float(), size, model.patch).bool()
             relevance = torch.where(in_sink, to_pixels(around, size, model.patch), relevance)
-        relevance = _blurred(relevance, self.blur * model.patch[0]) * to_pixels(gate, size, model.patch, smooth=True)
+        relevance = blurred(relevance, self.blur * model.patch[0]) * to_pixels(gate, size, model.patch, smooth=True)
         if tokens is not None:
             grid = model.on_grid(tokens, size).shape[1:]
             tokens[:, model.prefix :] *= F.interpolate(gate[:, None], grid, mode="bilinear").flatten(1)
@@ -72,16 +72,16 @@ class GatedResLRP:
         # The first term is above 0 nearly everywhere, and keeps the map's ranking alive where the heads disagree.
         votes = by_head.relu().mean(2) + by_head.mean(2).relu()
         gate = _from_neighbours(trace.model.on_grid(votes.sum(0), size), sinks)
-        gate = _blurred(gate, self.gate_blur * gate[0].numel() ** 0.5)
+        gate = blurred(gate, self.gate_blur * gate[0].numel() ** 0.5)
         return (gate / gate.amax((1, 2), keepdim=True)).nan_to_num(1.0) ** self.gate_power
 
 
 def _from_neighbours(cells: Tensor, unknown: Tensor) -> Tensor:
     known = (~unknown).float()
-    return torch.where(unknown, _blurred(cells * known, 1) / _blurred(known, 1).clamp_min(1e-6), cells)
+    return torch.where(unknown, blurred(cells * known, 1) / blurred(known, 1).clamp_min(1e-6), cells)
 
 
-def _blurred(maps: Tensor, sigma: float) -> Tensor:
+def blurred(maps: Tensor, sigma: float) -> Tensor:
     """Gaussian blur of (images, rows, columns), with the edge repeated. As two small products it works at any size."""
     if not sigma:
         return maps

@@ -1,10 +1,11 @@
 """The methods by name, and which models each one applies to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vitscope.attribution import attention, baselines
+from vitscope.attribution.answers import GATED, AnswerMethod
 from vitscope.attribution.base import Attribution, Attributor, Request
 from vitscope.attribution.gate import why_no_gate
 from vitscope.attribution.gated import GatedResLRP
@@ -23,6 +24,11 @@ class Method:
     summary: str = ""
     why_not: Callable[[Model], str | None] = lambda model: None
     has_layers: bool = False  # whether it can give the tokens' relevance at a block
+
+    def undefined_for(self, model: Model) -> str | None:
+        if model.language_blocks and self.name in METHODS:
+            return None if self.name in FOR_ANSWERS else f"a vision-language model takes {', '.join(FOR_ANSWERS)}"
+        return self.why_not(model)
 
     def __call__(self, request: Request) -> Attribution:
         with differentiable():
@@ -69,6 +75,16 @@ METHODS = {
     )
 }
 
+FOR_ANSWERS: dict[str, Attributor] = {
+    DEFAULT: GATED,
+    "reslrp-gamma": AnswerMethod(RESLRP_GAMMA),
+    "reslrp": AnswerMethod(RESLRP),
+    "attnlrp": AnswerMethod(ATTNLRP),
+    "cp-lrp": AnswerMethod(CP_LRP),
+    "input-x-grad": AnswerMethod(None),
+    "random": baselines.random,
+}
+
 MethodLike = str | LRP | Method | None
 
 
@@ -81,12 +97,14 @@ def method_named(name: str) -> Method:
 def choose_method(model: Model, method: MethodLike) -> Method:
     """The method to run. None is the default, or `reslrp-gamma` for a family that has no gate."""
     if method is None:
-        return METHODS["reslrp-gamma" if why_no_gate(model) else DEFAULT]
+        method = "reslrp-gamma" if METHODS[DEFAULT].undefined_for(model) else DEFAULT
     if isinstance(method, LRP):
-        return Method(repr(method), partial(lrp, method), has_layers=True)
+        return Method(
+            repr(method), AnswerMethod(method) if model.language_blocks else partial(lrp, method), has_layers=True
+        )
     if not isinstance(method, str | Method):
         raise InputError(f"{method!r} is not a method. Give a name such as 'reslrp', or a vitscope.LRP recipe.")
     chosen = method_named(method) if isinstance(method, str) else method
-    if reason := chosen.why_not(model):
+    if reason := chosen.undefined_for(model):
         raise InputError(f"{chosen.name} is undefined for {model.name}: {reason}. See: vitscope methods --model ID")
-    return chosen
+    return replace(chosen, run=FOR_ANSWERS.get(chosen.name, chosen.run)) if model.language_blocks else chosen

@@ -21,6 +21,8 @@ def diagnose(
     batch_size: o.BatchSize = 4,
     limit: o.Limit = None,
     seed: o.Seed = 0,
+    prompt: o.Prompt = None,
+    answer: o.Answer = None,
     model: Annotated[
         list[str] | None, typer.Option(help=f"{o.MODEL_HELP} Repeat to compare.", rich_help_panel="Model")
     ] = None,
@@ -45,7 +47,7 @@ def diagnose(
     models = [load(each, labels=labels if each.text or len(models) == 1 else None) for each in models]
     summary = diagnose(
         models, examples, target=target, sweep=sweep, channels=channels, ablate=ablate,
-        steps=steps, out=out, batch_size=batch_size, seed=seed,
+        steps=steps, out=out, batch_size=batch_size, seed=seed, prompt=prompt, answer=answer,
     ).summary()  # fmt: skip
     if json:
         print_json(summary)

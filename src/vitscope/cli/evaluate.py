@@ -29,6 +29,10 @@ def evaluate(
     batch_size: o.BatchSize = 8,
     limit: o.Limit = None,
     seed: o.Seed = 0,
+    prompt: o.Prompt = None,
+    answer: o.Answer = None,
+    tiles: o.Tiles = True,
+    checkpoint: o.Checkpoint = None,
     model: o.ModelName = o.DEFAULT_MODEL,
     weights: o.Weights = None,
     labels: o.Labels = None,
@@ -50,8 +54,9 @@ def evaluate(
     examples = read_data(data, limit, seed)
     loaded = o.load_model(context, model)
     result = evaluate(
-        loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed
-    )
+        loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed,
+        prompt=prompt, answer=answer, tiles=tiles, checkpoint=checkpoint,
+    )  # fmt: skip
     if json:
         print_json(result.summary())
     else:

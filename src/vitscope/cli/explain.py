@@ -19,7 +19,8 @@ def explain(
     target: Annotated[
         list[str] | None,
         typer.Option(
-            help="An index, a label or part of one, 'A vs B', or a prompt. Repeat for a grid. Default: the top class."
+            help="An index, a label or part of one, 'A vs B', a CLIP prompt, or words of an answer. "
+            "Repeat for a grid. Default: the top class, or the whole answer."
         ),
     ] = None,
     method: Annotated[list[str] | None, typer.Option(help="See 'vitscope methods'. Repeat for a grid.")] = None,
@@ -30,6 +31,11 @@ def explain(
     batch_size: o.BatchSize = 4,
     limit: o.Limit = None,
     seed: o.Seed = 0,
+    prompt: o.Prompt = None,
+    answer: o.Answer = None,
+    tiles: o.Tiles = True,
+    max_tokens: o.MaxTokens = 32,
+    checkpoint: o.Checkpoint = None,
     model: o.ModelName = o.DEFAULT_MODEL,
     weights: o.Weights = None,
     labels: o.Labels = None,
@@ -45,6 +51,7 @@ def explain(
     from vitscope.api.gallery import explain_to_folder, gather
     from vitscope.attribution.registry import method_named
     from vitscope.data.images import SAMPLE
+    from vitscope.models.language.model import Question
 
     methods = [method_named(name) for name in method or ()]
     examples = gather(images or [SAMPLE], limit, seed)
@@ -52,6 +59,7 @@ def explain(
     gallery = explain_to_folder(
         loaded, examples, out, target or [None], methods or [None],
         layer=layer, save_raw=save_raw, batch_size=batch_size, seed=seed,
+        question=Question(prompt, answer, tiles, max_tokens, checkpoint),
     )  # fmt: skip
     if json:
         print_json({"model": loaded.name, "preprocess": str(loaded.preprocess), **vars(gallery)})
@@ -60,6 +68,9 @@ def explain(
     else:
         for entry in gallery.written:
             first = entry["explanations"][0]
+            if "page" in entry:
+                print_line(f"{entry['image']}: {first['answer']} -> {entry['page']} and {entry['picture']}")
+                continue
             value = f"score {first['score']:.3g}" if first["probability"] is None else f"{first['probability']:.1%}"
             print_line(f"{entry['image']}: {first['label']} ({value}, {first['method']}) -> {entry['picture']}")
     if gallery.skipped:

@@ -37,6 +37,15 @@ BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the 
 Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this many images.")]
 Seed = Annotated[int, Option(min=0, help="For the sample, and for methods and metrics that draw at random.")]
 Steps = Annotated[int, Option(min=2, help="Occlusion steps.")]
+_ASKING = "Vision-language models"
+Prompt = Annotated[str | None, Option(help="What to ask about the image.", rich_help_panel=_ASKING)]
+Answer = Annotated[str | None, Option(help="Explain this answer, and not the model's own.", rich_help_panel=_ASKING)]
+Tiles = Annotated[bool, Option(help="Without tiles the photo is one tile: much faster.", rich_help_panel=_ASKING)]
+MaxTokens = Annotated[int, Option(min=1, help="The longest answer to generate.", rich_help_panel=_ASKING)]
+Checkpoint = Annotated[
+    bool | None,
+    Option(help="Trade time for memory. Default: where a pass would keep over 4 GB.", rich_help_panel=_ASKING),
+]
 
 _LOAD_OPTIONS = ("weights", "labels", "image_size", "mean", "std", "resize", "resample", "device", "dtype")
 

@@ -24,12 +24,13 @@ class Preprocess:
 
     `fit` says how it is resized before the centre crop to `size`:
     "squash" to exactly `resize`; "cover" with its aspect kept, until it covers `resize`;
+    "pad" with its aspect kept, until it fits inside `resize`;
     "patches" with its aspect kept, to as many whole patches as `size` holds, and no crop.
     """
 
     size: Size
     resize: Size
-    fit: Literal["squash", "cover", "patches"] = "squash"
+    fit: Literal["squash", "cover", "pad", "patches"] = "squash"
     resample: str = "bilinear"
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
@@ -109,6 +110,7 @@ class Preprocess:
         steps = {
             "squash": f"resize to {target}",
             "cover": f"resize to cover {target}",
+            "pad": f"resize and pad to {target}",
             "patches": f"resize to at most {height * width // self.patch**2} patches",
         }[self.fit] + f" ({self.resample})"
         if self.fit == "cover" or self.resize != self.size:
@@ -131,7 +133,7 @@ class Preprocess:
         want_height, want_width = self.resize
         if self.fit == "squash":
             height, width = self.resize
-        elif want_height * width >= want_width * height:
+        elif (want_height * width >= want_width * height) == (self.fit == "cover"):
             height, width = want_height, want_height * width // height
         else:
             height, width = want_width * height // width, want_width

@@ -74,12 +74,14 @@ def measure(request: Request, recipe: LRP) -> tuple[list[Sums], list[Tensor]]:
     for index, (block, *terms) in enumerate(rules.additions):
         a, b, y = (term.detach().float() for term in terms)
         g_a, g_b, g_y = found[3 * index : 3 * index + 3]
+        if y.ndim == 2:  # Qwen's tower has no axis for images
+            a, b, y = a[None], b[None], y[None]
         sizes = torch.stack([a.abs() + b.abs(), y.abs()])
         relevance = torch.stack([((a * g_a).abs() + (b * g_b).abs()).sum(), (y * g_y).abs().sum()])
         sums.append(Sums(block, sizes.flatten(1, -2).sum(1).cpu().double(), relevance.cpu().double()))
-        if block is not None:
+        if block is not None and block < len(model.blocks):
             cells = model.on_grid(ratio(sizes[:, :1].sum(-1)), size)
-            maps.append(F.interpolate(cells[None], model.grid(size))[0, 0].cpu())
+            maps.append(F.interpolate(cells[None], getattr(model, "origin", model).grid(size))[0, 0].cpu())
     return sums, maps
 
 

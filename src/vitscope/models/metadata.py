@@ -83,7 +83,8 @@ def _from_transformers(name: str, config: Any) -> Preprocess:
     return from_processor(processor, assumed)
 
 
-def from_processor(processor: Any, assumed: Preprocess) -> Preprocess:
+def colours_of(processor: Any, assumed: Preprocess) -> Preprocess:
+    """`assumed`, with an image processor's normalisation and filter."""
     # Fold any scaling other than 1/255 into the mean and std.
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
@@ -91,7 +92,11 @@ def from_processor(processor: Any, assumed: Preprocess) -> Preprocess:
         assumed.overridden(None, mean, std), resample=Image.Resampling(int(processor.resample)).name.lower(),
         origin="the checkpoint's own",
     )  # fmt: skip
-    own = replace(own, mean=tuple(value / unit for value in own.mean), std=tuple(value / unit for value in own.std))
+    return replace(own, mean=tuple(value / unit for value in own.mean), std=tuple(value / unit for value in own.std))
+
+
+def from_processor(processor: Any, assumed: Preprocess) -> Preprocess:
+    own = colours_of(processor, assumed)
     if own.fit == "patches":
         size = _squarest(processor.max_num_patches, own.patch)
         return replace(own, size=size, resize=size)

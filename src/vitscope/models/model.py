@@ -48,6 +48,8 @@ class Model:
     prefix:     the number of class and register tokens.
     """
 
+    language_blocks: Sequence[nn.Module] = ()  # a vision-language model's, which follow its `blocks`
+
     def __init__(self, module: nn.Module, preprocess: Preprocess, name: str, text: TextEncoder | None = None) -> None:
         self.module, self.preprocess, self.name, self.text = module, preprocess, name, text
         self.family, self.backbone = find_backbone(module)

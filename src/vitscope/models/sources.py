@@ -12,12 +12,13 @@ from torch import nn
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError, did_you_mean, first_line
 from vitscope.models.families import find_backbone
+from vitscope.models.language.families import writes_text
 from vitscope.models.weights import class_count, fill, read_weights
 
 SUGGESTED = ("google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip2-base-patch16-224")
 
 
-def build(name: str, weights: Path | None, size: Size | None) -> nn.Module:
+def build(name: str, weights: Path | None, size: Size | None, dtype: torch.dtype = torch.float32) -> nn.Module:
     prefix, _, rest = name.partition("/")
     if not Path(name).is_dir():
         if prefix == "timm":
@@ -31,7 +32,7 @@ def build(name: str, weights: Path | None, size: Size | None) -> nn.Module:
             "--weights goes with timm/NAME, torchvision/NAME or open_clip/NAME. "
             "For a transformers model, give --model the folder from save_pretrained."
         )
-    return _transformers(name, size)
+    return _transformers(name, size, dtype)
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
-def _transformers(name: str, size: Size | None) -> nn.Module:
+def _transformers(name: str, size: Size | None, dtype: torch.dtype) -> nn.Module:
     import transformers
 
     if Path(name).is_file():
@@ -70,6 +71,8 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
             raise InputError(
                 f"Cannot load the model {name!r}: it is unknown, private or out of reach. {advice}"
             ) from error
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{name} is quantised, so it has no usable gradient. Load the unquantised checkpoint.")
         if config.model_type == "timm_wrapper":
             if not config.architectures:
                 return _timm(f"hf-hub:{name}", None, size)
@@ -81,9 +84,11 @@ def _transformers(name: str, size: Size | None) -> nn.Module:
         # Pretraining heads, as for masked images, are left behind: only classifiers and projections are read.
         with_head = "ImageClassification" in saved_as or saved_as.endswith("WithProjection")
         kind = getattr(transformers, saved_as, None) if with_head else transformers.AutoModel
+        if writes_text(config):
+            kind = transformers.AutoModelForImageTextToText
         try:
             module, report = (kind or transformers.AutoModelForImageClassification).from_pretrained(
-                name, dtype="float32", use_kernels=False, output_loading_info=True
+                name, dtype=dtype, use_kernels=False, output_loading_info=True
             )
         except Exception as error:  # each weight format fails with an error class of its own
             raise InputError(

@@ -28,18 +28,21 @@ TargetLike = int | str | Contrast | Callable[[Tensor], Tensor] | None
 
 @dataclass(frozen=True)
 class Target:
-    """An output, a difference of two, or a function of them all. With none of these, the top class."""
+    """An output, a difference of two, the sum over a span of them, or a function. With none, the top class."""
 
     index: int | None = None
     against: int | None = None
     function: Callable[[Tensor], Tensor] | None = None
+    span: tuple[int, int] | None = None  # of an answer's tokens
 
     @property
     def is_class(self) -> bool:
-        return self.function is None and self.against is None
+        return self.function is None and self.against is None and self.span is None
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """The score, from one image's outputs."""
+        if self.span:
+            return outputs[slice(*self.span)].sum()
         if self.function is None:
             assert self.index is not None, "bind the top class to the clean image first"
             return outputs[self.index] - (0 if self.against is None else outputs[self.against])
@@ -49,6 +52,8 @@ class Target:
         return score.reshape(())
 
     def label(self, model: Model) -> str:
+        if self.span:
+            return "".join((model.labels or [])[slice(*self.span)]).strip()
         if self.function:
             return getattr(self.function, "__name__", "function").replace("<lambda>", "function")
         names = [

@@ -41,7 +41,8 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.model = model
         self.place: Place = "patch"
-        self.block = -1
+        self.block = -1  # a language model's blocks are numbered after the vision tower's
+        self.keeps_attention = not model.language_blocks
         self.sequence_first = False  # inside nn.MultiheadAttention, tokens come before images
         self.images = 0
         self.calls: list[BlockCall] = []
@@ -62,14 +63,20 @@ class Trace(TorchFunctionMode):
         return self._depth == 0
 
     @property
+    def in_language(self) -> bool:
+        return self.block >= len(self.model.blocks)
+
+    @property
     def attending(self) -> bool:
         return self.place == "attention" or (self.place == "head" and self._depth is not None)
 
     def attach(self, hooks: Hooks) -> None:
-        for index, block in enumerate(self.model.blocks):
+        for index, block in enumerate([*self.model.blocks, *self.model.language_blocks]):
             hooks.before(block, partial(self._enter_block, index))
             hooks.after(block, self._leave_block)
-            attention = block.get_submodule(self.model.family.attention)
+            attention = block.get_submodule(
+                self.model.family.attention if index < len(self.model.blocks) else "self_attn"
+            )
             for child in block.children():
                 hooks.before(child, partial(self._descend, 1, "attention" if child is attention else "mlp"))
                 hooks.after(child, partial(self._descend, -1, "mlp"))
@@ -94,7 +101,7 @@ class Trace(TorchFunctionMode):
             self.sequence_first = False
             return result
         result = self.call(func, args, kwargs)
-        if self.attending:
+        if self.attending and self.keeps_attention:
             self._watch_attention(func, args, kwargs, result)
         return result
 

@@ -49,6 +49,7 @@ OPERATIONS: dict[Function, str] = {
     torch.baddbmm: "masked_matmul",
     F.linear: "linear",
     F.conv2d: "convolution",
+    F.conv3d: "video_convolution",
     F.normalize: "normalize",
     F.scaled_dot_product_attention: "fused_attention",
 }
@@ -92,7 +93,11 @@ class Rules(Trace):
         return args[0].copy_(result) if in_place else result
 
     def gamma(self, kind: str) -> float:
-        return self.recipe.gamma(kind, self.block, len(self.model.blocks))
+        return 0 if self.in_language else self.recipe.gamma(kind, self.block, len(self.model.blocks))
+
+    @property
+    def attention_rule(self) -> str:
+        return self.recipe.language_attention if self.in_language else self.recipe.attention
 
     def add(self, func: Function, input: Any, other: Any, alpha: float = 1) -> Tensor | None:
         if not (self.at_junction and live(input) and live(other)):
@@ -108,7 +113,7 @@ class Rules(Trace):
         if live(weight) or live(bias) or weight.ndim != 2:
             return self.matmul(torch.matmul, input, weight.t()) if bias is None and weight.ndim == 2 else None
         gamma = self.gamma(self.place)
-        packed = self.place == "attention" and self.recipe.attention == "cp" and len(weight) == 3 * weight.shape[1]
+        packed = self.place == "attention" and self.attention_rule == "cp" and len(weight) == 3 * weight.shape[1]
         if not (gamma or packed):
             return None
         return LinearGamma.apply(
@@ -125,6 +130,18 @@ class Rules(Trace):
             return None
         compute = partial(func, input, weight, bias, stride, padding, dilation, groups)
         return PatchGamma.apply(input, weight, bias, self.gamma(self.place), compute)
+
+    def video_convolution(
+        self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor | None:
+        """Qwen's patch embedding, which is given its patches already cut."""
+        if input.shape[1:] != weight.shape[1:]:
+            return None
+        flat = LinearGamma.apply(
+            input.flatten(1), weight.flatten(1), bias, self.gamma(self.place), False, self._magnitudes,
+            lambda: func(input, weight, bias, *args, **kwargs).flatten(1),
+        )  # fmt: skip
+        return flat[..., None, None, None]
 
     def matmul(
         self, func: Function, input: Tensor, other: Tensor | None = None, mat2: Tensor | None = None
@@ -149,14 +166,14 @@ class Rules(Trace):
             return None
         weights = func(*args, **kwargs)
         weights.grad_fn.metadata["has_rule"] = True
-        return weights.detach() if self.recipe.attention == "cp" else weights
+        return weights.detach() if self.attention_rule == "cp" else weights
 
     def fused_attention(self, func: Function, *args: Any, **kwargs: Any) -> Tensor | None:
         fused = Fused(*args, **kwargs)
         query, key, value = fused.query, fused.key, fused.value
-        if self.recipe.attention == "plain":
+        if self.attention_rule == "plain":
             return None
-        if self.recipe.attention == "cp":
+        if self.attention_rule == "cp":
             fused = replace(fused, query=query.detach(), key=key.detach())
             if not fused.enable_gqa and query[..., 0].numel() * key.shape[-2] <= MAX_WEIGHTS:
                 return ConstantWeights.apply(value, fused)
@@ -213,11 +230,11 @@ class Rules(Trace):
 
     @property
     def _plain_attention(self) -> bool:
-        return self.attending and self.recipe.attention == "plain"
+        return self.attending and self.attention_rule == "plain"
 
     @property
     def _detaches_gates(self) -> bool:
-        return self.recipe.attention == "cp"
+        return self.attention_rule == "cp"
 
     def _enter_unit(self, args: Args, kwargs: Kwargs) -> Any:
         self._unit_input = stream_in(args, kwargs)

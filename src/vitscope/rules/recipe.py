@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vitscope.errors import InputError
@@ -18,6 +18,7 @@ class LRP:
                      "plain" leaves attention its ordinary gradient.
     residual_gamma:  for the residual additions.
     patch_gamma, attention_gamma, mlp_gamma, head_gamma: for the linear maps in each part of the network.
+    language_attention: the attention rule in a vision-language model's language model, which gets no γ.
     norm:            False leaves the normalisation layers their ordinary gradient.
 
     A residual, attention or MLP γ may be a tuple, which is spread evenly from the first block to the last.
@@ -30,10 +31,12 @@ class LRP:
     attention_gamma: Gamma = 0.05
     head_gamma: float = 0.05
     norm: bool = True
+    language_attention: Literal["cp", "attnlrp", "plain"] = "attnlrp"
 
     def __post_init__(self) -> None:
-        if self.attention not in ("cp", "attnlrp", "plain"):
-            raise InputError(f"There is no attention rule {self.attention!r}. Use 'cp', 'attnlrp' or 'plain'.")
+        for rule in (self.attention, self.language_attention):
+            if rule not in ("cp", "attnlrp", "plain"):
+                raise InputError(f"There is no attention rule {rule!r}. Use 'cp', 'attnlrp' or 'plain'.")
         for kind in ("residual", "patch", "mlp", "attention", "head"):
             given = getattr(self, f"{kind}_gamma")
             values = given if isinstance(given, tuple) and given else (given,)
@@ -52,6 +55,6 @@ def without_linear_gamma(attention: Literal["cp", "attnlrp", "plain"], residual_
 
 
 ATTNLRP = without_linear_gamma("attnlrp")
-CP_LRP = without_linear_gamma("cp")
+CP_LRP = replace(without_linear_gamma("cp"), language_attention="cp")
 RESLRP = without_linear_gamma("attnlrp", residual_gamma=1)
 RESLRP_GAMMA = LRP()

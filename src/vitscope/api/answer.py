@@ -1,0 +1,156 @@
+"""Explanations of a vision-language model's answer."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscope.api.explanation import Explanation, seen_part
+from vitscope.attribution.answers import AnswerMethod, AnswerPass
+from vitscope.attribution.registry import Method
+from vitscope.data.files import write_text
+from vitscope.errors import InputError
+from vitscope.models.geometry import patch_sums
+from vitscope.models.language.model import Dialogue
+from vitscope.models.language.words import Span, find_span, pieces, words
+from vitscope.progress import progress_bar
+from vitscope.report.answer import Word, answer_figure, answer_page
+from vitscope.report.figures import png_bytes, save_figure
+
+IMAGE = "[image]"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AnswerExplanation(Explanation):
+    """Why a model wrote `label`, which is its whole `answer` or a part. `score` is the sum of its tokens' logits.
+
+    relevance:    on the canvas: the photo at the size at which the model sees it, with its tiles put together.
+    patches:      summed for each image token.
+    span:         the tokens of the answer that are explained, as (start, stop).
+    context:      (text, relevance) for each token before them. The image's tokens are one entry, "[image]".
+    image_share:  their share of the magnitude of all tokens' relevance.
+    parts:        the same for each token of the span. See also `part` and `words`.
+    """
+
+    prompt: str
+    answer: str
+    span: Span
+    answer_tokens: list[str] = field(repr=False)
+    context: list[tuple[str, float]] = field(repr=False)
+    image_share: float
+    parts: Sequence["AnswerExplanation"] = field(default=(), repr=False)
+    _tokens: "_Tokens" = field(repr=False)
+
+    def part(self, wanted: str | int | slice) -> "AnswerExplanation":
+        """A word, several words, a token's index or a slice of tokens. It needs no further pass."""
+        return self._tokens.explanation(find_span(self.answer_tokens, wanted))
+
+    @property
+    def words(self) -> list["AnswerExplanation"]:
+        """One for each word and mark of the part that is explained."""
+        start, stop = self.span
+        spans = (Span(start + word.start, start + word.stop) for word in words(self.answer_tokens[start:stop]))
+        return [self._tokens.explanation(span) for span in spans]
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """A grid with a heatmap for each word, or with the suffix .html a page on which to click them."""
+        return save_answers([self], Path(path))
+
+    def summary(self) -> dict[str, Any]:
+        names = "prompt", "answer", "span", "image_share"
+        each = [
+            {"text": word.label, "score": word.score, "probability": word.probability, "image_share": word.image_share}
+            for word in self.words
+        ]
+        return super().summary() | {name: getattr(self, name) for name in names} | {"words": each}
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(answer_figure(self.photo, self.prompt, [_shown([self])]))
+
+
+def save_answers(explanations: Sequence[AnswerExplanation], path: Path) -> Path:
+    """Explanations of one answer, by any number of methods and for any parts."""
+    first = explanations[0]
+    methods = dict.fromkeys(e.method for e in explanations)
+    groups = [_shown([e for e in explanations if e.method == method]) for method in methods]
+    if path.suffix.lower() not in (".html", ".htm"):
+        return save_figure(answer_figure(first.photo, first.prompt, groups), path)
+    write_text(path, answer_page(first.photo, first.prompt, first.answer_tokens, groups))
+    return path
+
+
+def _shown(explanations: Sequence[AnswerExplanation]) -> list[Word]:
+    by_span = {part.span: part for e in explanations for part in (e, *e.words)}
+    return [
+        Word(e.span, e.label, e.method, e.relevance.numpy(), e.probability or 0.0, e.image_share, e.context)
+        for e in by_span.values()
+    ]
+
+
+def explain_answer(model: Dialogue, targets: Sequence[Any], method: Method, progress: bool) -> list[AnswerExplanation]:
+    """One explanation for each target. A token is explained once, however many of them hold it."""
+    spans = [find_span(model.labels, target) for target in targets]
+    indices = sorted({index for span in spans for index in range(*span)})
+    if not isinstance(method.run, AnswerMethod):
+        raise InputError(f"{method.name} says nothing about an answer. Use it in evaluate, as the chance level.")
+    tokens = _Tokens(model, method.name)
+    with progress_bar("Explaining the answer", len(indices), progress) as advance:
+        run = AnswerPass(model, model.pixels, method.run)
+        tokens.scores, tokens.probabilities = run.scores.detach().cpu(), run.probabilities.cpu()
+        for index, found in zip(indices, run.relevances([[index] for index in indices]), strict=True):
+            tokens.maps[index], tokens.inputs[index] = found.pixels.cpu(), found.tokens.cpu()
+            advance(1)
+    return [tokens.explanation(span) for span in spans]
+
+
+class _Tokens:
+    """Each explained token's relevance. That of a span is the sum over its tokens. It does not hold the model."""
+
+    scores: Tensor
+    probabilities: Tensor
+
+    def __init__(self, model: Dialogue, method: str) -> None:
+        self.maps: dict[int, Tensor] = {}
+        self.inputs: dict[int, Tensor] = {}
+        self.patch, self.is_image, self.prompt_length = model.patch, model.is_image.cpu(), len(model.prompt_ids)
+        places = self.is_image.nonzero()
+        self.image = slice(int(places[0]), int(places[-1]) + 1)  # with the tokens that separate its tiles
+        before, after = (
+            pieces(ids, model.processor.tokenizer)
+            for ids in (model.prompt_ids[: self.image.start], model.prompt_ids[self.image.stop :])
+        )
+        self.texts = [*before, IMAGE, *after, *model.labels]
+        box = model.preprocess.box(model.photo)
+        self.common: dict[str, Any] = {
+            "method": method, "image": model.preprocess.restore(model.pixels), "index": None, "box": box,
+            "photo": seen_part(model.photo, box), "prompt": model.prompt, "answer": model.answer,
+            "answer_tokens": model.labels,
+        }  # fmt: skip
+
+    def explanation(self, span: Span, with_parts: bool = True) -> AnswerExplanation:
+        indices = range(*span)
+        label = "".join(self.common["answer_tokens"][slice(*span)]).strip()
+        if not all(index in self.maps for index in indices):
+            raise InputError(f"{label!r} lies outside the part that was explained. Explain the whole answer.")
+        relevance = self.maps[span.start] if len(indices) == 1 else sum(self.maps[index] for index in indices)
+        assert isinstance(relevance, Tensor)
+        read = torch.stack([self.inputs[index] for index in indices]).sum(0)[: self.prompt_length + span.stop - 1]
+        merged = torch.cat([read[: self.image.start], read[self.image].sum()[None], read[self.image.stop :]])
+        sizes = read.abs()
+        return AnswerExplanation(
+            relevance=relevance,
+            patches=patch_sums(relevance, self.patch),
+            label=label,
+            score=self.scores[slice(*span)].sum().item(),
+            probability=self.probabilities[slice(*span)].prod().item(),
+            span=span,
+            context=list(zip(self.texts, merged.tolist(), strict=False)),
+            image_share=(sizes[self.is_image[: len(read)]].sum() / sizes.sum()).nan_to_num().item(),
+            parts=[self.explanation(Span(i, i + 1), False) for i in indices] if with_parts else (),
+            _tokens=self,
+            **self.common,
+        )

@@ -1,0 +1,139 @@
+"""Relevance for the tokens of a vision-language model's answer: one forward pass, then a backward pass for each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.attribution.base import Attribution, Request, token_relevance
+from vitscope.attribution.gated import blurred
+from vitscope.errors import InputError
+from vitscope.models.geometry import patch_sums, to_pixels
+from vitscope.models.hooks import Hooks
+from vitscope.models.language.model import Dialogue
+from vitscope.models.model import Model, differentiable
+from vitscope.models.trace import Trace
+from vitscope.rules.audit import audit
+from vitscope.rules.checkpoint import Checkpoints
+from vitscope.rules.mode import Rules
+from vitscope.rules.recipe import LRP
+
+MEMORY = 4 * 2**30  # by default, a pass that would keep more bytes than this is checkpointed
+KEPT = 30  # values that a block keeps for each token and channel, roughly
+AT_ONCE = 8  # targets that share one recomputation; each holds a gradient of the stream
+
+
+class TokenRelevance(NamedTuple):
+    pixels: Tensor  # (H, W), on the canvas
+    tokens: Tensor  # for each token that the language model reads, the image's among them
+
+
+@dataclass(frozen=True)
+class AnswerMethod:
+    """Input × gradient under `recipe`, or the plain gradient without one.
+
+    With `gate`, the map is scaled by its own coarse form, so that evidence counts where its neighbours agree. This
+    removes the specks that attention sinks leave. The class gate does not carry over: the language model reads the
+    photo through those same sinks, so its attention is no guide to place.
+    """
+
+    recipe: LRP | None
+    gate: float = 0.0  # the width of its blur, as a share of the canvas
+
+    def __call__(self, request: Request) -> Attribution:
+        assert isinstance(request.model, Dialogue)
+        maps, outputs = [], []
+        for canvas, target in zip(request.pixels, request.targets, strict=True):
+            run = AnswerPass(request.model, canvas, self)
+            tokens = range(*target.span or (0, request.model.width))
+            groups = [[token] for token in tokens] if self.gate else [tokens]  # ungated maps add up by themselves
+            maps.append(torch.stack([found.pixels for found in run.relevances(groups)]).sum(0))
+            outputs.append(run.scores.detach())
+        return Attribution(torch.stack(maps), torch.stack(outputs))
+
+    def finish(self, model: Dialogue, relevance: Tensor) -> Tensor:
+        if not self.gate:
+            return relevance
+        patch = model.origin.patch
+        cells = patch_sums(relevance, patch)
+        around = F.unfold(F.pad(cells[None, None], (1, 1, 1, 1), mode="replicate"), 3)
+        gate = blurred(around.median(1).values.view(1, *cells.shape), self.gate * cells.numel() ** 0.5).abs()
+        gate = to_pixels((gate / gate.max()).nan_to_num(1.0), relevance.shape, patch, smooth=True)
+        return (blurred(relevance[None], 0.1 * patch[0]) * gate)[0]
+
+
+GATED = AnswerMethod(replace(LRP(), patch_gamma=0), gate=0.05)
+
+
+def kept_bytes(model: Dialogue) -> int:
+    """About what a pass keeps for its backward pass, without checkpointing."""
+    weight = next(model.embedding.parameters())
+    patches = model.pack(model.pixels).numel() // weight[0].numel()
+    text = model.module.config.get_text_config()  # type: ignore[operator]
+    values = patches * len(weight) * len(model.blocks) + len(model.is_image) * text.hidden_size * text.num_hidden_layers
+    return int(KEPT * values * weight.element_size())
+
+
+class AnswerPass:
+    """One traced pass over a canvas. Unless the dialogue says, checkpointing is chosen by the memory it saves."""
+
+    def __init__(self, model: Dialogue, canvas: Tensor, method: AnswerMethod) -> None:
+        self.model, self.method = model, method
+        fresh: Callable[[], Trace] = partial(Rules, model, method.recipe) if method.recipe else partial(Trace, model)
+        self.trace = fresh()
+        wanted = kept_bytes(model) > MEMORY if model.checkpoint is None else model.checkpoint
+        inspect = _auditor(model.origin, method.recipe)
+        self.checkpoints = Checkpoints(self.trace, fresh, inspect) if wanted else None
+        with differentiable(), Hooks() as hooks:
+            if self.checkpoints:
+                self.checkpoints.attach(hooks)
+            self.canvas = canvas.detach().to(model.device, model.dtype, copy=True).requires_grad_()
+            logits = model.logits(self.canvas, self.trace)
+            self.scores = model.of_answer(logits)
+        if not self.scores.isfinite().all():
+            raise InputError(
+                f"{model.name} returned NaN or infinity in {model.dtype}. Try --dtype bfloat16 or float32."
+            )
+        inspect(self.scores)
+        self.probabilities = model.of_answer(logits.detach().softmax(-1))
+
+    def relevances(self, groups: Sequence[Sequence[int]]) -> Iterator[TokenRelevance]:
+        """For the summed logits of each group of the answer's tokens."""
+        first = len(self.model.blocks)
+        inputs, outputs = self.trace.inputs, self.trace.outputs
+        # What enters the language model: its embeddings, and whatever DeepStack adds between its blocks.
+        entering = {first: inputs[first].detach()} | {
+            index: (inputs[index] - outputs[index - 1]).detach()
+            for index in range(first + 1, len(inputs))
+            if inputs[index] is not outputs[index - 1]
+        }
+        step = AT_ONCE if self.checkpoints else 1
+        for start in range(0, len(groups), step):
+            for at_canvas, *at_blocks in self._gradients(groups[start : start + step], list(entering)):
+                tokens = sum(
+                    token_relevance(x, g.float())[0] for x, g in zip(entering.values(), at_blocks, strict=True)
+                )
+                pixels = (self.canvas.detach().float() * at_canvas.float()).sum(0)
+                if not pixels.isfinite().all():
+                    raise InputError(f"The gradient overflowed in {self.model.dtype}. Try --dtype bfloat16 or float32.")
+                yield TokenRelevance(self.method.finish(self.model, pixels), torch.as_tensor(tokens))
+
+    def _gradients(self, groups: Sequence[Sequence[int]], blocks: list[int]) -> Sequence[Sequence[Tensor]]:
+        with differentiable():
+            scores = [self.scores[list(group)].sum() for group in groups]
+            if self.checkpoints:
+                return self.checkpoints.gradients(scores, self.canvas, blocks)
+            watched = [self.canvas, *(self.trace.inputs[index] for index in blocks)]
+            return [torch.autograd.grad(score, watched, retain_graph=True) for score in scores]
+
+
+def _auditor(model: Model, recipe: LRP | None) -> Callable[[Tensor], None]:
+    """Checks each piece of a model's first graph under the rules."""
+    if model.audited or not recipe or not recipe.norm or "plain" in (recipe.attention, recipe.language_attention):
+        return lambda _: None
+    model.audited = True
+    return partial(audit, model.name)
