@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test peers
 
 demo: .venv/installed
 	$(BIN)/vitscope explain
@@ -11,6 +11,17 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# SAELens holds transformers back, so the peers go in an environment that lies over .venv.
+peers: .venv-peers/installed
+	PEERS=1 .venv-peers/bin/python -m pytest tests/features/test_exchange.py -k "saelens or sparsify"
+
+.venv-peers/installed: .venv/installed
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)/src', sep='\n')" \
+		> "$$(.venv-peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/vitscope.pth"
+	.venv-peers/bin/python -m pip install --no-warn-conflicts "eai-sparsify==1.3.3" "sae-lens==6.57.2"
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -51,8 +51,20 @@ def tiny(tiny_folder):
     return vitscope.load(tiny_folder, device="cpu")
 
 
+@pytest.fixture(scope="session")
+def tiny_features(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("features")
+    return vitscope.train_features(
+        tiny, draw_photos(folder), folder / "out", features=48, k=6, steps=40, progress=False
+    )
+
+
 @pytest.fixture
 def photos(tmp_path):
+    return draw_photos(tmp_path)
+
+
+def draw_photos(tmp_path):
     """Two class folders of six noisy photos: teapots are red and goldfish blue."""
     generator = np.random.default_rng(0)
     for label, channel in (("teapot", 0), ("goldfish", 2)):

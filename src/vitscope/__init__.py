@@ -4,13 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vitscope.api.circuit import circuit
     from vitscope.api.diagnose import diagnose
+    from vitscope.api.edit import edit
     from vitscope.api.evaluate import evaluate
     from vitscope.api.explain import explain
     from vitscope.api.explanation import Explanation
+    from vitscope.api.features import load_features
     from vitscope.api.load import load
     from vitscope.api.methods import methods
     from vitscope.api.probe import fit_probe
+    from vitscope.api.train_features import train_features
     from vitscope.errors import InputError
     from vitscope.models.families import Family, register_family
     from vitscope.models.model import Model
@@ -19,8 +23,23 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "LRP", "Contrast", "Explanation", "Family", "InputError", "Model",
-    "diagnose", "evaluate", "explain", "fit_probe", "load", "methods", "register_family",
+    "LRP",
+    "Contrast",
+    "Explanation",
+    "Family",
+    "InputError",
+    "Model",
+    "circuit",
+    "diagnose",
+    "edit",
+    "evaluate",
+    "explain",
+    "fit_probe",
+    "load",
+    "load_features",
+    "methods",
+    "register_family",
+    "train_features",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that `import vitscope` does not import torch.
@@ -31,11 +50,15 @@ _HOMES = {
     "Family": "models.families",
     "InputError": "errors",
     "Model": "models.model",
+    "circuit": "api.circuit",
+    "edit": "api.edit",
     "diagnose": "api.diagnose",
     "evaluate": "api.evaluate",
     "explain": "api.explain",
     "fit_probe": "api.probe",
     "load": "api.load",
+    "load_features": "api.features",
+    "train_features": "api.train_features",
     "methods": "api.methods",
     "register_family": "models.families",
 }

@@ -26,8 +26,10 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the number of items just finished."""
+def progress_bar(
+    title: str, total: int, show: bool = True, status: Callable[[], str] | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the number of items just finished. `status` gives a few words on how it goes."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     started = logged = time.monotonic()
@@ -38,10 +40,11 @@ def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Callable
         def advance(count: int) -> None:
             nonlocal done, logged
             done += count
-            bar.advance(task, count)
+            text = f"{title} ({status()})" if status else title
+            bar.update(task, advance=count, description=text)
             now = time.monotonic()
             if show and not console.is_terminal and now - logged > LOG_EVERY and 0 < done < total:
                 logged = now
-                say(f"{title}: {done}/{total}, {duration((now - started) / done * (total - done))} left")
+                say(f"{text}: {done}/{total}, {duration((now - started) / done * (total - done))} left")
 
         yield advance

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vitscope.api.evaluation import Evaluation, Scored
+from vitscope.api.features import FeaturesLike
 from vitscope.api.judging import (
     Contender,
     ask_about,
@@ -20,21 +21,23 @@ from vitscope.api.judging import (
     named_labels,
 )
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.targets import resolve_any
 from vitscope.attribution.registry import METHODS
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import Example, Input
 from vitscope.data.funnybirds import Bird
 from vitscope.data.journal import Journal, digest
 from vitscope.errors import InputError
-from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name
+from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name, scale_curves
 from vitscope.metrics.robustness import randomised
 from vitscope.models.geometry import patch_sums
+from vitscope.models.inner import InnerModel
 from vitscope.models.language.model import Dialogue, Question
 from vitscope.models.model import Model
-from vitscope.models.targets import Target, TargetLike, Targets, resolve
+from vitscope.models.targets import Target, TargetLike, Targets
 from vitscope.progress import duration, progress_bar, say
 
-USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "random")
+USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "random")
 
 
 def evaluate(
@@ -54,6 +57,7 @@ def evaluate(
     answer: str | None = None,
     tiles: bool = True,
     checkpoint: bool | None = None,
+    features: FeaturesLike | None = None,
 ) -> Evaluation:
     """Score attribution methods on a model and its data.
 
@@ -63,6 +67,7 @@ def evaluate(
     target:   by default each image's label, or its top class if it has none. "top" ignores the labels.
     steps:    the number of occlusion steps.
     out:      a folder for the CSV, the JSON and the report. A second run with it skips what is done.
+    features: makes a target such as "L6#123" a feature. Its curves are shares of their largest value on each image.
     prompt:   for a vision-language model, with `answer`, `tiles` and `checkpoint` as in `explain`. The target is the
               whole answer or words from it. A {} in `answer` stands for each image's labels, which become the targets.
     """
@@ -73,7 +78,7 @@ def evaluate(
     model, question = load(model), Question(prompt, answer, tiles, checkpoint=checkpoint)
     fixed = None
     if not (asks := question.is_for(model)):
-        model, (wanted,) = resolve(model, [target])
+        model, (wanted,) = resolve_any(model, [target], features)
         fixed = None if target is None else wanted
     if methods in (None, "all", ["all"]):
         methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].undefined_for(model)]
@@ -104,6 +109,8 @@ def evaluate(
             before = journal.computed
             for contender, key in zip(field, keys, strict=True):
                 result.scored.append(_score(journal, example, case, contender, key, measures))
+            if isinstance(model, InnerModel):
+                scale_curves([row.values for row in result.scored[-len(field) :]])
             advance(1)
             if not estimated and journal.computed > before and position + 1 < len(examples):
                 estimated = True

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from vitscope.api.answer import AnswerExplanation, explain_answer
 from vitscope.api.explanation import Explanation, seen_part
+from vitscope.api.features import FeaturesLike, load_features
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.targets import by_layer, resolve_any
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import METHODS, Method, MethodLike, choose_method
 from vitscope.data.dataset import batches
@@ -22,7 +24,7 @@ from vitscope.errors import InputError
 from vitscope.models.geometry import patch_sums, spread
 from vitscope.models.language.model import MAX_TOKENS, Question
 from vitscope.models.model import Model
-from vitscope.models.targets import TargetLike, Targets, resolve
+from vitscope.models.targets import TargetLike, Targets
 from vitscope.progress import progress_bar
 
 
@@ -36,13 +38,14 @@ def explain(
 def explain(
     model: ModelLike, image: ImageSource | Tensor, target: TargetLike = ..., method: MethodLike = ..., *,
     layer: int | None = ..., batch_size: int = ..., seed: int = ..., progress: bool = ...,
+    features: FeaturesLike | None = ...,
 ) -> Explanation: ...  # fmt: skip
 @overload
 def explain(
     model: ModelLike, image: list[Any] | tuple[Any, ...], target: TargetLike | Sequence[TargetLike] = ...,
     method: MethodLike = ..., *, layer: int | None = ..., batch_size: int = ..., seed: int = ..., progress: bool = ...,
     prompt: str | None = ..., answer: str | None = ..., tiles: bool = ..., max_tokens: int = ...,
-    checkpoint: bool | None = ...,
+    checkpoint: bool | None = ..., features: FeaturesLike | None = ...,
 ) -> list[Explanation]: ...  # fmt: skip
 def explain(
     model: ModelLike,
@@ -59,6 +62,7 @@ def explain(
     tiles: bool = True,
     max_tokens: int = MAX_TOKENS,
     checkpoint: bool | None = None,
+    features: FeaturesLike | None = None,
 ) -> Explanation | list[Explanation]:
     """A heatmap of the pixels that made a model's decision.
 
@@ -69,6 +73,8 @@ def explain(
              A list gives each image its own, or explains one image several times.
     method:  a name from `vitscope.methods()`, or an `LRP` recipe.
     layer:   map the relevance of the tokens after this block, and not of the pixels.
+    features: a folder from `train_features`, or its result. A target such as "L6#123" is then that feature's
+             activation, summed over the tokens.
 
     A vision-language model needs a `prompt`, and gives an `AnswerExplanation`. Its target is the whole answer, or
     words from it, a token's index or a slice of tokens.
@@ -90,9 +96,10 @@ def explain(
     else:
         wanted = [target] * len(images)
 
+    features = None if features is None else load_features(features)
     model, question = load(model), Question(prompt, answer, tiles, max_tokens, checkpoint)
-    chosen = method_for(model, method, layer)
     if question.is_for(model):
+        chosen = method_for(model, method, layer)
         answers: list[Explanation] = []
         for _, same in groupby(zip(images, wanted, strict=True), key=lambda pair: id(pair[0])):
             sources, parts = zip(*same, strict=True)
@@ -100,15 +107,24 @@ def explain(
             answers += explain_answer(dialogue, parts, chosen, progress)
         return answers if several else answers[0]
 
-    model, targets = resolve(model, wanted)
+    if len(groups := by_layer(model, wanted, features)) > 1:  # features of several layers, each with its own model
+        options: dict[str, Any] = {"layer": layer, "batch_size": batch_size, "seed": seed, "features": features}
+        found: dict[int, Explanation] = {}
+        for group in groups:
+            own = [images[i] for i in group], [wanted[i] for i in group]
+            found.update(zip(group, explain(model, *own, method, progress=progress, **options), strict=True))
+        return [found[i] for i in range(len(images))]
+
+    model, targets = resolve_any(model, wanted, features)
+    chosen = method_for(model, method, layer)
     inputs = ((target, prepare(source, model.preprocess)) for target, source in zip(targets, images, strict=True))
     explanations: list[Explanation] = []
     with progress_bar("Explaining", len(images), progress and len(images) > batch_size) as advance:
         for batch in batches(inputs, batch_size):
-            own, seen = zip(*batch, strict=True)
+            goals, seen = zip(*batch, strict=True)
             if progress and seen[0].photo and model.preprocess.origin.startswith("assumed"):
                 announce(model)
-            explanations += explain_batch(model, seen, Targets(own), chosen, layer, seed, batch_size)
+            explanations += explain_batch(model, seen, Targets(goals), chosen, layer, seed, batch_size)
             advance(len(batch))
     return explanations if several else explanations[0]
 

@@ -10,14 +10,16 @@ from typing import Any
 from vitscope.api.answer import explain_answer, save_answers
 from vitscope.api.explain import explain_batch, method_for
 from vitscope.api.explanation import Explanation, save_arrays, save_grid
+from vitscope.api.features import FeaturesLike, load_features
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.targets import resolve_each
 from vitscope.attribution.registry import MethodLike
 from vitscope.data.dataset import batches, read_data, sample
 from vitscope.data.example import Example, Input
 from vitscope.data.files import make_folder
 from vitscope.errors import InputError
 from vitscope.models.language.model import Question
-from vitscope.models.targets import TargetLike, Targets, resolve
+from vitscope.models.targets import Target, TargetLike, Targets
 from vitscope.progress import progress_bar, say
 from vitscope.report.figures import FORMATS
 
@@ -52,6 +54,7 @@ def explain_to_folder(
     seed: int = 0,
     progress: bool = True,
     question: Question = NO_QUESTION,
+    features: FeaturesLike | None = None,
 ) -> Gallery:
     """Write one PNG for each image, with a row for each target and a column for each method.
 
@@ -59,9 +62,10 @@ def explain_to_folder(
     A vision-language model is asked the `question`, and gets an HTML page beside each picture.
     """
     model = load(model)
-    if not (asks := question.is_for(model)):
-        model, resolved = resolve(model, targets)
-    chosen = [method_for(model, method, layer) for method in methods]
+    features = None if features is None else load_features(features)
+    asks = question.is_for(model)
+    rows = [(model, Target())] if asks else resolve_each(model, targets, features)
+    chosen = [[method_for(reader, method, layer) for method in methods] for reader, _ in rows]
     page = asks and Path(out).suffix.lower() == ".html"
     pictures = _picture_paths(examples, Path(out).with_suffix(".png") if page else Path(out))
     make_folder(pictures[0].parent)
@@ -94,17 +98,17 @@ def explain_to_folder(
                 ((position, seen),) = batch
                 dialogue = question.put(model, seen)
                 alone = progress and len(examples) == 1
-                answers = [e for method in chosen for e in explain_answer(dialogue, targets, method, alone)]
+                answers = [e for method in chosen[0] for e in explain_answer(dialogue, targets, method, alone)]
                 save_answers(answers, pictures[position])
                 record(position, answers, page=str(save_answers(answers, pictures[position].with_suffix(".html"))))
                 continue
             positions, inputs = zip(*batch, strict=True)
             results = [
                 [
-                    explain_batch(model, inputs, Targets([target] * len(batch)), method, layer, seed, batch_size)
-                    for method in chosen
+                    explain_batch(reader, inputs, Targets([target] * len(batch)), method, layer, seed, batch_size)
+                    for method in own
                 ]
-                for target in resolved
+                for (reader, target), own in zip(rows, chosen, strict=True)
             ]
             for i, position in enumerate(positions):
                 grid = [[explanations[i] for explanations in row] for row in results]

@@ -1,4 +1,4 @@
-"""What `evaluate`, `diagnose` and the FunnyBirds protocol share: the contenders, and each image's targets."""
+"""What the commands that score a model share: the contenders, and each image's class and targets."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
@@ -11,6 +11,7 @@ from torch import Tensor
 from vitscope import __version__
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import Method, choose_method
+from vitscope.data.dataset import batches
 from vitscope.data.example import INSIDE, Example, Input, Region
 from vitscope.data.journal import digest
 from vitscope.data.synsets import readable, short
@@ -21,6 +22,7 @@ from vitscope.models.language.model import Dialogue, Question
 from vitscope.models.language.words import find_span
 from vitscope.models.model import Model, differentiable
 from vitscope.models.targets import Target, Targets, class_index, is_imagenet
+from vitscope.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,14 @@ def model_digest(model: Model) -> str:
     """Changes with the labels, the preprocessing, the precision or the weights, of which it samples every tensor."""
     parameters = (*model.module.parameters(), *(model.head.parameters() if model.head and not model.text else ()))
     samples = [parameter.flatten()[:: max(parameter.numel() // 61, 1)] for parameter in parameters]
-    return digest(model.labels, str(model.preprocess), model.dtype, *samples, *getattr(model.head, "prompts", ()))
+    return digest(
+        *filter(None, [model.key]),
+        model.labels,
+        str(model.preprocess),
+        model.dtype,
+        *samples,
+        *getattr(model.head, "prompts", ()),
+    )
 
 
 def label_index(model: Model, example: Example, label: str | int) -> int:
@@ -99,6 +108,14 @@ def label_index(model: Model, example: Example, label: str | int) -> int:
         return class_index(model, label)
     except InputError as error:
         raise InputError(f"{example.name}: {error} --target top ignores the labels.") from error
+
+
+def known_classes(model: Model, examples: Sequence[Example]) -> Tensor | None:
+    """Each image's class, or None unless the model has an output for every label."""
+    try:
+        return classes_of(model, examples)
+    except InputError:
+        return None
 
 
 def candidates(model: Model, example: Example, region: Region) -> Sequence[int]:
@@ -158,3 +175,22 @@ def joined(regions: Iterable[tuple[Target, Tensor]]) -> list[Object]:
         masks[target] = torch.where((mask == INSIDE) | (before == INSIDE), INSIDE, torch.maximum(mask, before))
     objects = [Object(target, mask) for target, mask in masks.items() if (mask == INSIDE).any()]
     return sorted(objects, key=lambda found: -int((found.mask == INSIDE).sum()))
+
+
+def classes_of(model: Model, examples: Sequence[Example]) -> Tensor:
+    if model.labels is None or model.width < 2:
+        raise InputError(f"{model.name} has no classes. Give --model a folder from 'vitscope probe', or --labels.")
+    if unlabelled := [example.name for example in examples if example.label is None]:
+        raise InputError(f"{unlabelled[0]} has no label. Use one folder for each class, or a CSV with a label column.")
+    first = {example.label: example for example in examples}
+    indices = {label: label_index(model, example, label or 0) for label, example in first.items()}
+    return torch.tensor([indices[example.label] for example in examples])
+
+
+def predict(model: Model, examples: Sequence[Example], batch_size: int, title: str, progress: bool) -> Tensor:
+    parts = []
+    with progress_bar(title, len(examples), progress) as advance:
+        for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
+            parts.append(model.predict(torch.stack([seen.pixels for _, seen in batch]), batch_size).cpu())
+            advance(len(batch))
+    return torch.cat(parts)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from vitscope.circuits import edits
 from vitscope.data.preprocess import Preprocess, as_size
 from vitscope.errors import InputError
 from vitscope.models import probe
@@ -45,8 +46,8 @@ def load(
 ) -> Model:
     """Load a Vision Transformer with its own preprocessing and labels.
 
-    model:      a hub id, a folder (from `save_pretrained` or `vitscope probe`), "timm/NAME", "torchvision/NAME",
-                "open_clip/NAME/TAG" or a live module. A live module is never changed.
+    model:      a hub id, a folder (from `save_pretrained`, `vitscope probe` or `vitscope edit`), "timm/NAME",
+                "torchvision/NAME", "open_clip/NAME/TAG" or a live module. A live module is never changed.
     weights:    your own state dict or checkpoint for that architecture.
     labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier,
                 with each label set in `template`.
@@ -80,9 +81,22 @@ def load(
     elif isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
         recipe = {"name": _absolute(name), "weights": weights and _absolute(weights), "image_size": size}
+        if (Path(name) / edits.CONFIG).is_file():
+            options = {"weights": weights, "image_size": size, "device": device, "dtype": dtype, "tokenizer": tokenizer}
+            loaded = _edited(name, {option: value for option, value in options.items() if value is not None})
+            loaded.preprocess = loaded.preprocess.overridden(size, mean, std, resize, resample)
+            return loaded if names is None else _labelled(loaded, names, template)
         if (Path(name) / probe.CONFIG).is_file():
             stored, head = probe.read_probe(Path(name))
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
+            if (Path(recipe["name"]) / edits.CONFIG).is_file():  # a probe that was fitted on an edited model
+                loaded = load(recipe["name"], device=device, dtype=dtype)
+                loaded = probe.without_head(loaded).with_head(head, names or stored["labels"])
+                loaded.preprocess = Preprocess.from_json(stored["preprocess"]).overridden(
+                    size, mean, std, resize, resample
+                )
+                loaded.name, loaded.text, loaded.arguments = name, None, {"model": _absolute(name)}
+                return loaded
         target = pick_device(device), pick_dtype(dtype or "float32")
         file = Path(recipe["weights"]) if recipe["weights"] else None
         built_size = recipe["image_size"] and as_size(recipe["image_size"])
@@ -105,6 +119,8 @@ def load(
     text = TextEncoder(module, tokenizer) if TextEncoder.fits(module) and not stored else None
     loaded = Model(module, preprocess.overridden(size, mean, std, resize, resample), name, text)
     loaded.recipe = recipe
+    if recipe:
+        loaded.arguments = {"model": _absolute(name), "weights": weights and _absolute(weights), "image_size": size}
     if stored:
         loaded = probe.without_head(loaded).with_head(head, stored["labels"])
     elif not loaded.headless:
@@ -113,6 +129,16 @@ def load(
         regression = loaded.width == 1 or problem == "regression"
         loaded.link = "sigmoid" if problem == "multi_label_classification" else "none" if regression else loaded.link
     return loaded if names is None else _labelled(loaded, names, template)
+
+
+def _edited(folder: str, options: dict[str, Any]) -> Model:
+    owner, changes = edits.read_edits(Path(folder))
+    original = load(**owner.arguments | options)
+    owner.check(original, "edits")
+    model = edits.with_edits(original, changes)
+    model.name, model.preprocess = folder, owner.preprocess
+    model.recipe, model.arguments = {"name": _absolute(folder)}, {"model": _absolute(folder)}
+    return model
 
 
 def vision_only(model: Model) -> Model:
@@ -133,6 +159,8 @@ def announce(model: Model) -> None:
 
 
 def _labelled(model: Model, names: list[str], template: str) -> Model:
+    if model.arguments:
+        model.arguments = model.arguments | {"labels": names, "template": template}
     if model.text:
         return zero_shot(model, names, template)
     if model.labels is None:

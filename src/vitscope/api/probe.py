@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from vitscope.api.judging import predict
 from vitscope.api.load import ModelLike, announce, load, vision_only
-from vitscope.data.dataset import batches, check_files, read_data
+from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
 from vitscope.models.model import Model
 from vitscope.models.probe import choose_penalty, fit_head, save_probe, without_head
-from vitscope.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,7 @@ def fit_probe(
     check_files(examples, backbone.preprocess, masks=False, progress=progress)
     if progress:
         announce(backbone)
-    parts = []
-    with progress_bar("Reading features", len(examples), progress) as advance:
-        for batch in batches(((example, example.read(backbone.preprocess)) for example in examples), batch_size):
-            parts.append(backbone.predict(torch.stack([seen.pixels for _, seen in batch]), batch_size).cpu())
-            advance(len(batch))
-    features = torch.cat(parts)
+    features = predict(backbone, examples, batch_size, "Reading features", progress)
     if features.ndim != 2 or not features.isfinite().all():
         raise InputError(f"{backbone.name} does not give one finite vector for each image. Try --dtype float32.")
     index = {name: position for position, name in enumerate(names)}
@@ -76,7 +71,7 @@ def fit_probe(
     head = fit_head(features, classes, penalty)
     accuracy = (head(features).argmax(1) == classes).float().mean().item()
     fitted = backbone.with_head(head, [readable(name) for name in names])
-    fitted.text = None
+    fitted.text, fitted.arguments = None, {} if out is None else {"model": os.path.abspath(out)}
     probe = Probe(fitted, len(examples), accuracy, held_out, penalty)
     if out is not None:
         save_probe(Path(out), fitted, probe.summary())

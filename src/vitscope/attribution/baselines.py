@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from vitscope.attribution.base import Attribution, Pass, Request, times_input
+from vitscope.models.inner import InnerModel
 from vitscope.models.targets import Targets
 from vitscope.models.trace import Trace
 
@@ -78,6 +79,17 @@ def rise(request: Request, masks: int = 500, cells: int = 7, keep: float = 0.5) 
             scores = Targets([target])(masked if probabilities is None else probabilities).detach()
             total[index] += (scores.view(-1, 1, 1) * batch[:, 0]).sum(0)
     return Attribution(total / shown.clamp_min(1e-6), outputs)
+
+
+def activation_map(request: Request) -> Attribution:
+    """The target's own value on each token."""
+    model = request.model
+    assert isinstance(model, InnerModel)
+    layer = len(model.blocks) - 1
+    values = model.read(model.streams(request.pixels, [layer])[layer])
+    targets = request.targets.bind(values.sum(1))
+    maps = [Targets([target])(tokens) for target, tokens in zip(targets, values, strict=True)]
+    return request.from_tokens(torch.stack(maps), values.sum(1))
 
 
 def random(request: Request) -> Attribution:

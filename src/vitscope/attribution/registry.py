@@ -11,6 +11,7 @@ from vitscope.attribution.gate import why_no_gate
 from vitscope.attribution.gated import GatedResLRP
 from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
 from vitscope.errors import InputError, did_you_mean
+from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model, differentiable
 from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP, RESLRP, RESLRP_GAMMA
 
@@ -49,6 +50,10 @@ def _needs_one_grid(model: Model) -> str | None:
     )
 
 
+def _needs_a_feature(model: Model) -> str | None:
+    return None if isinstance(model, InnerModel) else "it shows a feature, so the target must be one, as in L6#123"
+
+
 METHODS = {
     method.name: method
     for method in (
@@ -71,6 +76,7 @@ METHODS = {
         Method("integrated-gradients", baselines.integrated_gradients, "32 gradients along the path from zero"),
         Method("grad-cam", baselines.grad_cam, "Last tokens, weighted by their mean gradient"),
         Method("rise", baselines.rise, "500 forward passes under random masks"),
+        Method("activation-map", baselines.activation_map, "Where a feature fires", _needs_a_feature),
         Method("random", baselines.random, "Noise: the chance level"),
     )
 }

@@ -7,13 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from vitscope import __version__
-from vitscope.cli import diagnose, evaluate, explain, methods, probe
+from vitscope.cli import circuit, diagnose, edit, evaluate, explain, features, methods, probe
 from vitscope.errors import InputError, first_line
 from vitscope.progress import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (explain.explain, evaluate.evaluate, diagnose.diagnose, methods.methods, probe.probe):
     app.command()(command)
+for command in (circuit.circuit, circuit.circuit_eval, edit.shortcuts, edit.edit):  # type: ignore[assignment]
+    app.command()(command)
+app.add_typer(features.app, name="features")
 
 
 def _show_version(asked: bool) -> None:

@@ -33,7 +33,8 @@ def evaluate(
     answer: o.Answer = None,
     tiles: o.Tiles = True,
     checkpoint: o.Checkpoint = None,
-    model: o.ModelName = o.DEFAULT_MODEL,
+    features: o.TargetFeatures = None,
+    model: o.AnyModel = None,
     weights: o.Weights = None,
     labels: o.Labels = None,
     image_size: o.ImageSize = None,
@@ -55,7 +56,7 @@ def evaluate(
     loaded = o.load_model(context, model)
     result = evaluate(
         loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed,
-        prompt=prompt, answer=answer, tiles=tiles, checkpoint=checkpoint,
+        prompt=prompt, answer=answer, tiles=tiles, checkpoint=checkpoint, features=features,
     )  # fmt: skip
     if json:
         print_json(result.summary())

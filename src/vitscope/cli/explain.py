@@ -36,7 +36,8 @@ def explain(
     tiles: o.Tiles = True,
     max_tokens: o.MaxTokens = 32,
     checkpoint: o.Checkpoint = None,
-    model: o.ModelName = o.DEFAULT_MODEL,
+    features: o.TargetFeatures = None,
+    model: o.AnyModel = None,
     weights: o.Weights = None,
     labels: o.Labels = None,
     image_size: o.ImageSize = None,
@@ -59,7 +60,7 @@ def explain(
     gallery = explain_to_folder(
         loaded, examples, out, target or [None], methods or [None],
         layer=layer, save_raw=save_raw, batch_size=batch_size, seed=seed,
-        question=Question(prompt, answer, tiles, max_tokens, checkpoint),
+        question=Question(prompt, answer, tiles, max_tokens, checkpoint), features=features,
     )  # fmt: skip
     if json:
         print_json({"model": loaded.name, "preprocess": str(loaded.preprocess), **vars(gallery)})

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
+from vitscope.errors import InputError
+
 if TYPE_CHECKING:
     from vitscope.models.model import Model
 
@@ -20,6 +22,7 @@ Data = Annotated[
     str, Argument(help="A folder of images or of class folders, a CSV or a MedMNIST .npz.", show_default=False)
 ]
 ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
+AnyModel = Annotated[str | None, _of_model(f"{MODEL_HELP} Default: that of --features, or {DEFAULT_MODEL}.")]
 Weights = Annotated[Path | None, _of_model("Your own state dict or checkpoint for that architecture.")]
 Labels = Annotated[str | None, _of_model("Class names: cat,dog or a file. For CLIP and SigLIP, the zero-shot classes.")]
 ImageSize = Annotated[str | None, _of_model("The input size: 384, or 224x320 for height and width.")]
@@ -37,6 +40,11 @@ BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the 
 Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this many images.")]
 Seed = Annotated[int, Option(min=0, help="For the sample, and for methods and metrics that draw at random.")]
 Steps = Annotated[int, Option(min=2, help="Occlusion steps.")]
+Layers = Annotated[str | None, Option(help="Blocks, from 0: 2,6,10 or 8-11.", show_default=False)]
+Features = Annotated[Path, Option(help="A folder from 'vitscope features train'.", show_default=False)]
+FeaturesFolder = Annotated[Path, Argument(help="A folder from 'vitscope features train'.", show_default=False)]
+TargetFeatures = Annotated[Path | None, Option(help="A folder of features, so that a target can be one: L6#123.")]
+OwnModel = Annotated[str | None, _of_model("Another head on the same backbone. Default: the features' own model.")]
 _ASKING = "Vision-language models"
 Prompt = Annotated[str | None, Option(help="What to ask about the image.", rich_help_panel=_ASKING)]
 Answer = Annotated[str | None, Option(help="Explain this answer, and not the model's own.", rich_help_panel=_ASKING)]
@@ -50,9 +58,19 @@ Checkpoint = Annotated[
 _LOAD_OPTIONS = ("weights", "labels", "image_size", "mean", "std", "resize", "resample", "device", "dtype")
 
 
-def load_model(context: Context, name: str, **changes: Any) -> "Model":
-    """Load with those of the Model options that the command has."""
+def load_model(context: Context, name: str | None, **changes: Any) -> "Model":
+    """Load with those of the Model options that the command has. With no name, the model is that of its features."""
+    from vitscope.api.features import own_model
     from vitscope.api.load import load
 
-    given: dict[str, Any] = {option: context.params.get(option) for option in _LOAD_OPTIONS}
-    return load(name, **given | changes)
+    given: dict[str, Any] = {option: context.params.get(option) for option in _LOAD_OPTIONS} | changes
+    if name is None and (features := context.params.get("features")):
+        return own_model(features, **given)
+    return load(name or DEFAULT_MODEL, **given)
+
+
+def numbers(flag: str, text: str | None) -> list[int] | None:
+    parts = [part.strip() for part in (text or "").split(",")]
+    if text is not None and not all(part.isdecimal() for part in parts):
+        raise InputError(f"{flag} is {text!r}. Give whole numbers with commas between them, as in 16,32.")
+    return None if text is None else [int(part) for part in parts]

@@ -75,6 +75,18 @@ def occlusion(trial: Trial) -> dict[str, Any]:
     return {"srg": curves.srg, "deletion": curves.deletion, "insertion": curves.insertion, "curves": drawn}
 
 
+def scale_curves(methods: list[dict[str, Any]]) -> None:
+    """A feature's activation has no natural scale, so divide one image's curves by their largest value."""
+    drawn = [values for values in methods if "curves" in values]
+    largest = max((max(v["curves"]["most_first"] + v["curves"]["least_first"]) for v in drawn), default=0) or 1.0
+    for values in drawn:
+        values |= {name: values[name] / largest for name in ("srg", "deletion", "insertion")}
+        values["curves"] = {
+            name: curve if name == "fractions" else [point / largest for point in curve]
+            for name, curve in values["curves"].items()
+        }
+
+
 def on_object(trial: Trial) -> dict[str, Any]:
     scores: dict[str, list[float]] = {}
     for target, mask in trial.case.objects:

@@ -25,9 +25,12 @@ def average_precision(relevance: Tensor, mask: Tensor, patch: Size) -> float:
     inside, counted = (patch_sums(pixels.float(), patch).flatten() for pixels in (mask == INSIDE, mask != IGNORE))
     scores = patch_sums(relevance, patch).flatten()[counted > 0]
     positive = (2 * inside >= counted)[counted > 0].double()
-    if not positive.any():
-        return math.nan
-    _, level, sizes = torch.unique(-scores, return_inverse=True, return_counts=True)  # tied patches enter together
+    return ranking_precision(scores, positive) if positive.any() else math.nan
+
+
+def ranking_precision(scores: Tensor, positive: Tensor) -> float:
+    """The average precision of scores against labels of 0 and 1."""
+    _, level, sizes = torch.unique(-scores, return_inverse=True, return_counts=True)  # ties enter together
     hits = torch.zeros(len(sizes), dtype=torch.float64).index_add_(0, level, positive)
     return ((hits.cumsum(0) / sizes.cumsum(0) * hits).sum() / positive.sum()).item()
 

@@ -63,6 +63,18 @@ def call_module(module: Any, pixels: Tensor) -> Output:
     return Output(values, is_features or (head is not None and not list(head.parameters())))
 
 
+class Plain(nn.Module):
+    """Any library's network, and an optional head, behind one signature."""
+
+    def __init__(self, network: nn.Module, head: nn.Module | None) -> None:
+        super().__init__()
+        self.network, self.head = network, head
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        outputs = call_module(self.network, pixels).values
+        return outputs if self.head is None else self.head(outputs.to(next(self.head.parameters()).dtype))
+
+
 def _call_transformers(module: Any, pixels: Tensor) -> Output:
     forward = getattr(module, "get_image_features", module)
     config = getattr(module.config, "vision_config", module.config)

@@ -12,6 +12,10 @@ from torch import Tensor, nn
 _FLAGS = ("training", "grad_checkpointing")
 
 
+class Finished(Exception):
+    """Raised by a hook that has what it came for, to save the rest of the pass."""
+
+
 class Hooks(ExitStack):
     """Forward hooks that last for a `with` block, and fire only in the thread that made them."""
 
@@ -51,11 +55,17 @@ def shadow(module: nn.Module, forwards: Mapping[nn.Module, Callable[..., Any]]) 
     A hook can change what a module returns, but cannot save the cost of running it. Only the containers
     on the way to a replaced module are copied.
     """
-    if module in forwards:
-        twin = copy.copy(module)
-        vars(twin)["forward"] = forwards[module]  # not setattr: it would file a module in a dict that the twins share
-        return twin
-    children = {name: child if child is None else shadow(child, forwards) for name, child in module._modules.items()}
+    twins = {part: copy.copy(part) for part in forwards}
+    for part, twin in twins.items():
+        vars(twin)["forward"] = forwards[part]  # not setattr: it would file a module in a dict that the twins share
+    return replaced(module, twins)
+
+
+def replaced(module: nn.Module, others: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """A twin of `module` with the same weights and hooks, in which some submodules are other ones."""
+    if module in others:
+        return others[module]
+    children = {name: child if child is None else replaced(child, others) for name, child in module._modules.items()}
     if all(child is module._modules[name] for name, child in children.items()):
         return module
     twin = copy.copy(module)

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 from vitscope.data.preprocess import Preprocess, Size
 from vitscope.errors import InputError, first_line
-from vitscope.models.calling import call_module, library, patch_embedding
+from vitscope.models.calling import Plain, call_module, library, patch_embedding
 from vitscope.models.families import find_backbone, part
 from vitscope.models.geometry import patch_grid, token_grid
 from vitscope.models.hooks import (
+    Finished,
     Hooks,
     evaluating,
     result_form,
@@ -49,6 +51,7 @@ class Model:
     """
 
     language_blocks: Sequence[nn.Module] = ()  # a vision-language model's, which follow its `blocks`
+    key: str | None = None  # tells stored results apart where the weights cannot, as for an edited model
 
     def __init__(self, module: nn.Module, preprocess: Preprocess, name: str, text: TextEncoder | None = None) -> None:
         self.module, self.preprocess, self.name, self.text = module, preprocess, name, text
@@ -59,7 +62,8 @@ class Model:
         self.head: nn.Module | None = None
         self.labels: list[str] | None = None
         self.link: Link = "softmax"
-        self.recipe: dict[str, Any] = {}  # the arguments of `load` that make this model again
+        self.recipe: dict[str, Any] = {}  # what `build` needs to make the network again
+        self.arguments: dict[str, Any] = {}  # those of `load` that give it this head too; none for a live module
         self.audited = self.announced = False
         self._survey()
 
@@ -87,13 +91,16 @@ class Model:
     def predict(self, pixels: Tensor, batch_size: int = 8) -> Tensor:
         return torch.cat([self(batch) for batch in pixels.split(batch_size)])
 
-    def read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None = None) -> Tensor:
-        """The outputs, had the last block returned `tokens` for an input of `size`. No block is run."""
+    def read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None = None, after: int = -1) -> Tensor:
+        """The outputs, had block `after` returned `tokens` for an input of `size`. Only later blocks are run."""
 
         def skip(*args: Any, **kwargs: Any) -> Any:
             return with_stream_out(self._block_result, stream_in(args, kwargs))
 
-        stubs: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self.blocks, skip)
+        def put(output: Any) -> Any:
+            return with_stream_out(output, tokens.to(self.dtype).reshape(stream_out(output).shape))
+
+        stubs: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(self.blocks[: after % len(self.blocks) + 1], skip)
         blank = torch.zeros((), dtype=self.dtype, device=self.device).expand(len(tokens), 3, *size[-2:])
         if isinstance(self.embedding, nn.Conv2d) and not self.family.windowed:
             shape = (len(tokens), self.embedding.out_channels, *self.grid(size))
@@ -101,8 +108,27 @@ class Model:
         with Hooks() as hooks:
             # A hook, not a stub: it also reaches a block that a wrapper calls through a saved reference.
             # It comes first, so that hooks which collect hidden states see these tokens.
-            hooks.after(self.blocks[-1], lambda output: with_stream_out(output, tokens), first=True)
+            hooks.after(self.blocks[after], put, first=True)
             return self._run(shadow(self.module, stubs), blank, trace, hooks)
+
+    def streams(self, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
+        """The output of each of these blocks, as (images, tokens, width). No later block is run."""
+        found: dict[int, Tensor] = {}
+
+        def keep(layer: int, output: Any) -> None:
+            found[layer] = stream_out(output).flatten(1, -2).clone()  # the next block may change it in place
+            if layer == max(layers):
+                raise Finished
+
+        with Hooks() as hooks, torch.no_grad(), suppress(Finished):
+            for layer in layers:
+                hooks.after(self.blocks[layer], partial(keep, layer))
+            self._call(self.module, pixels, None)
+        return found
+
+    def as_module(self) -> nn.Module:
+        """A plain module from preprocessed pixels to the outputs, with any probe's head and any edit."""
+        return Plain(self.module, self.head)
 
     def with_head(self, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> "Model":
         """A model that applies `head` to this one's features. They share the backbone."""
@@ -126,9 +152,12 @@ class Model:
         return token_grid(scores, self.grid(size), self.family.windowed)
 
     def _run(self, module: nn.Module, pixels: Tensor, trace: Trace | None, hooks: Hooks) -> Tensor:
-        pixels = pixels.to(self.device, self.dtype)
         if trace:
             trace.attach(hooks)
+        return self._call(module, pixels, trace)
+
+    def _call(self, module: nn.Module, pixels: Tensor, trace: Trace | None) -> Tensor:
+        pixels = pixels.to(self.device, self.dtype)
         try:
             with evaluating(self.module), trace or nullcontext():
                 outputs = call_module(module, pixels).values.float()

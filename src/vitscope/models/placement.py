@@ -1,6 +1,7 @@
 """Devices, precisions, and the kinds of model that the rules cannot reach."""
 
 import copy
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
+    if device in (None, "auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())  # under torchrun
     if device in (None, "auto"):
         return torch.device(
             "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

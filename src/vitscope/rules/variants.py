@@ -22,16 +22,23 @@ class Bias(NamedTuple):
     sequence_first: bool
 
 
-class LibraRules(Rules):
-    """LibraGrad (Mehri et al., arXiv 2411.16760): CP-LRP, but a gated MLP halves. It lists the biases it meets."""
+class LibraGradients(Rules):
+    """LibraGrad (Mehri et al., arXiv 2411.16760): CP-LRP, but a gated MLP halves."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, CP_LRP)
-        self.biases: list[Bias] = []
 
     @property
     def _detaches_gates(self) -> bool:
         return False
+
+
+class LibraRules(LibraGradients):
+    """The same, with a list of the biases that it meets."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.biases: list[Bias] = []
 
     def add(self, func: Function, input: Any, other: Any, alpha: float = 1) -> Tensor | None:
         if live(input) and live(other):

@@ -69,7 +69,7 @@ class VisionLanguageModel(Model):
         self.patch = self.embedding.stride[-2], self.embedding.stride[-1]
         self.pooler = self.head = self.text = self.labels = None
         self.link, self.pooling, self.prefix, self.width = "none", "mean", 0, 0
-        self.recipe = {}
+        self.recipe, self.arguments = {}, {}
         self.audited = self.announced = False
         self.preprocess = self._one_tile()
 

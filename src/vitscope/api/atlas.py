@@ -1,0 +1,206 @@
+"""`build_atlas`: pages for browsing what each layer has learned."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscope.api.features import FeaturesLike, with_model
+from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.surveying import each_image, feature_layers, grid_of
+from vitscope.data.dataset import check_files, read_data
+from vitscope.data.synsets import short
+from vitscope.features.autoencoder import standardise
+from vitscope.features.collection import Features
+from vitscope.features.detectors import position_scores
+from vitscope.features.examples import TopExamples, remember
+from vitscope.features.naming import CROP_SIDE, CROPS, KINDS, Namer, crop
+from vitscope.features.promotion import head_slopes
+from vitscope.features.survey import Sighting, Survey
+from vitscope.progress import progress_bar
+from vitscope.report.atlas import AtlasFiles, atlas_files, packed
+from vitscope.report.features import kinds_figure
+from vitscope.report.figures import save_figure
+
+UNITS = {"features": "#", "neurons": ":"}  # L6#12 is a feature, and L6:12 a channel of the same tokens
+PER_PATCH = 5
+NAMED_ON_A_CPU = 16
+Surveys = Mapping[tuple[int, str], Survey]
+
+
+def build_atlas(
+    features: FeaturesLike,
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    model: ModelLike | None = None,
+    layers: Any = None,
+    name_with: ModelLike | None = None,
+    name_limit: int | None = None,
+    batch_size: int = 8,
+    limit: int | None = 2000,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Write `out`/index.html, for the features and the raw neurons, and rate.html, for rating them blind.
+
+    name_with:   a CLIP or SigLIP model that names units from their top crops. The names are kept with the features.
+    name_limit:  name a random sample of this many features and neurons in each layer. By default it is all of them,
+                 or 16 on a CPU, since each takes four passes through that model.
+    """
+    examples = read_data(data, limit, seed)
+    features, loaded = with_model(features, model)
+    chosen, last = feature_layers(features, loaded, layers), len(loaded.blocks) - 1
+    namer = (
+        None
+        if name_with is None
+        else Namer(load(name_with, device=loaded.device if isinstance(name_with, str) else None))
+    )
+    check_files(examples, loaded.preprocess, masks=False, progress=progress)
+    if progress:
+        announce(loaded)
+    surveys: dict[tuple[int, str], Survey] = {}
+    read = sorted({*chosen, last}) if loaded.labels else chosen
+    final: Any = 0
+    with atlas_files(Path(out)) as files:
+        for number, (image, streams) in enumerate(each_image(loaded, examples, read, batch_size, progress)):
+            size, patches = (image.height, image.width), {}
+            for layer in chosen:
+                x = streams[layer]
+                for units, values in zip(UNITS, (features[layer].encode(x), standardise(x).tokens.relu()), strict=True):
+                    if not number:
+                        surveys[layer, units] = Survey(values.shape[1], grid_of(loaded, x, size), x.device)
+                    surveys[layer, units].add(values)
+                    if units == "features":
+                        patches[layer] = _strongest(values[-surveys[layer, units].patches :])
+            final = final + streams.get(last, 0) / len(examples)
+            files.write_image(number, image, patches)
+
+        slopes = (
+            head_slopes(loaded, final, size)
+            if loaded.labels and loaded.predict(torch.zeros(1, 3, *size)).ndim == 2
+            else None
+        )
+        named = {}
+        if namer:
+            count = name_limit or (NAMED_ON_A_CPU if namer.model.device.type == "cpu" else None)
+            named = _name(namer, surveys, files, count, seed, progress)
+            features.names.update(model_labelled={key: entry for key, entry in named.items() if "#" in key})
+        rows = _write_layers(features, surveys, slopes, named | features.names.model_labelled, files, progress)
+        files.write("index", {
+            "key": features.key, "crop": CROP_SIDE, "images": [example.name for example in examples], "units": rows,
+            "aspect": size[1] / size[0], "grids": {layer: surveys[layer, "features"].grid for layer in chosen},
+            "classes": [short(label) for label in loaded.labels or ()], "names": features.names.own,
+        })  # fmt: skip
+        kinds, coherence = _by_depth(named, chosen)
+        if coherence:
+            save_figure(kinds_figure(kinds, coherence), files.data / "kinds.png")
+        values = {
+            "model": loaded.name,
+            "layers": chosen,
+            "kinds": KINDS,
+            "images": len(examples),
+            "named": bool(coherence),
+        }
+        page = files.write_pages(**values)
+    remember(features, {layer: TopExamples.of(examples, surveys[layer, "features"]) for layer in chosen})
+    shown = sum("#" in row["id"] for row in rows)
+    return {"page": str(page), "images": len(examples), "features": shown, "kinds": kinds, "coherence": coherence}
+
+
+def _strongest(values: Tensor) -> dict[str, Any]:
+    """Each patch's top features, as 32-bit words: the number, and then 8 bits of the share of the largest value."""
+    top, scale = values.topk(min(PER_PATCH, values.shape[1])), values.max().item() or 1.0
+    words = top.indices * 256 + (255 * top.values / scale).ceil().clamp_max(255).long()
+    return {"scale": scale, "words": packed(words.cpu().numpy().astype("<u4"))}
+
+
+def _name(
+    namer: Namer, surveys: Surveys, files: AtlasFiles, count: int | None, seed: int, progress: bool
+) -> dict[str, dict[str, Any]]:
+    chosen = []
+    for (layer, units), survey in surveys.items():
+        able, scores = (
+            ((survey.peaks > 0).sum(1) >= CROPS).nonzero()[:, 0].tolist(),
+            position_scores(survey.frequencies),
+        )
+        for unit in random.Random(seed + layer).sample(able, len(able))[:count]:
+            chosen.append((f"L{layer}{UNITS[units]}{unit}", survey, unit, scores[unit].item()))
+    embeddings = []
+    with progress_bar("Naming", len(chosen), progress) as advance:
+        for _, survey, unit, _ in chosen:
+            embeddings.append(
+                namer.embed([crop(files.image(s.image), s.patch, survey.grid) for s in survey.top(unit, CROPS)])
+            )
+            advance(1)
+    names = namer.name(embeddings, [entry[3] for entry in chosen]) if chosen else []
+    return {entry[0]: name for entry, name in zip(chosen, names, strict=True)}
+
+
+def _by_depth(named: Mapping[str, Mapping[str, Any]], layers: list[int]) -> tuple[dict[str, Any], dict[str, Any]]:
+    kinds, coherence = {}, {}
+    for layer in layers:
+        own = {
+            units: [e for key, e in named.items() if key.startswith(f"L{layer}{mark}")] for units, mark in UNITS.items()
+        }
+        if all(own.values()):
+            counts = Counter(entry["kind"] for entry in own["features"])
+            kinds[str(layer)] = {kind: counts[kind] for kind in KINDS}
+            coherence[str(layer)] = {units: fmean(e["coherence"] for e in entries) for units, entries in own.items()}
+    return kinds, coherence
+
+
+def _write_layers(
+    features: Features, surveys: Surveys, slopes: Tensor | None, named: Mapping[str, Mapping[str, Any]],
+    files: AtlasFiles, progress: bool,
+) -> list[dict[str, Any]]:  # fmt: skip
+    """Write the full records, and return the short ones. Units that never fired are left out."""
+    rows = []
+    details: dict[str, Any] = {}
+    with progress_bar("Writing the atlas", len(surveys), progress) as advance:
+        for (layer, units), survey in surveys.items():
+            coder, positions = features[layer], position_scores(survey.frequencies)
+            effects = None
+            if slopes is not None and len(slopes) == coder.width:
+                effects = (coder.decoder @ slopes if units == "features" else slopes).topk(min(5, slopes.shape[1]))
+            for unit in survey.peaks.amax(1).nonzero()[:, 0].tolist():
+                key, top = f"L{layer}{UNITS[units]}{unit}", survey.top(unit)
+                promoted = (
+                    zip(effects.indices[unit].tolist(), effects.values[unit].tolist(), strict=True) if effects else ()
+                )
+                classes = [[index, _short(value)] for index, value in promoted if value > 0]
+                guess = {name: named[key][name] for name in ("name", "kind", "coherence")} if key in named else {}
+                rows.append({
+                    "id": key, "rate": _short(survey.frequencies[unit].mean().item()), "top": _listed(top[:CROPS]),
+                    "position": _short(positions[unit].item()), "class": classes[0][0] if classes else None, **guess,
+                })  # fmt: skip
+                details[key] = {
+                    "top": _listed(top),
+                    "maps": [packed(survey.map_of(unit, sighting.image).numpy()) for sighting in top],
+                    "quantiles": _listed(survey.by_quantile(unit)),
+                    "histogram": survey.histogram(unit),
+                    "where": packed(
+                        (255 * survey.frequencies[unit] / survey.frequencies[unit].max()).nan_to_num().byte().numpy()
+                    ),
+                    "first": _short(survey.first_counts[unit].item() / survey.images),
+                    "classes": classes,
+                }
+            if units == "neurons":  # the second of a layer's two surveys
+                files.write(f"L{layer}", details)
+                details = {}
+            advance(1)
+    return rows
+
+
+def _listed(sightings: list[Sighting]) -> list[list[float]]:
+    return [[image, patch, _short(value)] for image, patch, value in sightings]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -1,0 +1,207 @@
+"""`circuit`: how did features combine into this answer?"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.api.explain import explain
+from vitscope.api.features import FeaturesLike, with_model
+from vitscope.api.goals import find_goal
+from vitscope.api.load import ModelLike
+from vitscope.api.surveying import grid_of, survey_features
+from vitscope.attribution.registry import MethodLike
+from vitscope.circuits.discovery import Discovery, Found, Method, discover
+from vitscope.circuits.nodes import KINDS, Units
+from vitscope.circuits.replacement import Replacement
+from vitscope.data.dataset import read_data
+from vitscope.data.example import Example
+from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.errors import InputError
+from vitscope.features.collection import Features
+from vitscope.features.examples import TopExamples, recall, remember
+from vitscope.features.ids import FeatureId
+from vitscope.features.naming import crop
+from vitscope.models.model import Model
+from vitscope.progress import progress_bar, say
+from vitscope.report.circuit import Pictures, circuit_figure, circuit_page
+from vitscope.report.figures import save_figure
+
+FORMAT_VERSION = 1
+TARGET = "target"
+MOST_IMAGES = 100
+
+
+@dataclass(eq=False)
+class Circuit:
+    """The nodes and edges that lead to `target`, whose value is `value`. Over several images, numbers are means.
+
+    nodes:  id, layer, name and importance: about how far the value would fall without the node. After `measure`, also
+            how far it really falls. Each layer's last node, such as L6#error, is what its features do not reconstruct.
+    edges:  from, to and weight. Those of the last layer lead to "target".
+    error_shares:  by layer, the error node's share of the importance.
+    """
+
+    target: str
+    value: float
+    nodes: list[dict[str, Any]] = field(repr=False)
+    edges: list[dict[str, Any]] = field(repr=False)
+    error_shares: dict[int, float] = field(repr=False)
+    settings: dict[str, Any] = field(repr=False)
+    _model: Model = field(repr=False)
+    _features: Features = field(repr=False)
+    _images: list[Replacement] = field(repr=False)
+    _pixels: Tensor = field(repr=False)
+
+    def summary(self) -> dict[str, Any]:
+        names = "target", "value", "error_shares", "nodes", "edges"
+        return {"format_version": FORMAT_VERSION, **self.settings, **{name: getattr(self, name) for name in names}}
+
+    def measure(self, batch_size: int = 8, progress: bool = True) -> None:
+        """Set each node's `measured`: the fall in the real model's value with that node alone at its baseline."""
+        with progress_bar("Removing each node", len(self.error_shares), progress) as advance:
+            for layer in self.error_shares:
+                *units, error = (node for node in self.nodes if node["layer"] == layer)
+                numbers = torch.tensor([node["number"] for node in units], device=self._model.device)
+                falls = torch.stack([image.measured_effects(layer, numbers, batch_size) for image in self._images])
+                for node, fall in zip([*units, error], falls.mean(0).tolist(), strict=True):
+                    node["measured"] = fall
+                advance(1)
+
+    def save(
+        self, out: str | os.PathLike[str], *, data: Any = None, method: MethodLike = None, batch_size: int = 8,
+        progress: bool = True,
+    ) -> Path:  # fmt: skip
+        """Write circuit.json, circuit.svg, circuit.png and circuit.html, and return the last.
+
+        data:    images to take each feature's examples from. By default they are those of its last atlas.
+        method:  for each node's heatmap on the first image; "activation-map" is the quickest.
+        """
+        folder, layers = make_folder(out), list(self.error_shares)
+        examples = {layer: recall(self._features, layer) for layer in layers}
+        if data is not None:
+            images = read_data(data)
+            surveys, _ = survey_features(self._features, self._model, images, layers, batch_size, progress)
+            examples |= (fresh := {layer: TopExamples.of(images, survey) for layer, survey in surveys.items()})
+            remember(self._features, fresh)
+        elif progress and self.settings["units"] == "features" and not all(examples.values()):
+            say("The nodes have no examples yet. Give --data, or make an atlas first.")
+        if "measured" not in self.nodes[0]:
+            self.measure(batch_size, progress)
+        photo, pictures = self._model.preprocess.restore(self._pixels), {}
+        with progress_bar("Drawing the nodes", len(layers), progress) as advance:
+            for layer in layers:
+                pictures |= self._pictures(layer, photo, examples[layer], method, batch_size)
+                advance(1)
+        summary = self.summary()
+        write_json(folder / "circuit.json", summary)
+        figure = circuit_figure(summary, photo, pictures)
+        for suffix in (".svg", ".png"):
+            save_figure(figure, folder / f"circuit{suffix}")
+        write_text(folder / "circuit.html", circuit_page(summary, photo, pictures))
+        return folder / "circuit.html"
+
+    def _pictures(
+        self, layer: int, photo: Image.Image, examples: TopExamples | None, method: MethodLike, batch_size: int
+    ) -> dict[str, Pictures]:
+        model, own = self._model, self._images[0].nodes[layer]
+        nodes = [node for node in self.nodes if node["layer"] == layer and node["number"] is not None]
+        grid, change = grid_of(model, own.x, self._pixels.shape), own.change[:, [node["number"] for node in nodes]]
+        maps: list[np.ndarray] = list(change[model.prefix :].T.unflatten(1, grid).cpu().numpy())
+        if are_features := self.settings["units"] == "features":
+            options: dict[str, Any] = {"features": self._features, "batch_size": batch_size, "progress": False}
+            found = explain(model, [self._pixels] * len(nodes), [node["id"] for node in nodes], method, **options)
+            maps = [e.relevance.numpy() for e in found]
+        pictures = {}
+        for node, token, relevance in zip(nodes, change.abs().argmax(0).tolist(), maps, strict=True):
+            crops = examples.crops(node["number"], model.preprocess) if examples and are_features else []
+            pictures[node["id"]] = Pictures(crop(photo, token - model.prefix, grid), crops, relevance)
+        return pictures
+
+
+def circuit(
+    features: FeaturesLike,
+    image: Any,
+    target: Any = None,
+    *,
+    model: ModelLike | None = None,
+    nodes: int = 10,
+    layers: Any = None,
+    discovery: Discovery = "edges",
+    units: Units = "features",
+    plain_gradients: bool = False,
+    pass_through: bool = False,
+    seed: int = 0,
+) -> Circuit:
+    """The circuit of `nodes` features a layer behind a prediction. A list of images, or DATA, gives their shared one.
+
+    target:           by default the top class. Anything that `explain` takes, and that includes a feature.
+    model:            by default the features' own. Another head on the same backbone works too.
+    discovery:        "edges" keeps the nodes that feed the kept ones, "nodes" the most important, and "random" any.
+    units:            "neurons" makes the stream's own channels the nodes.
+    plain_gradients:  ordinary gradients, in place of LibraGrad's.
+    pass_through:     let gradients flow through the error nodes too.
+    """
+    if nodes < 1:
+        raise InputError(f"nodes is {nodes}. Give 1 or more.")
+    if units not in KINDS:
+        raise InputError(f"There are no units {units!r}. Use features or neurons.")
+    method = Method(discovery, not plain_gradients, pass_through, seed)
+    examples: Sequence[Example] = read_data(image)
+    if len(examples) > MOST_IMAGES:
+        raise InputError(
+            f"{len(examples)} images are too many for one circuit. Give at most {MOST_IMAGES}, as with --limit."
+        )
+    features, loaded = with_model(features, model)
+    inputs = [example.read(loaded.preprocess).pixels for example in examples]
+    goal, chosen = find_goal(loaded, features, target, layers, inputs)
+    images = [Replacement(goal, features, chosen, pixels, units) for pixels in inputs]
+    found = discover(images, [nodes], method, edges=True)
+    if not any(scores.any() for scores in found.importance.values()):
+        raise InputError(
+            f"{goal.target.label(goal.model)} does not respond to this image. Choose one on which it fires."
+        )
+    settings = {"model": loaded.name, "features": features.key, "images": [example.name for example in examples]}
+    settings |= {
+        "units": units,
+        "discovery": discovery,
+        "plain_gradients": plain_gradients,
+        "pass_through": pass_through,
+    }  # type: ignore[dict-item]
+    value = fmean(own.value for own in images)
+    graph = _graph(found, found.kept[nodes], features, units)
+    return Circuit(goal.target.label(goal.model), value, *graph, settings, loaded, features, images, inputs[0])
+
+
+def _graph(
+    found: Found, kept: dict[int, Tensor], features: Features, units: Units
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]], dict[int, float]]:
+    nodes: list[dict[str, Any]] = []
+    edges, shares, receivers = [], {}, [TARGET]
+    for layer, numbers in kept.items():  # from the last layer down
+        importance, places = found.importance[layer], [*numbers.tolist(), -1]
+        own: list[dict[str, Any]] = [
+            {
+                "id": f"L{layer}#error" if n < 0 else f"L{layer}{'#' if units == 'features' else ':'}{n}",
+                "layer": layer,
+                "number": None if n < 0 else n,
+                "name": features.names.get(FeatureId(layer, n)) if units == "features" else None,
+                "importance": importance[n].item(),
+            }
+            for n in places
+        ]
+        for receiver, weights in zip(
+            receivers, found.edges.get(layer, importance[None])[:, places].tolist(), strict=True
+        ):
+            edges += [{"from": n["id"], "to": receiver, "weight": w} for n, w in zip(own, weights, strict=True) if w]
+        error, rest = importance[-1].abs(), importance[:-1].sum().abs()
+        shares[layer] = (error / (error + rest)).nan_to_num().item()
+        nodes, receivers = own + nodes, [node["id"] for node in own]
+    return nodes, edges, dict(sorted(shares.items()))

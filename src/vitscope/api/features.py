@@ -1,0 +1,67 @@
+"""Opening stored features, finding their model, and naming them."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vitscope.api.load import ModelLike, load, vision_only
+from vitscope.data.files import read_json
+from vitscope.errors import InputError
+from vitscope.features.collection import Features, read_index
+from vitscope.features.owner import Owner
+from vitscope.models.model import Model
+
+FeaturesLike = str | os.PathLike[str] | Features
+
+
+def load_features(folder: FeaturesLike) -> Features:
+    """Open a folder from `train_features`. `features[6]` is the autoencoder for the output of block 6."""
+    return folder if isinstance(folder, Features) else Features.read(Path(folder).expanduser())
+
+
+def own_model(features: FeaturesLike, **options: Any) -> Model:
+    """The model that the features were made for, with its preprocessing then. `options` are those of `load`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(features, Features) and features.model is not None and not options:
+        return features.model
+    owner = features.owner if isinstance(features, Features) else Owner.from_json(read_index(Path(features))["model"])
+    if not owner.arguments:
+        raise InputError("These features were made for a live module, which has no name to load. Pass the model.")
+    model = load(**owner.arguments | options)
+    names = "image_size", "mean", "std", "resize", "resample"
+    if not options.keys() & set(names):
+        model.preprocess = owner.preprocess
+    return model
+
+
+def with_model(features: FeaturesLike, model: ModelLike | None) -> tuple[Features, Model]:
+    """The features, and `model` or else their own. A model of other weights is refused."""
+    features = load_features(features)
+    loaded = own_model(features) if model is None else vision_only(load(model))
+    if model is None:
+        features.model = loaded
+    return features.on(loaded), one_size(loaded)
+
+
+def one_size(model: Model) -> Model:
+    """Baselines and position maps need one token grid, so a model that follows each photo's shape gets a square."""
+    if model.preprocess.fit == "patches":
+        model = copy.copy(model)
+        model.preprocess = model.preprocess.overridden(resize="squash")
+    return model
+
+
+def rename_features(features: FeaturesLike, names: Mapping[str, str] | str | os.PathLike[str]) -> dict[str, str]:
+    """Keep names with the features: a mapping from ids, or a file that a page saved. An empty name removes one."""
+    features = load_features(features)
+    if not isinstance(names, Mapping):
+        stored = read_json(Path(names))
+        if isinstance(stored, dict) and stored.get("features", features.key) != features.key:
+            raise InputError(f"{names} names other features. Give the folder that its page was made from.")
+        names = stored.get("names", stored) if isinstance(stored, dict) else stored
+    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names.values()):
+        raise InputError('These are not names of features. Give a mapping such as {"L6#12": "fur"}.')
+    features.names.update({str(features.find(feature)): name for feature, name in names.items()})
+    return features.names.own

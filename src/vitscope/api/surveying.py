@@ -1,0 +1,69 @@
+"""One pass over images, for the commands that show what features do on them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.api.training import choose_layers
+from vitscope.data.dataset import batches
+from vitscope.data.example import Example
+from vitscope.data.preprocess import Size
+from vitscope.errors import InputError
+from vitscope.features.collection import Features
+from vitscope.features.survey import Survey
+from vitscope.models.model import Model
+from vitscope.progress import progress_bar
+
+
+def feature_layers(features: Features, model: Model, layers: Any) -> list[int]:
+    chosen = list(features) if layers is None else choose_layers(model, layers)
+    for layer in chosen:
+        features[layer]  # it raises for a block without features
+    return chosen
+
+
+def grid_of(model: Model, tokens: Tensor, size: Sequence[int]) -> Size:
+    """The grid of a block's (tokens, width)."""
+    _, rows, columns = model.on_grid(tokens[None, :, 0], size).shape
+    return rows, columns
+
+
+def each_image(
+    model: Model, examples: Sequence[Example], layers: Sequence[int], batch_size: int, progress: bool
+) -> Iterator[tuple[Image.Image, dict[int, Tensor]]]:
+    """Each image as the model saw it, with these blocks' (tokens, width)."""
+    size = None
+    with progress_bar("Reading the images", len(examples), progress) as advance:
+        for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
+            pixels = torch.stack([seen.pixels for _, seen in batch])
+            if (size := size or pixels.shape[1:]) != pixels.shape[1:]:
+                raise InputError(f"{batch[0][0].name} has another size than the first image. Give images of one size.")
+            streams = model.streams(pixels, layers)
+            for index, (example, seen) in enumerate(batch):
+                own = {layer: x[index].float() for layer, x in streams.items()}
+                if not all(x.isfinite().all() for x in own.values()):
+                    raise InputError(f"{model.name} gave NaN or infinity on {example.name}. Try --dtype float32.")
+                yield model.preprocess.restore(seen.pixels), own
+            advance(len(batch))
+
+
+def survey_features(
+    features: Features,
+    model: Model,
+    examples: Sequence[Example],
+    layers: Sequence[int],
+    batch_size: int,
+    progress: bool,
+) -> tuple[dict[int, Survey], Size]:
+    """Each layer's survey, without maps, and the size of the images."""
+    surveys: dict[int, Survey] = {}
+    for image, streams in each_image(model, examples, layers, batch_size, progress):
+        size = image.height, image.width
+        for layer, x in streams.items():
+            if layer not in surveys:
+                surveys[layer] = Survey(features[layer].features, grid_of(model, x, size), x.device, maps=False)
+            surveys[layer].add(features[layer].encode(x))
+    return surveys, size

@@ -1,0 +1,96 @@
+"""Finding a circuit, from the last layer to the first.
+
+1. Keep the n most important nodes of the last layer.
+2. One backward pass through the blocks below gives the importance of the layer below.
+3. One more, from the kept nodes alone, gives the sum of each node's edges into them. Keep the n largest.
+4. n more give the single edges, for drawing.
+
+The scores P are linear in the gradient, so this is exactly what a pass for every feature would give.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.circuits.nodes import mask_of
+from vitscope.circuits.replacement import Replacement
+from vitscope.errors import InputError
+
+Discovery = Literal["edges", "nodes", "random"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """`pass_through` lets the gradient flow through the error nodes too. By default they are leaves."""
+
+    discovery: Discovery = "edges"
+    corrected: bool = True
+    pass_through: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.discovery not in ("edges", "nodes", "random"):
+            raise InputError(f"There is no discovery {self.discovery!r}. Use edges, nodes or random.")
+
+
+@dataclass
+class Found:
+    """By layer. Scores are means over the images, and have one more entry than there are units: the error node's."""
+
+    importance: dict[int, Tensor] = field(default_factory=dict)
+    kept: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # by the circuit's size, then by layer
+    edges: dict[int, Tensor] = field(default_factory=dict)  # (next layer's kept nodes and error, this layer's nodes)
+
+
+def discover(images: Sequence[Replacement], sizes: Sequence[int], method: Method, edges: bool = False) -> Found:
+    """The circuit that the images share, at each size. `edges` are for the first size."""
+    found = Found(kept={size: {} for size in sizes})
+    generator = torch.Generator().manual_seed(method.seed)
+    gradients: list[Tensor | None] = [None] * len(images)
+    for layer in reversed(images[0].layers):
+        later = images[0].following(layer)
+        groups = []
+        if later is not None:
+            kept, count = {size: found.kept[size][later] for size in sizes}, images[0].nodes[later].count
+            groups = [mask_of(kept[size], count) for size in sizes] if method.discovery == "edges" else []
+            groups += list(F.one_hot(kept[sizes[0]], count).bool()) if edges else []
+        rows = []
+        for position, image in enumerate(images):
+            gradients[position], own = _scores(image, layer, gradients[position], groups, method, edges)
+            rows.append(own)
+        importance, *into = torch.stack(rows).mean(0)
+        found.importance[layer] = importance
+        if edges and later is not None:
+            found.edges[layer] = torch.stack(into[-len(kept[sizes[0]]) - 1 :])
+        for position, size in enumerate(sizes):
+            if method.discovery == "random":
+                ranking = torch.rand(len(importance), generator=generator).to(importance.device)
+            else:
+                ranking = into[position] if method.discovery == "edges" and later is not None else importance
+            found.kept[size][layer] = top(ranking, size)
+    return found
+
+
+def top(scores: Tensor, size: int) -> Tensor:
+    """The best units. The error node takes no place from them."""
+    return scores[:-1].topk(min(size, len(scores) - 1)).indices
+
+
+def _scores(
+    image: Replacement, layer: int, above: Tensor | None, groups: Sequence[Tensor], method: Method, into_error: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient at `layer`; and as rows, its nodes' importance, their edges into each group, and into the error."""
+    pull, nodes, later = image.backwards(layer, method.corrected), image.nodes[layer], image.following(layer)
+    if above is None or later is None:
+        gradient = pull(None)
+        return gradient, nodes.scores(gradient)[None]
+    through_all = image.nodes[later].through(above)
+    gradient = pull(above if method.pass_through else through_all)
+    rows = [nodes.scores(gradient), *(nodes.scores(pull(image.nodes[later].through(above, group))) for group in groups)]
+    if into_error:
+        rows.append(nodes.scores(pull(above - through_all)) if method.pass_through else torch.zeros_like(rows[0]))
+    return gradient, torch.stack(rows)

@@ -1,0 +1,117 @@
+"""The nodes of one layer, in the residual replacement model: x = s·(z·W_dec + b_dec) + μ + e.
+
+A node is a feature summed over all tokens, and the last node of a layer is its error e. With s, μ and the TopK mask
+held constant, a gradient c on x gives each node the score
+
+    P(c)[u] = Σ_t s[t]·⟨c[t], W_dec[u]⟩·(z − z̄)[t, u]          P(c)[error] = Σ_t ⟨c[t], (e − ē)[t]⟩
+"""
+
+from functools import cached_property
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.errors import InputError
+from vitscope.features.autoencoder import EPSILON, Autoencoder, Baseline
+from vitscope.features.sparse import Codes
+
+Units = Literal["features", "neurons"]
+
+
+def baseline_for(coder: Autoencoder, tokens: int | None = None) -> Baseline:
+    if coder.baseline is None:
+        raise InputError(
+            "These features were imported with no images, so they have no baselines. Import them with --data."
+        )
+    if tokens is not None:
+        check_tokens(len(coder.baseline.codes), tokens)
+    return coder.baseline
+
+
+def check_tokens(expected: int, tokens: int) -> None:
+    if tokens != expected:
+        raise InputError(
+            f"The baselines were made for images of {expected} tokens, and this one has {tokens}. "
+            "Use the image size that the features were trained at, or train them at this one."
+        )
+
+
+class FeatureNodes:
+    """For one image's (tokens, width)."""
+
+    def __init__(self, coder: Autoencoder, x: Tensor) -> None:
+        self.coder, self.x, self.baseline = coder, x.detach().float(), baseline_for(coder, len(x))
+        self.count = coder.features
+        tokens, self.mean, self.std = coder.prepare(self.x)
+        self.codes = coder.codes(tokens)
+
+    @cached_property
+    def error(self) -> Tensor:
+        return self.x - self.std * self.coder.decode(self.codes) - self.mean
+
+    @cached_property
+    def change(self) -> Tensor:
+        """z − z̄, as (tokens, features)."""
+        return self.codes.dense() - self.baseline.codes
+
+    def by_token(self, c: Tensor) -> Tensor:
+        """The terms of P(c) for the features, before they are summed over the tokens."""
+        return ((self.std * c) @ self.coder.decoder.T).mul_(self.change)
+
+    def scores(self, c: Tensor) -> Tensor:
+        return torch.cat([self.by_token(c).sum(0), (c * (self.error - self.baseline.error)).sum()[None]])
+
+    def through(self, h: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """The gradient on x of Σ G·z over the `chosen` features, or all, where G = s·h·W_decᵀ is held constant."""
+        active = self.codes.active
+        weights = active.dots(self.std * h, self.coder.decoder) * (self.codes.values > 0)
+        on_tokens = active.mix(weights if chosen is None else weights * chosen[active.indices], self.coder.encoder)
+        if not self.coder.standardises:
+            return on_tokens
+        return (on_tokens - on_tokens.mean(-1, keepdim=True)) / (self.std + EPSILON)
+
+    def keeping(self, kept: Tensor, error: Tensor | None) -> Tensor:
+        """x with the features outside `kept` at their baseline, and with `error`, or else the baseline's."""
+        values, active = self.codes
+        held = (self.baseline.codes.any(0) & ~kept).nonzero()[:, 0]
+        decoded = self.coder.decode(Codes(values * kept[active.indices], active))
+        decoded += self.baseline.codes[:, held] @ self.coder.decoder[held]
+        return self.std * decoded + self.mean + (self.baseline.error if error is None else error)
+
+    def without_each(self, numbers: Tensor) -> Tensor:
+        """(len(numbers), tokens, width): x with just that feature at its baseline."""
+        weights = (self.std * self.change[:, numbers]).T
+        return self.x - weights[..., None] * self.coder.decoder[numbers][:, None]
+
+
+class NeuronNodes:
+    """The same with the channels of x as nodes. They leave no error."""
+
+    def __init__(self, coder: Autoencoder, x: Tensor) -> None:
+        self.x, self.usual = x.detach().float(), baseline_for(coder, len(x)).stream
+        self.count, self.change, self.error = x.shape[1], self.x - self.usual, torch.zeros_like(self.x)
+
+    def by_token(self, c: Tensor) -> Tensor:
+        return c * self.change
+
+    def scores(self, c: Tensor) -> Tensor:
+        return F.pad(self.by_token(c).sum(0), (0, 1))
+
+    def through(self, h: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return h if chosen is None else h * chosen
+
+    def keeping(self, kept: Tensor, error: Tensor | None) -> Tensor:
+        return torch.where(kept, self.x, self.usual)
+
+    def without_each(self, numbers: Tensor) -> Tensor:
+        return self.x - self.change * F.one_hot(numbers, self.count)[:, None]
+
+
+Nodes = FeatureNodes | NeuronNodes
+KINDS: dict[str, type[Nodes]] = {"features": FeatureNodes, "neurons": NeuronNodes}
+
+
+def mask_of(numbers: Tensor, count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.bool, device=numbers.device).index_fill_(0, numbers, True)

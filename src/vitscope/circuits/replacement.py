@@ -1,0 +1,117 @@
+"""One image in the residual replacement model: its nodes, the gradients between layers, and running a circuit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscope.circuits.nodes import KINDS, Nodes, Units
+from vitscope.errors import InputError
+from vitscope.features.collection import Features
+from vitscope.models.hooks import Finished, Hooks, stream_out, with_stream_out
+from vitscope.models.model import Model, differentiable
+from vitscope.models.targets import Target, Targets
+from vitscope.models.trace import Trace
+from vitscope.rules.variants import LibraGradients
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The number m that a circuit explains. For a class it is the logit minus the mean logit."""
+
+    model: Model
+    target: Target
+    centred: bool
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        """For each row of outputs."""
+        scores = Targets([self.target])(outputs)
+        return scores - outputs.mean(1) if self.centred else scores
+
+
+class Replacement:
+    def __init__(
+        self, goal: Goal, features: Features, layers: Sequence[int], pixels: Tensor, units: Units = "features"
+    ) -> None:
+        self.goal, self.model, self.layers, self.size = goal, goal.model, list(layers), pixels.shape
+        self.make: dict[int, Callable[[Tensor], Nodes]] = {
+            layer: partial(KINDS[units], features[layer]) for layer in layers
+        }
+        streams = self.model.streams(pixels[None], layers)
+        if not all(x.isfinite().all() for x in streams.values()):
+            raise InputError(f"{self.model.name} gave NaN or infinity in {self.model.dtype}. Try --dtype float32.")
+        self.nodes = {layer: self.make[layer](x[0]) for layer, x in streams.items()}
+        self.value = self.value_from(self.layers[-1], self.nodes[self.layers[-1]].x[None]).item()
+
+    @torch.no_grad()
+    def value_from(self, layer: int, streams: Tensor) -> Tensor:
+        """m, had the block returned each of these (streams, tokens, width), with the rest of the model as it is."""
+        return self.goal(self.model.read_out(streams, self.size, after=layer))
+
+    def following(self, layer: int) -> int | None:
+        return next((later for later in self.layers if later > layer), None)
+
+    def backwards(self, layer: int, corrected: bool) -> Callable[[Tensor | None], Tensor]:
+        """Run from this layer to the next, and return the map from a gradient there to the gradient here.
+
+        From the last layer it runs to m, and takes None. `corrected` gradients follow the LibraGrad rules.
+        """
+        with differentiable():
+            x = self.nodes[layer].x[None].clone().requires_grad_()
+            trace = LibraGradients(self.model) if corrected else Trace(self.model)
+            if (later := self.following(layer)) is None:
+                end = self.goal(self.model.read_out(x, self.size, trace, after=layer))
+            else:
+                end = self.advance(x, layer, later, trace)
+
+        def pull(gradient: Tensor | None) -> Tensor:
+            (found,) = torch.autograd.grad(end, x, None if gradient is None else gradient.to(end).view_as(end), True)
+            return found[0]
+
+        return pull
+
+    def advance(self, x: Tensor, layer: int, later: int, trace: Trace | None = None) -> Tensor:
+        """The output of block `later`, had block `layer` returned `x`."""
+        found = []
+
+        def finish(output: Any) -> None:
+            found.append(stream_out(output))
+            raise Finished
+
+        with Hooks() as hooks, suppress(Finished):
+            hooks.after(self.model.blocks[later], finish)
+            self.model.read_out(x, self.size, trace, after=layer)
+        return found[0].flatten(1, -2)
+
+    @torch.no_grad()
+    def run(self, kept: Mapping[int, Tensor], errors: bool) -> float:
+        """m with only the `kept` features, a mask for each layer, and with the clean run's errors or their baselines.
+
+        Each layer encodes the stream as earlier ones have left it.
+        """
+
+        def replace(layer: int, output: Any) -> Any:
+            x = stream_out(output)
+            changed = self.make[layer](x.flatten(0, -2)).keeping(
+                kept[layer], self.nodes[layer].error if errors else None
+            )
+            return with_stream_out(output, changed.to(x).view(x.shape))
+
+        first, *rest = self.layers
+        start = self.nodes[first].keeping(kept[first], self.nodes[first].error if errors else None)
+        with Hooks() as hooks:
+            for layer in rest:
+                hooks.after(self.model.blocks[layer], partial(replace, layer), first=True)
+            return self.value_from(first, start[None]).item()
+
+    def measured_effects(self, layer: int, numbers: Tensor, batch_size: int = 8) -> Tensor:
+        """How far m really falls when each of these nodes alone is set to its baseline, and last the error node."""
+        nodes = self.nodes[layer]
+        without_error = nodes.keeping(torch.ones(nodes.count, dtype=torch.bool, device=numbers.device), None)[None]
+        parts = chain(map(nodes.without_each, numbers.split(batch_size)), [without_error])
+        return self.value - torch.cat([self.value_from(layer, streams) for streams in parts])

@@ -1,0 +1,108 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line, print_table
+from vitscope.report.tables import number, score_text
+
+Target = Annotated[
+    str | None, typer.Option(help="A class, a prompt or a feature such as L3#12. Default: the top class.")
+]
+
+
+def circuit(
+    context: typer.Context,
+    images: Annotated[
+        list[str], typer.Argument(help="An image, or several for their shared circuit.", show_default=False)
+    ],
+    features: o.Features,
+    target: Target = None,
+    nodes: Annotated[int, typer.Option(min=1, help="For each layer.")] = 10,
+    layers: o.Layers = None,
+    discovery: Annotated[str, typer.Option(help="edges, nodes or random.")] = "edges",
+    units: Annotated[str, typer.Option(help="features or neurons.")] = "features",
+    plain_gradients: Annotated[bool, typer.Option("--plain-gradients", help="In place of LibraGrad's.")] = False,
+    pass_through: Annotated[bool, typer.Option("--pass-through", help="Let gradients cross the error nodes.")] = False,
+    data: Annotated[str | None, typer.Option(help="Images for the nodes' examples. Default: the last atlas's.")] = None,
+    method: Annotated[str | None, typer.Option(help="For the nodes' heatmaps; activation-map is the quickest.")] = None,
+    out: o.Out = Path("vitscope-out/circuit"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 5,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    image_size: o.ImageSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Trace the features, layer by layer, that led to a prediction."""
+    from vitscope.api.circuit import circuit
+    from vitscope.api.gallery import gather
+    from vitscope.attribution.registry import method_named
+    from vitscope.data.dataset import read_data
+
+    heatmaps = method_named(method) if method else None
+    examples = None if data is None else read_data(data, 2000, seed)
+    choices: dict[str, Any] = {"discovery": discovery, "units": units}
+    found = circuit(
+        features, gather(images, limit, seed), target, model=o.load_model(context, model), nodes=nodes, layers=layers,
+        plain_gradients=plain_gradients, pass_through=pass_through, seed=seed, **choices,
+    )  # fmt: skip
+    page = found.save(out, data=examples, method=heatmaps, batch_size=batch_size)
+    if json:
+        return print_json({"page": str(page), **found.summary()})
+    rows = [
+        [str(layer), " ".join([node["id"] for node in found.nodes if node["layer"] == layer][:-1][:4]), f"{share:.0%}"]
+        for layer, share in found.error_shares.items()
+    ]
+    print_table(["block", "first nodes", "error's share"], rows)
+    print_line(f"{found.target} ({found.value:.3g}): {page}")
+
+
+def circuit_eval(
+    context: typer.Context,
+    data: o.Data,
+    features: o.Features,
+    target: Target = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="edges, nodes, edges-plain, nodes-plain, edges-pass-through, neurons or random. Repeat it."),
+    ] = None,
+    sizes: Annotated[str, typer.Option(help="Nodes for each layer.")] = "4,16,64,256",
+    layers: o.Layers = None,
+    out: o.Out = Path("vitscope-out/circuit-eval"),
+    json: o.Json = False,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Score circuits by faithfulness, completeness and causality. A run that is stopped resumes."""
+    from vitscope.api.circuit_eval import USUAL, evaluate_circuits
+    from vitscope.circuits.evaluation import SCORES
+
+    methods = [name for value in method or () for name in value.split(",")] or USUAL
+    result = evaluate_circuits(
+        features, data, out, sizes=o.numbers("--sizes", sizes) or (), model=o.load_model(context, model), target=target,
+        methods=methods, layers=layers, limit=limit, seed=seed,
+    )  # fmt: skip
+    if json:
+        return print_json(result)
+    rows = [
+        [name, *("  ".join(score_text(own.get(score))) for score in SCORES)] for name, own in result["methods"].items()
+    ]
+    print_table(["method", *SCORES], rows)
+    print_line("Areas over a logarithmic axis of size ± standard error; p is a paired Wilcoxon test against the first.")
+    dice = result["dice"]
+    print_table(
+        ["Dice, block", *dice],
+        [[kind, *(number(row[kind]) for row in dice.values())] for kind in ("within", "between")],
+    )
+    print_line(f"Plot and JSON: {out}")

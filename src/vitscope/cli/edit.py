@@ -1,0 +1,114 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line, print_table
+from vitscope.errors import InputError
+from vitscope.report.tables import number
+
+_SCORES = "accuracy", "worst_group", "mean_over_groups", "roc_auc", "average_precision"
+
+
+def shortcuts(
+    context: typer.Context,
+    data: o.Data,
+    features: o.Features,
+    target: Annotated[list[str] | None, typer.Option(help="Only this class. Repeat for several.")] = None,
+    top: Annotated[int, typer.Option(min=1, help="Features to list for each class.")] = 10,
+    layers: o.Layers = None,
+    out: o.Out = Path("vitscope-out/shortcuts"),
+    json: o.Json = False,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """List the features that each class relies on and that look spurious, with pictures for you to judge."""
+    from vitscope.api.shortcuts import find_shortcuts
+
+    loaded = o.load_model(context, model)
+    result = find_shortcuts(
+        features, data, out, model=loaded, classes=target, top=top, layers=layers, limit=limit, seed=seed
+    )
+    if json:
+        return print_json(result)
+    rows = [
+        [own["label"], own["evidence"], " ".join(f["id"] for f in own["features"][:5])] for own in result["classes"]
+    ]
+    print_table(["class", "ranked by", "first suspects"], rows[:30])
+    print_line(f"Judge them by their pictures: {out / 'shortcuts.html'}")
+
+
+def edit(
+    context: typer.Context,
+    features: o.Features,
+    remove: Annotated[list[str] | None, typer.Option(help="Ids, as in L9#2371,L8#5, or a text file of them.")] = None,
+    scale: Annotated[
+        list[str] | None,
+        typer.Option(help="Steer: L9#2371=2 doubles its distance from baseline. A bare factor applies to --remove's."),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="Labelled images, to compare accuracy before and after.")] = None,
+    cue_only: Annotated[str | None, typer.Option(help="Images that show the cue without the class.")] = None,
+    target: Annotated[str | None, typer.Option(help="The cue's class. Default: the one predicted for most.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write; pass it as --model afterwards.")] = Path(
+        "vitscope-out/edit"
+    ),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 8,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    image_size: o.ImageSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Switch features off, or steer them, and keep the repaired model."""
+    from vitscope.api.edit import compare_models, edit, feature_ids
+    from vitscope.data.dataset import read_data
+    from vitscope.data.files import write_json
+
+    scales = _scales([feature for given in remove or () for feature in feature_ids(given)], scale or [])
+    if cue_only and not data:
+        raise InputError("--cue-only needs real images to set them against. Give --data too.")
+    examples, cues = (None if given is None else read_data(given, limit, seed) for given in (data, cue_only))
+    original = o.load_model(context, model)
+    edited = edit(features, (), out, scale=scales, model=original)
+    result: dict[str, Any] = {"out": str(out), "scales": scales}
+    if examples:
+        result |= compare_models(original, edited, examples, cue_only=cues, target=target, batch_size=batch_size)
+        write_json(out / "report.json", {"format_version": 1, **result})
+    else:
+        (out / "report.json").unlink(missing_ok=True)  # it would be of an earlier edit
+    if json:
+        return print_json(result)
+    if examples:
+        before, after = result["before"], result["after"]
+        rows = [
+            [name.replace("_", " "), number(before[name]), number(after[name])] for name in _SCORES if name in before
+        ]
+        for old, new in zip(before.get("groups", ()), after.get("groups", ()), strict=True):
+            rows.append(
+                [f"{old['label']}, {old['group']} ({old['images']})", number(old["accuracy"]), number(new["accuracy"])]
+            )
+        print_table(["", "before", "after"], rows)
+    print_line(f"{len(scales)} features are changed. Use the model with: --model {out}")
+
+
+def _scales(removed: list[str], given: list[str]) -> dict[str, float]:
+    scales = dict.fromkeys(removed, 0.0)
+    for part in (part for text in given for part in text.split(",")):
+        feature, _, factor = part.rpartition("=")
+        try:
+            scales |= dict.fromkeys([feature] if feature else removed, float(factor))
+        except ValueError as error:
+            raise InputError(f"--scale is {part!r}. Give a feature and a factor, as in L9#2371=2.") from error
+    if not scales:
+        raise InputError("No feature is named. Give --remove L9#2371, or --scale L9#2371=2.")
+    return scales

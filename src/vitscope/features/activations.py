@@ -1,0 +1,156 @@
+"""Where activations come from: the running model, or a store on disk. Both give the same values.
+
+Each token is divided by its largest magnitude and kept in half precision, so that no outlier overflows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitscope.data.example import Example
+from vitscope.data.files import check_disk, make_folder, replacing
+from vitscope.data.journal import digest
+from vitscope.errors import InputError
+from vitscope.models.model import Model
+from vitscope.team import Team
+
+SHARD = 64  # images
+
+
+class Packed(NamedTuple):
+    values: Tensor  # (..., width), float16
+    scales: Tensor  # (..., 1), float32
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Packed":
+        scales = x.float().abs().amax(-1, keepdim=True).clamp_min(1e-30)
+        return cls((x / scales).half().cpu(), scales.cpu())
+
+    def unpack(self, device: torch.device | None = None) -> Tensor:
+        return self.values.to(device).float().mul_(self.scales.to(device))
+
+
+class Activations:
+    """The outputs of some blocks on a list of images, computed when they are asked for."""
+
+    def __init__(self, model: Model, examples: Sequence[Example], layers: Sequence[int], batch_size: int = 8) -> None:
+        self.model, self.examples, self.layers, self.batch_size = model, examples, list(layers), batch_size
+        self.size = examples[0].read(model.preprocess).pixels.shape
+        self.shapes = {layer: part.values.shape[1:] for layer, part in self.compute([0], layers).items()}
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(tokens * (2 * width + 4) for tokens, width in self.shapes.values())
+
+    def compute(self, images: Sequence[int], layers: Sequence[int]) -> dict[int, Packed]:
+        inputs = [self.examples[index].read(self.model.preprocess).pixels for index in images]
+        for index, pixels in zip(images, inputs, strict=True):
+            if pixels.shape != self.size:
+                raise InputError(
+                    f"{self.examples[index].name} has another size than the first image. Use --resize squash."
+                )
+        streams = self.model.streams(torch.stack(inputs), layers)
+        for layer, x in streams.items():
+            if not (finite := x.flatten(1).isfinite().all(1)).all():
+                name = self.examples[images[int(finite.int().argmin())]].name
+                raise InputError(
+                    f"Block {layer} gave NaN or infinity on {name} in {self.model.dtype}. "
+                    "Try --dtype float32, and check the model's weights."
+                )
+        return {layer: Packed.of(x) for layer, x in streams.items()}
+
+    def parts(self, images: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Packed]]:
+        """A few of these images at a time, in order."""
+        for start in range(0, len(images), self.batch_size):
+            yield self.compute(images[start : start + self.batch_size], layers)
+
+    def read(self, images: Sequence[int], layers: Sequence[int] | None = None) -> dict[int, Packed]:
+        """(images, tokens, width) for each layer."""
+        layers = self.layers if layers is None else layers
+        found = {
+            layer: Packed(
+                torch.empty(len(images), *self.shapes[layer], dtype=torch.float16),
+                torch.empty(len(images), self.shapes[layer][0], 1),
+            )
+            for layer in layers
+        }
+        start = 0
+        for part in self.parts(images, layers):
+            for layer in layers:
+                for whole, piece in zip(found[layer], part[layer], strict=True):
+                    whole[start : start + len(piece)] = piece
+            start += len(part[layers[0]].values)
+        return found
+
+
+class Store(Activations):
+    """The same, kept in memory-mapped .npy shards. A shard is written whole or not at all, so collecting resumes."""
+
+    folder: Path
+
+    def collect(self, folder: Path, team: Team, advance: Callable[[int], None]) -> None:
+        self.folder = make_folder(folder)
+        shards = [range(len(self.examples))[start : start + SHARD] for start in range(0, len(self.examples), SHARD)]
+        missing = team.agree([number for number, images in enumerate(shards) if not self._is_whole(number, images)])
+        needed = sum(len(shards[number]) for number in missing) * self.image_bytes
+        if team.agree(needed):
+            check_disk(folder, needed, "Use --stream, which stores nothing, or fewer --layers, or --limit.")
+        team.agree(None)
+        advance(len(self.examples) - needed // self.image_bytes)
+        for number in team.share(missing):
+            rows = np.empty(len(shards[number]), self._row())
+            for start in range(0, len(rows), self.batch_size):
+                images = shards[number][start : start + self.batch_size]
+                for layer, part in self.compute(images, self.layers).items():
+                    for name, tensor in part._asdict().items():
+                        rows[f"{name}{layer}"][start : start + len(images)] = tensor.numpy()
+                advance(len(images) * team.size)
+            with replacing(self._path(number)) as temporary, temporary.open("wb") as file:
+                np.lib.format.write_array_header_2_0(file, np.lib.format.header_data_from_array_1_0(rows))
+                file.write(rows.data)  # not np.save, which hides why a write failed
+        team.agree(None)
+
+    def parts(self, images: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Packed]]:
+        for number, group in groupby(images, lambda index: index // SHARD):
+            shard, rows = self._open(number), [index % SHARD for index in group]
+            yield {
+                layer: Packed(*(torch.from_numpy(shard[f"{name}{layer}"][rows]) for name in Packed._fields))
+                for layer in layers
+            }
+
+    def _row(self) -> np.dtype:
+        fields = []
+        for layer, (tokens, width) in self.shapes.items():
+            fields += [(f"values{layer}", "<f2", (tokens, width)), (f"scales{layer}", "<f4", (tokens, 1))]
+        return np.dtype(fields)
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"{number:06}.npy"
+
+    def _open(self, number: int) -> np.ndarray:
+        shard: np.ndarray = np.load(self._path(number), mmap_mode="r")
+        return shard
+
+    def _is_whole(self, number: int, images: range) -> bool:
+        try:
+            return self._open(number).shape == (len(images),)
+        except (OSError, ValueError, EOFError):
+            return False
+
+
+def data_key(examples: Sequence[Example], model: Model) -> str:
+    """Changes when an image is added, moved or rewritten. Images in memory are known by a sample of their pixels."""
+    sampled = range(0, len(examples), len(examples) // 64 + 1)
+
+    def identity(index: int, example: Example) -> object:
+        if isinstance(example.source, str | Path) and Path(example.source).is_file():
+            status = Path(example.source).stat()
+            return example.name, status.st_size, status.st_mtime_ns
+        return digest(example.read(model.preprocess).pixels) if index in sampled else example.name
+
+    return digest([identity(*pair) for pair in enumerate(examples)])

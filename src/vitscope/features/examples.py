@@ -1,0 +1,62 @@
+"""Each feature's top examples, remembered beside the features as paths and patches, for other pages to show."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vitscope.data.example import Example
+from vitscope.data.files import read_json, write_json
+from vitscope.data.preprocess import Preprocess
+from vitscope.errors import InputError
+from vitscope.features.collection import Features
+from vitscope.features.naming import CROPS, crop
+from vitscope.features.survey import Survey
+
+FORMAT_VERSION = 1
+
+
+class TopExamples:
+    """Of one layer: for each feature, (image, patch) pairs."""
+
+    def __init__(
+        self, examples: Sequence[Example], grid: Sequence[int], top: Sequence[Sequence[Sequence[int]]]
+    ) -> None:
+        self.examples, self.grid, self.top = examples, (grid[0], grid[1]), top
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], survey: Survey) -> "TopExamples":
+        top = [[(seen.image, seen.patch) for seen in survey.top(unit, CROPS)] for unit in range(survey.units)]
+        return cls(examples, survey.grid, top)
+
+    def crops(self, unit: int, preprocess: Preprocess) -> list[Image.Image]:
+        found = []
+        for image, patch in self.top[unit]:
+            with suppress(InputError):  # the photo has moved since
+                found.append(crop(preprocess.restore(self.examples[image].read(preprocess).pixels), patch, self.grid))
+        return found
+
+
+def remember(features: Features, by_layer: Mapping[int, TopExamples]) -> None:
+    """Only files can be found again. It is a convenience, so a folder that cannot be written to is no error."""
+    for layer, own in by_layer.items():
+        if features.folder and all(isinstance(e.source, str | Path) and os.path.isfile(e.source) for e in own.examples):
+            images = [os.path.abspath(example.source) for example in own.examples]
+            with suppress(OSError):
+                stored = {"format_version": FORMAT_VERSION, "images": images, "grid": own.grid, "top": own.top}
+                write_json(_path(features, layer), stored, indent=None)
+
+
+def recall(features: Features, layer: int) -> TopExamples | None:
+    if not features.folder or not _path(features, layer).is_file():
+        return None
+    stored: dict[str, Any] = read_json(_path(features, layer))
+    return TopExamples([Example(path, Path(path)) for path in stored["images"]], stored["grid"], stored["top"])
+
+
+def _path(features: Features, layer: int) -> Path:
+    assert features.folder is not None
+    return features.folder / f"examples-{features.key}" / f"L{layer}.json"

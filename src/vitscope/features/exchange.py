@@ -1,0 +1,149 @@
+"""Other libraries' autoencoder files. Nothing is rescaled on the way in: that would change which features win TopK."""
+
+import pickle
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from vitscope.data.files import read_json, replacing, write_json
+from vitscope.errors import InputError, first_line
+from vitscope.features.autoencoder import Autoencoder
+
+SAELENS_WEIGHTS, SAELENS_CONFIG = "sae_weights.safetensors", "cfg.json"
+_KIM = re.compile(r"K(\d+)_R[\d.]+/L(\d+)/[^/]+\.pth$")
+
+
+class Foreign(NamedTuple):
+    coder: Autoencoder
+    layer: int | None  # the block whose output it reads, if the files say
+    library: str
+
+
+def find_files(path: Path) -> Iterator[Path]:
+    """The weights at or under `path`. Of several epochs in a folder, the last."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    files = [path] if path.is_file() else [p for p in path.rglob("*") if p.suffix in (".safetensors", ".pt", ".pth")]
+    files = [file for file in files if file == path or "sparsity" not in file.name]
+    for folder in sorted({file.parent for file in files}):
+        own = (file for file in files if file.parent == folder)
+        yield max(own, key=lambda file: (file.name.startswith("sae"), [int(n) for n in re.findall(r"\d+", file.name)]))
+
+
+def read_foreign(file: Path) -> Foreign:
+    try:
+        if file.name == "sae.safetensors":
+            return _sparsify(file)
+        if match := _KIM.search(file.absolute().as_posix()):
+            tensors = _tensors(file)
+            tensors["b_enc"] = torch.zeros(len(tensors["W_dec"]))  # it is stored, and never used
+            return Foreign(_coder(tensors, int(match[1]), True, True), int(match[2]), "Kim et al.")
+        if file.with_name(SAELENS_CONFIG).is_file():
+            return _saelens(file)
+        if file.with_name("config.json").is_file():
+            return _prisma(file)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} or its config lacks {error}. Give a sparse autoencoder's own files.") from error
+    raise InputError(f"{file} has no cfg.json or config.json beside it, and its path is not K*_R*/L*/. Add its config.")
+
+
+def write_saelens(coder: Autoencoder, folder: Path, layer: int, model_name: str) -> None:
+    tensors = {
+        "W_enc": coder.encoder.T,
+        "b_enc": coder.encoder_bias,
+        "W_dec": coder.decoder,
+        "b_dec": coder.decoder_bias,
+    }
+    with replacing(folder / SAELENS_WEIGHTS) as temporary:
+        temporary.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
+    config = {
+        **({"architecture": "topk", "k": coder.k} if coder.k else {"architecture": "standard"}),
+        "d_in": coder.width,
+        "d_sae": coder.features,
+        "dtype": "float32",
+        "device": "cpu",
+        "apply_b_dec_to_input": coder.centres,
+        "normalize_activations": "layer_norm" if coder.standardises else "none",
+        # Without a version, SAELens would read this as its format from before 6.0.
+        "metadata": {
+            "sae_lens_version": "6.0.0",
+            "model_name": model_name,
+            "hook_name": f"blocks.{layer}.hook_resid_post",
+        },
+    }
+    write_json(folder / SAELENS_CONFIG, config)
+
+
+def _saelens(file: Path) -> Foreign:
+    config, tensors = read_json(file.with_name(SAELENS_CONFIG)), _tensors(file)
+    if config.get("rescale_acts_by_decoder_norm"):  # part of its function, which this leaves exactly as it is
+        norms = tensors["W_dec"].float().norm(dim=1)
+        tensors |= {"W_enc": tensors["W_enc"] * norms, "b_enc": tensors["b_enc"] * norms}
+        tensors["W_dec"] = tensors["W_dec"] / norms[:, None]
+    hook = config.get("metadata", config).get("hook_name") or ""
+    coder = _coder(tensors, _k(config, file), _standardises(config, file), config.get("apply_b_dec_to_input", True))
+    return Foreign(coder, _hooked_layer(hook, file), "SAELens")
+
+
+def _prisma(file: Path) -> Foreign:
+    config = {"normalize_activations": "layer_norm"} | read_json(file.with_name("config.json"))
+    hook = f"blocks.{config['hook_point_layer']}.{config.get('layer_subtype', 'hook_resid_post')}"
+    coder = _coder(_tensors(file), _k(config, file), _standardises(config, file), True)
+    return Foreign(coder, _hooked_layer(hook, file), "ViT-Prisma")
+
+
+def _sparsify(file: Path) -> Foreign:
+    config, tensors = read_json(file.with_name("cfg.json")), _tensors(file)
+    if config.get("transcode") or config.get("skip_connection") or config.get("activation", "topk") != "topk":
+        raise InputError(f"{file} is a transcoder, or is not TopK. Give a plain TopK autoencoder.")
+    tensors |= {"W_enc": tensors["encoder.weight"].T, "b_enc": tensors["encoder.bias"]}
+    return Foreign(
+        _coder(tensors, config["k"], False, True), _hooked_layer(file.absolute().parent.name, file), "sparsify"
+    )
+
+
+def _coder(tensors: dict[str, Tensor], k: int | None, standardises: bool, centres: bool) -> Autoencoder:
+    return Autoencoder(
+        tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"], tensors["b_dec"], k, standardises, centres
+    )
+
+
+def _k(config: dict[str, Any], file: Path) -> int | None:
+    kind = config.get("architecture", "standard")
+    activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+    if kind not in ("standard", "topk") or activation not in ("relu", "topk"):
+        raise InputError(f"{file} is a {kind} autoencoder with {activation}. Give a TopK or a ReLU one.")
+    return int(config.get("k") or config["activation_fn_kwargs"]["k"]) if "topk" in (kind, activation) else None
+
+
+def _standardises(config: dict[str, Any], file: Path) -> bool:
+    kind = config.get("normalize_activations") or "none"
+    if kind not in ("none", "layer_norm"):
+        raise InputError(f"{file} normalises by {kind}, whose factor it does not hold. Fold it into the weights first.")
+    return bool(kind == "layer_norm")
+
+
+def _hooked_layer(hook: str, file: Path) -> int | None:
+    if not (match := re.search(r"\.(\d+)(?:\.(.+))?$", hook)):
+        return None
+    if match[2] not in (None, "hook_resid_post", "hook_resid_pre") or (match[1], match[2]) == ("0", "hook_resid_pre"):
+        raise InputError(f"{file} reads {hook}, which is no block's output. Give one for the residual stream.")
+    return int(match[1]) - (match[2] == "hook_resid_pre")
+
+
+def _tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        stored = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{file} holds pickled objects, such as a config, which could run code. Save its state_dict alone."
+        ) from error
+    except (SafetensorError, RuntimeError, OSError, EOFError) as error:
+        raise InputError(f"{file} is cut off or damaged ({first_line(error)}). Download it again.") from error
+    return dict(stored.get("model_state_dict", stored.get("state_dict", stored)))

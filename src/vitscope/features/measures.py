@@ -1,0 +1,67 @@
+"""What is measured once an autoencoder is trained: its error, its dead features, its baselines, its effect."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.features.activations import Packed
+from vitscope.features.autoencoder import Autoencoder, Baseline
+from vitscope.models.model import Model
+
+
+def images_of(packed: Packed, device: torch.device, count: int = 8) -> Iterator[Tensor]:
+    for part in zip(*(tensor.split(count) for tensor in packed), strict=True):
+        yield Packed(*part).unpack(device)
+
+
+def fit(coder: Autoencoder, packed: Packed) -> tuple[float, Tensor]:
+    """The FVU over all tokens of these images, in the coder's own units, and which features fired."""
+    device = coder.decoder.device
+    error = squares = 0.0
+    total, fired = torch.zeros(coder.width, dtype=torch.float64), torch.zeros(coder.features, device=device)
+    for x in images_of(packed, device):
+        tokens = coder.prepare(x).tokens
+        codes = coder.codes(tokens)
+        error += (coder.decode(codes) - tokens).square().sum().item()
+        squares += tokens.cpu().double().square().sum().item()
+        total += tokens.cpu().double().sum(0)
+        fired += codes.active.totals(codes.values)
+    variance = squares - total.square().sum().item() / packed.scales.numel()
+    return error / max(variance, 1e-30), fired > 0
+
+
+def medians(coder: Autoencoder, packed: Packed) -> tuple[Baseline, Tensor]:
+    """The baselines over these images, and which features fired."""
+    found, fired = [], torch.zeros(coder.features, device=coder.decoder.device)
+    by_position = Packed(*(part.transpose(0, 1) for part in packed))
+    for x in images_of(by_position, coder.decoder.device):
+        tokens, mean, std = coder.prepare(x)
+        codes = coder.codes(tokens)
+        error = x - (std * coder.decode(codes) + mean).view(x.shape)
+        fired += codes.active.totals(codes.values)
+        dense = codes.dense().view(*x.shape[:2], -1)
+        common = (2 * (dense > 0).sum(1) >= x.shape[1]).any(0)  # any other feature has the median 0
+        typical = dense.new_zeros(len(x), coder.features)
+        typical[:, common] = dense[..., common].median(1).values
+        found.append((typical, error.median(1).values, x.median(1).values))
+    return Baseline(*(torch.cat(parts) for parts in zip(*found, strict=True))), fired > 0
+
+
+@torch.no_grad()
+def outputs_from(model: Model, layer: int, packed: Packed, size: torch.Size, coder: Autoencoder | None) -> Tensor:
+    """The model's outputs when the block's output is these tokens, or their reconstruction."""
+    parts = (coder.reconstruct(x) if coder else x for x in images_of(packed, model.device))
+    return torch.cat([model.read_out(x, size, after=layer).cpu() for x in parts])
+
+
+def effect(model: Model, original: Tensor, changed: Tensor, classes: Tensor | None) -> dict[str, Any]:
+    scores = {"output_cosine": F.cosine_similarity(original.flatten(1), changed.flatten(1)).mean().item()}
+    if model.labels and model.width > 1 and original.ndim == 2:
+        scores["agreement"] = (original.argmax(1) == changed.argmax(1)).float().mean().item()
+        if classes is not None:
+            scores["accuracy"] = (changed.argmax(1) == classes).float().mean().item()
+            scores["original_accuracy"] = (original.argmax(1) == classes).float().mean().item()
+    return scores

@@ -1,0 +1,67 @@
+"""Naming units from their top crops with a CLIP-like model. The names and kinds are that model's guesses."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from tomllib import loads
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from vitscope.data.preprocess import Size
+from vitscope.errors import InputError
+from vitscope.features.detectors import POSITION_SCORE
+from vitscope.models.model import Model
+
+CROPS = 4
+CROP_SIDE = 0.3  # of the image's, at every depth, so that the crop's size cannot shape the plot of kinds by depth
+KINDS = "colour", "line", "texture", "shape", "part", "object", "position"
+
+
+def crop(image: Image.Image, patch: int, grid: Size) -> Image.Image:
+    """The surroundings of a patch, or for a class token the whole image."""
+    if patch < 0:
+        return image
+    row, column = divmod(patch, grid[1])
+    left, top = (
+        min(max((place + 0.5) / count - CROP_SIDE / 2, 0), 1 - CROP_SIDE)
+        for place, count in ((column, grid[1]), (row, grid[0]))
+    )
+    box = left * image.width, top * image.height, (left + CROP_SIDE) * image.width, (top + CROP_SIDE) * image.height
+    return image.crop(tuple(map(round, box)))  # type: ignore[arg-type]
+
+
+def coherence(embeddings: Tensor) -> float:
+    """The mean pairwise cosine of unit-length rows."""
+    count = len(embeddings)
+    return ((embeddings.sum(0).square().sum() - count) / (count * (count - 1))).item()
+
+
+class Namer:
+    def __init__(self, model: Model) -> None:
+        if model.text is None or model.head is not None:
+            raise InputError(
+                f"{model.name} has no text side to name things with. Give one such as google/siglip2-base-patch16-224."
+            )
+        self.model = model
+        vocabulary = loads(files("vitscope.features").joinpath("vocabulary.toml").read_text(encoding="utf-8"))
+        self.concepts = [(kind, name) for kind, entry in vocabulary.items() for name in entry["names"]]
+        prompts = [vocabulary[kind]["prompt"].format(name) for kind, name in self.concepts]
+        self.texts = F.normalize(model.text.head(prompts).weight.detach()).cpu()
+
+    def embed(self, crops: Sequence[Image.Image]) -> Tensor:
+        squares = (picture.resize(self.model.preprocess.size[::-1], Image.Resampling.BICUBIC) for picture in crops)
+        return F.normalize(self.model.predict(torch.stack(list(map(self.model.preprocess.normalise, squares)))).cpu())
+
+    def name(self, embeddings: Sequence[Tensor], position_scores: Sequence[float]) -> list[dict[str, Any]]:
+        """For each unit's (crops, width) embeddings."""
+        scores = torch.stack([rows.mean(0) for rows in embeddings]) @ self.texts.T
+        if len(scores) >= 16:  # some prompts suit every blurred crop, so count only what a unit has above the rest
+            scores -= scores.mean(0)
+        found = []
+        for best, rows, position in zip(scores.argmax(1).tolist(), embeddings, position_scores, strict=True):
+            kind, name = ("position", "position") if position >= POSITION_SCORE else self.concepts[best]
+            found.append({"name": name, "kind": kind, "coherence": coherence(rows), "by": self.model.name})
+        return found

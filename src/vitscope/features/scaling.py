@@ -1,0 +1,31 @@
+"""The scaling law of Gao et al. (arXiv 2406.04093), for F features of which k are active:
+
+FVU = exp(α + β_k·ln k + β_F·ln F + γ·ln k·ln F) + exp(ζ + η·ln k)
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares
+
+NAMES = "alpha", "beta_k", "beta_features", "gamma", "zeta", "eta"
+
+
+def _log_fvu(parameters: Sequence[float], features: np.ndarray, k: np.ndarray) -> np.ndarray:
+    alpha, beta_k, beta_features, gamma, zeta, eta = parameters
+    f, k = np.log(features), np.log(k)
+    result: np.ndarray = np.logaddexp(alpha + beta_k * k + beta_features * f + gamma * k * f, zeta + eta * k)
+    return result
+
+
+def fit_law(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """The parameters, the fit's value for each run and its worst relative error. None if the runs are too few."""
+    features, k, fvu = (np.array([run[name] for run in runs], dtype=float) for name in ("features", "k", "fvu"))
+    if len(runs) <= len(NAMES) or min(len(set(features)), len(set(k))) < 2:
+        return None
+    start = [0.0, -0.3, -0.1, 0.0, float(np.log(fvu.min() / 2)), 0.0]
+    found = least_squares(lambda parameters: _log_fvu(parameters, features, k) - np.log(fvu), start).x
+    fitted = np.exp(_log_fvu(found, features, k))
+    parameters = dict(zip(NAMES, found.tolist(), strict=True))
+    return parameters | {"fitted": fitted.tolist(), "worst_error": float(np.abs(fitted / fvu - 1).max())}

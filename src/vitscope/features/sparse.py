@@ -1,0 +1,145 @@
+"""The two halves of a TopK layer, with gradients that touch only the active entries.
+
+Only the encoder's forward product is dense. Decoding is a weighted sum of rows, which is `embedding_bag`. So are both
+weight gradients, once the entries are sorted by feature: then each feature is a bag of tokens.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Active:
+    """Which k of `features` each token uses, as (tokens, k) indices."""
+
+    def __init__(self, indices: Tensor, features: int) -> None:
+        self.indices, self.features = indices, features
+
+    @cached_property
+    def _by_feature(self) -> tuple[Tensor, Tensor, Tensor]:
+        flat = self.indices.flatten()
+        if flat.is_cpu and self.features <= 2**15:  # NumPy sorts 16-bit keys by radix, several times as fast
+            order = torch.from_numpy(flat.short().numpy().argsort(kind="stable"))
+        else:
+            order = flat.argsort(stable=True)
+        counts = torch.bincount(flat, minlength=self.features)
+        return order, order.int().div(self.indices.shape[1], rounding_mode="trunc"), (counts.cumsum(0) - counts).int()
+
+    def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
+        """For each token, the weighted sum of its features' `rows`."""
+        tokens, k = self.indices.shape
+        starts = torch.arange(0, tokens * k, k, dtype=torch.int32, device=rows.device)
+        return _bag_sums(rows, self.indices.flatten().int(), starts, weights.flatten())
+
+    def collect(self, weights: Tensor, vectors: Tensor) -> Tensor:
+        """For each feature, the weighted sum of its tokens' `vectors`: the transpose of `mix`."""
+        order, tokens, starts = self._by_feature
+        return _bag_sums(vectors, tokens, starts, weights.flatten().index_select(0, order))
+
+    def dots(self, vectors: Tensor, rows: Tensor) -> Tensor:
+        """⟨vectors[t], rows[u]⟩ for each active (t, u), without gathering a (tokens, k, width) tensor."""
+        tokens, k = self.indices.shape
+        if vectors.device.type not in ("cpu", "cuda"):
+            return (vectors @ rows.T).gather(1, self.indices)
+        starts = torch.arange(0, tokens * k, k, device=vectors.device)
+        owners = torch.arange(tokens, device=vectors.device).repeat_interleave(k)
+        dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            vectors.detach().contiguous(), rows.detach(), self.indices.flatten(), starts, owners, 0
+        )
+        return dots.view(tokens, k)
+
+    def totals(self, weights: Tensor) -> Tensor:
+        """For each feature, the sum of its entries."""
+        return weights.new_zeros(self.features).scatter_add_(0, self.indices.flatten(), weights.flatten())
+
+
+def _bag_sums(table: Tensor, indices: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """On a CPU, a strip of columns at a time: the rows are read at random, and a strip fits in the cache."""
+    strips = table.detach().split(128 if table.is_cpu else table.shape[1], dim=1)
+    options: dict[str, Any] = {"per_sample_weights": weights.detach(), "mode": "sum"}
+    return torch.cat([F.embedding_bag(indices, strip.contiguous(), starts, **options) for strip in strips], dim=1)
+
+
+class Codes(NamedTuple):
+    values: Tensor  # (tokens, k); a value is 0 where fewer than k features are positive
+    active: Active
+
+    def dense(self) -> Tensor:
+        return self.values.new_zeros(len(self.values), self.active.features).scatter(
+            1, self.active.indices, self.values
+        )
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest of each row, in no order.
+
+    They all lie in the k groups of columns with the largest maxima, and two short selections beat one long one.
+    """
+    rows, columns = scores.shape
+    size = max(
+        (size for size in (1, 2, 3, 4, 6, 8, 12, 16) if columns % size == 0 and size**2 * k <= columns), default=1
+    )
+    if size == 1 or not scores.is_cpu:
+        values, indices = scores.topk(k, sorted=False)
+        return values, indices
+    grouped, groups = scores.view(rows, size, -1), columns // size
+    best = grouped.amax(1).topk(k, sorted=False).indices
+    values, places = grouped.gather(2, best[:, None].expand(-1, size, -1)).flatten(1).topk(k, sorted=False)
+    member = places.int().div_(k, rounding_mode="trunc")
+    return values, best.gather(1, places.sub_(member, alpha=k)).add_(member, alpha=groups)
+
+
+def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None) -> Codes:
+    """TopK(ReLU(x·weightᵀ + bias)) for (tokens, width). With no k, every positive entry is kept."""
+    # A few hundred rows of scores at a time stay in the cache between the product and the selection.
+    rows = 512 if x.is_cpu and k else max(len(x), 1)
+    with torch.no_grad():
+        found = []
+        for part in x.split(rows):
+            scores = torch.addmm(bias, part, weight.T)
+            found.append(top_k(scores, k or max(int((scores > 0).sum(1).max()), 1)))
+        values, indices = (torch.cat(parts) for parts in zip(*found, strict=True))
+    active = Active(indices, len(weight))
+    return Codes(_Selected.apply(x, weight, bias, values, active).relu(), active)
+
+
+def decode(codes: Codes, rows: Tensor) -> Tensor:
+    result: Tensor = _Decode.apply(codes.values, rows, codes.active)
+    return result
+
+
+class _Selected(torch.autograd.Function):
+    """Entries of x·weightᵀ + bias that are known already, with their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, active: Active) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.active = active
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), active, needed = ctx.saved_tensors, ctx.active, ctx.needs_input_grad
+        return (
+            active.mix(g.contiguous(), weight) if needed[0] else None,
+            active.collect(g, x) if needed[1] else None,
+            active.totals(g) if needed[2] else None,
+            None,
+            None,
+        )
+
+
+class _Decode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, rows: Tensor, active: Active) -> Tensor:
+        ctx.save_for_backward(values, rows)
+        ctx.active = active
+        return active.mix(values, rows)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (values, rows), active, needed = ctx.saved_tensors, ctx.active, ctx.needs_input_grad
+        return active.dots(g, rows) if needed[0] else None, active.collect(values, g) if needed[1] else None, None

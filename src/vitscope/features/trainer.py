@@ -1,0 +1,102 @@
+"""Training many learners in step, from one shuffle buffer of activations.
+
+1. The images are taken in a seeded order, as many at a time as fit the buffer.
+2. The buffer is cut into lanes. A batch takes the same number of shuffled tokens from each lane.
+3. Under torchrun each process holds some of the lanes, so a batch is the same whatever their number.
+4. A step's batch follows from the seed alone, so a run that resumes ends exactly as an unbroken one.
+"""
+
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitscope.data.files import replacing
+from vitscope.features.activations import Activations, Packed
+from vitscope.features.autoencoder import standardise
+from vitscope.features.learner import Learner
+from vitscope.team import Team
+
+BATCH = 2048  # tokens
+LANES = 8
+BUFFER_BYTES = 2**30
+SAVE_EVERY = 60.0  # seconds
+
+
+@dataclass(frozen=True)
+class Feed:
+    source: Activations
+    images: Sequence[int]
+    seed: int
+    team: Team
+
+    def batches(self, start: int) -> Iterator[dict[int, Packed]]:
+        """This process's tokens for each step from `start` on."""
+        lanes = math.lcm(LANES, self.team.size)
+        fitting = max(BUFFER_BYTES // self.source.image_bytes, 64)
+        per_lane, per_step = math.ceil(min(fitting, len(self.images)) / lanes), max(BATCH // lanes, 1)
+        steps = max(per_lane * max(tokens for tokens, _ in self.source.shapes.values()) // per_step, 1)
+        own = self.team.share(range(lanes))
+        filling, first = divmod(start, steps)
+        while True:
+            chosen = self._images(filling * lanes * per_lane, lanes * per_lane).reshape(lanes, per_lane)
+            buffer = self.source.read(np.sort(chosen[own]).ravel().tolist())
+            orders = {
+                tokens: self._order(filling, own, per_lane * tokens, steps, per_step)
+                for tokens, _ in self.source.shapes.values()
+            }
+            for step in range(first, steps):
+                yield {
+                    layer: Packed(*(part.flatten(0, 1)[orders[part.shape[1]][step]] for part in packed))
+                    for layer, packed in buffer.items()
+                }
+            del buffer  # before the next is read
+            filling, first = filling + 1, 0
+
+    def _images(self, start: int, count: int) -> np.ndarray:
+        epoch, skipped = divmod(start, len(self.images))
+        epochs = range(epoch, epoch + math.ceil((skipped + count) / len(self.images)))
+        order = np.concatenate([np.random.default_rng([self.seed, 0, e]).permutation(self.images) for e in epochs])
+        return order[skipped : skipped + count]
+
+    def _order(self, filling: int, own: Sequence[int], tokens: int, steps: int, per_step: int) -> Tensor:
+        """(steps, tokens of a batch): rows of the buffer. A layer with few tokens repeats them."""
+        shuffles = [np.random.default_rng([self.seed, 1, filling, lane]).permutation(tokens) for lane in own]
+        rows = [np.resize(shuffle, (steps, per_step)) + place * tokens for place, shuffle in enumerate(shuffles)]
+        return torch.from_numpy(np.concatenate(rows, axis=1))
+
+
+def resume(learners: Sequence[tuple[int, Learner]], checkpoint: Path | None) -> int:
+    """Restore the learners if there is a checkpoint, and give the number of steps that are done."""
+    if checkpoint and checkpoint.exists():
+        try:
+            states = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+            return 0  # it was damaged after it was written; training makes it again
+        for (_, learner), state in zip(learners, states, strict=True):
+            learner.restore(state)
+    return learners[0][1].done
+
+
+def train(
+    learners: Sequence[tuple[int, Learner]], feed: Feed, checkpoint: Path | None, advance: Callable[[int], None]
+) -> None:
+    """Run each (layer, learner) to its last step."""
+    first = learners[0][1]
+    due = time.monotonic() + SAVE_EVERY
+    for step, batch in zip(range(first.done, first.steps), feed.batches(first.done), strict=False):
+        tokens = {layer: standardise(packed.unpack(first.idle.device)).tokens for layer, packed in batch.items()}
+        for layer, learner in learners:
+            learner.step(tokens[layer])
+        if checkpoint and feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
+            started = time.monotonic()
+            with replacing(checkpoint) as temporary, temporary.open("wb") as file:
+                torch.save([learner.state() for _, learner in learners], file)
+            due = time.monotonic() + SAVE_EVERY * max((time.monotonic() - started) / 3, 1)
+        advance(1)

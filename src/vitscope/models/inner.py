@@ -1,0 +1,52 @@
+"""`InnerModel`: a model cut off after a block, so that something read from its tokens can be explained like a class."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from vitscope.models.hooks import Finished, Hooks, stream_out
+from vitscope.models.model import Model
+from vitscope.models.trace import Trace
+
+
+class InnerModel(Model):
+    """`read` maps the block's (images, tokens, width) to (images, tokens, labels), and the outputs are their sums.
+
+    `key` tells stored results of one `read` from those of another.
+    """
+
+    def __init__(
+        self, model: Model, layer: int, read: Callable[[Tensor], Tensor], labels: Sequence[str], key: str
+    ) -> None:
+        vars(self).update(vars(model))
+        self.blocks, self.read, self.key = model.blocks[: layer + 1], read, f"{model.key} {key}"
+        self.labels, self.width = list(labels), len(labels)
+        self.pooler = self.head = self.text = None
+        self.link, self.pooling, self.skips_tokens = "none", "mean", False
+
+    def read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None = None, after: int = -1) -> Tensor:
+        if after % len(self.blocks) < len(self.blocks) - 1:
+            return super().read_out(tokens, size, trace, after)
+        if trace:
+            trace.place = "head"
+        with trace or nullcontext():
+            return self.read(tokens.flatten(1, -2)).sum(1)
+
+    def _run(self, module: nn.Module, pixels: Tensor, trace: Trace | None, hooks: Hooks) -> Tensor:
+        found = []
+
+        def finish(output: Any) -> None:
+            found.append(stream_out(output))
+            raise Finished
+
+        if trace:
+            trace.attach(hooks)
+        hooks.after(self.blocks[-1], finish)  # after the trace's own hook
+        try:
+            self._call(module, pixels, trace)
+        except Finished:
+            if not found:  # another hook has stopped the pass earlier
+                raise
+        return self.read_out(found[0], pixels.shape, trace)

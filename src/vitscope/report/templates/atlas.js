@@ -1,0 +1,164 @@
+/* global byId, make, stored, download, settings, request, imageUrl, layerOf, crop, bytes */
+"use strict";
+
+const PAGE = 48;
+const ORDERS = {
+  "": (unit) => -unit.top[0][2],
+  common: (unit) => -unit.rate,
+  rare: (unit) => unit.rate,
+  position: (unit) => -unit.position,
+  coherence: (unit) => -(unit.coherence ?? -2),
+  id: () => 0,
+};
+let index, units, edits, saveEdits;
+
+const link = (values, ...children) => make("a", { href: `#${new URLSearchParams(values)}`, className: "plain" }, ...children);
+const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
+const ownName = (id) => edits[id] ?? index.names[id] ?? "";
+
+function nameOf(unit) {
+  if (ownName(unit.id) || !unit.name) return ownName(unit.id);
+  return make("em", { title: "model-labelled" }, unit.name);
+}
+
+function card(unit, note = `fires on ${percent(unit.rate)}`) {
+  const crops = make("span", { className: "crops" }, ...unit.top.map((sighting) => crop(index, unit.id, sighting)));
+  const anchor = link({ unit: unit.id }, crops, make("b", {}, unit.id), " ", nameOf(unit), make("small", {}, note));
+  anchor.classList.add("card");
+  return anchor;
+}
+
+function showList(asked) {
+  for (const field of byId("filters").elements) field.value = asked.get(field.name) ?? "";
+  const { q, layer, kind, sort } = Object.fromEntries([...byId("filters").elements].map((f) => [f.name, f.value]));
+  const start = (layer ? `L${layer}` : "") + (asked.get("units") ? ":" : "#");
+  const words = q.trim().toLowerCase();
+  const order = ORDERS[sort];
+  const found = index.units
+    .filter((unit) => (layer ? unit.id.startsWith(start) : unit.id.includes(start)))
+    .filter((unit) => !kind || (kind === "named" ? unit.name || ownName(unit.id) : unit.kind === kind))
+    .filter((unit) => [unit.id, unit.name, ownName(unit.id), index.classes[unit.class]].join("\n").toLowerCase().includes(words))
+    .sort((a, b) => order(a) - order(b));
+  const pages = Math.max(Math.ceil(found.length / PAGE), 1);
+  const page = Math.min(Math.max(Math.floor(Number(asked.get("page"))) || 1, 1), pages);
+  byId("count").textContent = `${found.length} ${asked.get("units") || "features"}, page ${page} of ${pages}`;
+  byId("cards").replaceChildren(...found.slice((page - 1) * PAGE, page * PAGE).map((unit) => card(unit)));
+  for (const [name, to] of [["previous", page - 1], ["next", page + 1]]) {
+    byId(name).disabled = to < 1 || to > pages;
+    byId(name).onclick = () => {
+      asked.set("page", to);
+      location.hash = asked;
+      window.scrollTo(0, 0);
+    };
+  }
+}
+
+// One pixel for each patch, which the browser stretches.
+function heat(levels, [rows, columns], paint) {
+  const canvas = make("canvas", { width: columns, height: rows });
+  const context = canvas.getContext("2d");
+  const pixels = context.createImageData(columns, rows);
+  levels.forEach((level, patch) => pixels.data.set(paint(level), 4 * patch));
+  context.putImageData(pixels, 0, 0);
+  return canvas;
+}
+
+async function unitView(unit) {
+  const layer = layerOf(unit.id);
+  const detail = (await request(`L${layer}`))[unit.id];
+  const grid = index.grids[layer];
+  const example = ([image, patch, value], ...pictures) =>
+    link({ image, layer, patch }, make("figure", { title: index.images[image] }, ...pictures, make("figcaption", {}, `${value} · ${index.images[image]}`)));
+  const dimmed = (level) => [level, 0.8 * level, 0, 170 - 0.3 * level];
+  const tops = detail.top.map((sighting, rank) => {
+    const whole = make("span", { className: "stack" }, make("img", { src: imageUrl(sighting[0]), alt: "" }));
+    if (sighting[1] >= 0) whole.append(heat(bytes(detail.maps[rank]), grid, dimmed));
+    return example(sighting, whole, crop(index, unit.id, sighting));
+  });
+  const tallest = Math.max(...detail.histogram);
+  const bars = detail.histogram.map((count) => make("i", { title: `${count} images`, style: `height: ${100 * (count / tallest) ** 0.5}%` }));
+  const rename = make("input", { id: "rename", value: ownName(unit.id), placeholder: "your name for it", ariaLabel: "Name" });
+  rename.onchange = () => {
+    edits[unit.id] = rename.value.trim();
+    saveEdits();
+  };
+  const facts = [`Fires on ${percent(unit.rate)} of patches and ${percent(detail.first)} of class tokens.`, `Position score ${unit.position}.`];
+  if (unit.name) facts.push(`Model-labelled as "${unit.name}" (${unit.kind}); coherence ${unit.coherence.toFixed(2)}.`);
+  const panel = (title, ...content) => make("div", {}, make("h3", {}, title), ...content);
+  const promoted = detail.classes.map(([number, effect]) => make("li", {}, `${index.classes[number]}  +${effect}`));
+  return [
+    make("h2", {}, `${unit.id} `, unit.id.includes("#") ? rename : "(neuron)"),
+    make("p", {}, facts.join(" ")),
+    panel("Top images, and their strongest patch", make("div", { className: "strip" }, ...tops)),
+    panel("At the 90%, 70%, 50%, 30% and 10% quantiles", make("div", { className: "strip" }, ...detail.quantiles.map((s) => example(s, crop(index, unit.id, s))))),
+    make(
+      "div",
+      { className: "sides" },
+      panel(`Images by strongest activation, 0 to ${detail.top[0][2]} (square-root heights)`, make("div", { className: "histogram" }, ...bars)),
+      panel("Where it fires", make("div", { className: "where" }, heat(bytes(detail.where), grid, (v) => [v, 0.8 * v, 70, 255]))),
+      promoted.length ? panel("Classes that it promotes directly", make("ol", {}, ...promoted)) : "",
+    ),
+  ];
+}
+
+async function imageView(image, asked) {
+  const patches = await request(`images/${image}`);
+  const layer = Object.hasOwn(patches, asked.get("layer")) ? asked.get("layer") : Object.keys(patches).at(-1);
+  const [rows, columns] = index.grids[layer];
+  const patch = Math.min(Math.max(Math.floor(Number(asked.get("patch"))) || 0, 0), rows * columns - 1);
+  const go = (changes) => {
+    history.replaceState(null, "", `#${new URLSearchParams({ image, layer, patch, ...changes })}`);
+    show();
+  };
+  const cells = make("div", { className: "patches", style: `grid-template-columns: repeat(${columns}, 1fr)` });
+  for (let place = 0; place < rows * columns; place++) {
+    const own = place === patch;
+    cells.append(make("button", { onclick: () => go({ patch: place }), tabIndex: own ? 0 : -1, ariaPressed: own, ariaLabel: `Patch ${place}` }));
+  }
+  cells.onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    go({ patch: patch + step });
+  };
+  const words = new Uint32Array(bytes(patches[layer].words).buffer);
+  const count = words.length / (rows * columns);
+  const cards = [...words.slice(patch * count, (patch + 1) * count)]
+    .filter((word) => word & 255)
+    .map((word) => card(units.get(`L${layer}#${word >>> 8}`), `activation ${(((word & 255) / 255) * patches[layer].scale).toPrecision(2)}`));
+  const blocks = Object.keys(patches).map((each) => make("button", { onclick: () => go({ layer: each }), ariaPressed: each === layer }, each));
+  return [
+    make("h2", { className: "text" }, index.images[image]),
+    make("p", { className: "controls" }, "Choose a patch, and a block:", ...blocks),
+    make("div", { className: "split" }, make("div", { className: "stack" }, make("img", { src: imageUrl(image), alt: "" }), cells), make("div", { className: "cards" }, ...cards)),
+  ];
+}
+
+async function show() {
+  const [asked, address] = [settings(), location.hash];
+  // A link may be as short as #L9#2371.
+  const id = /^#L\d+[#:]\d+$/.test(address) ? address.slice(1) : asked.get("unit");
+  let view = [];
+  if (id) view = units.has(id) ? await unitView(units.get(id)) : [make("p", {}, `${id} is not in this atlas, or never fired.`)];
+  else if (/^\d+$/.test(asked.get("image")) && asked.get("image") in index.images) view = await imageView(asked.get("image"), asked);
+  else showList(asked);
+  if (address !== location.hash) return;
+  byId("browse").hidden = view.length > 0;
+  byId("view").replaceChildren(...view);
+  document.querySelector(".patches [aria-pressed=true]")?.focus({ preventScroll: true });
+}
+
+request("index").then((received) => {
+  index = received;
+  units = new Map(index.units.map((unit) => [unit.id, unit]));
+  [edits, saveEdits] = stored(`vitscope-names-${index.key}`);
+  byId("save").onclick = () => download("names.json", { features: index.key, names: { ...index.names, ...edits } });
+  byId("filters").onsubmit = (event) => event.preventDefault();
+  byId("filters").oninput = () => {
+    const filled = [...byId("filters").elements].filter((field) => field.value).map((field) => [field.name, field.value]);
+    history.replaceState(null, "", `#${new URLSearchParams(filled)}`);
+    show();
+  };
+  window.addEventListener("hashchange", show);
+  show();
+});

@@ -1,0 +1,36 @@
+/* exported byId, make, stored, download, settings */
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+
+// Children that are strings become text nodes, so users' text is never read as markup.
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+// An object that lasts between visits where the browser allows it, and otherwise for this one.
+function stored(key) {
+  let value = {};
+  try {
+    value = JSON.parse(localStorage.getItem(key)) || {};
+  } catch {
+    // storage is switched off
+  }
+  const save = () => {
+    try {
+      localStorage.setItem(key, JSON.stringify(value));
+    } catch {
+      // storage is switched off or full
+    }
+  };
+  return [value, save];
+}
+
+function download(name, value) {
+  const href = URL.createObjectURL(new Blob([JSON.stringify(value, null, 1)], { type: "application/json" }));
+  make("a", { href, download: name }).click();
+}
+
+const settings = () => new URLSearchParams(location.hash.slice(1));

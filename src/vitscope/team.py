@@ -1,0 +1,61 @@
+"""The processes that `torchrun` starts. Alone, a process is a team of one and nothing is sent."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that speaks and writes the results."""
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the processes."""
+        if self.size > 1:
+            for sending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                sending.wait()
+
+    def agree(self, value: T) -> T:
+        """The leader's value, so that rounding never sends processes different ways. All wait for each other."""
+        if self.size == 1:
+            return value
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values[0]
+
+
+def is_follower() -> bool:
+    return os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Team]:
+    """Join the other processes, unless the caller has done so."""
+    starts = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    if starts:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
+    finally:
+        if starts:
+            dist.destroy_process_group()

@@ -1,0 +1,179 @@
+import json
+
+import pytest
+import torch
+import zoo
+from zoo import assert_same
+
+import vitscope
+from vitscope.api.circuit_eval import evaluate_circuits
+from vitscope.api.goals import class_goal
+from vitscope.circuits.discovery import Method, discover
+from vitscope.circuits.evaluation import Judge, dice_by_class, log_area
+from vitscope.circuits.replacement import Replacement
+
+LAYERS = [0, 1, 2]
+MARKUP = "<img src=x onerror=document.title='ran'>"
+
+
+def image(tiny, features, units="features", seed=1, index=3):
+    return Replacement(class_goal(tiny, index), features, LAYERS, zoo.pixels(seed=seed)[0], units)
+
+
+def written_out(coder, x):
+    """z as a function of x with s and the mask held, and the stream as a function of z and e."""
+    mean, std = x.mean(-1, keepdim=True), x.detach().std(-1, keepdim=True)
+    z = (((x - mean) / (std + 1e-5) - coder.decoder_bias) @ coder.encoder.T + coder.encoder_bias) * (
+        coder.encode(x.detach()) > 0
+    )
+
+    def stream(z, e):
+        return std * (z @ coder.decoder + coder.decoder_bias) + mean.detach() + e
+
+    return z, x - stream(z, 0), stream
+
+
+@pytest.mark.parametrize("pass_through", [False, True])
+def test_the_edges_equal_the_full_jacobians(tiny, tiny_features, pass_through):
+    x1, x2 = (x[0] for x in tiny.streams(zoo.pixels(), [1, 2]).values())
+    (z1, e1, stream1), (z2, e2, stream2) = written_out(tiny_features[1], x1), written_out(tiny_features[2], x2)
+
+    def m(z, e):
+        logits = tiny.module.classifier(tiny.backbone.layernorm(stream2(z, e))[0])
+        return logits[1] - logits.mean()
+
+    def next_nodes(z, e):
+        return written_out(tiny_features[2], tiny.blocks[2](stream1(z, e)[None])[0])[:2]
+
+    g_z, g_e = torch.autograd.functional.jacobian(m, (z2, e2))
+    (zz, ze), (ez, ee) = torch.autograd.functional.jacobian(next_nodes, (z1, e1))
+    dz, de = z1 - tiny_features[1].baseline.codes, e1 - tiny_features[1].baseline.error
+    into_features = torch.cat(
+        [torch.einsum("sd,sdtu,tu->du", g_z, zz, dz), torch.einsum("sd,sdtc,tc->d", g_z, ze, de)[:, None]], 1
+    )
+    into_error = torch.cat(
+        [torch.einsum("sd,sdtu,tu->u", g_e, ez, dz), torch.einsum("sd,sdtc,tc->", g_e, ee, de)[None]]
+    )
+
+    found = discover([image(tiny, tiny_features, index=1)], [4], Method(corrected=False, pass_through=pass_through), edges=True)
+    kept = found.kept[4][2]
+    assert_same(found.edges[1], torch.cat([into_features[kept], pass_through * into_error[None]]))
+    assert_same(found.importance[1], into_features.sum(0) + pass_through * into_error)
+    assert torch.equal(found.kept[4][1], into_features[kept].sum(0)[:-1].topk(4).indices)
+
+
+@pytest.mark.parametrize("options", [{}, {"pass_through": True}, {"plain_gradients": True}, {"units": "neurons"}])
+def test_importance_is_the_sum_of_outgoing_edges(tiny_features, options):
+    found = vitscope.circuit(tiny_features, list(zoo.pixels(2)), "teapot", nodes=48, **options)
+    outgoing = dict.fromkeys((node["id"] for node in found.nodes), 0.0)
+    for edge in found.edges:
+        outgoing[edge["from"]] += edge["weight"]
+    assert_same(torch.tensor(list(outgoing.values())), torch.tensor([node["importance"] for node in found.nodes]))
+
+
+def test_a_shared_circuit_averages_its_images(tiny, tiny_features):
+    images = [image(tiny, tiny_features, seed=seed) for seed in (1, 2)]
+    shared, *alone = (discover(own, [3], Method()).importance[0] for own in (images, images[:1], images[1:]))
+    assert_same(shared, sum(alone) / 2)
+
+
+@pytest.mark.parametrize("units", ["features", "neurons"])
+def test_the_full_circuit_is_the_model(tiny, tiny_features, units):
+    own, logits = image(tiny, tiny_features, units), tiny.predict(zoo.pixels())[0]
+    everything = {layer: torch.arange(nodes.count) for layer, nodes in own.nodes.items()}
+    judge = Judge(own)
+    assert own.run(judge.masks(everything), errors=True) == pytest.approx((logits[3] - logits.mean()).item(), abs=1e-4)
+    full, empty = (judge.score(kept) for kept in (everything, {layer: torch.arange(0) for layer in LAYERS}))
+    for name in full.keys() - {"causality"}:
+        assert (full[name], empty[name]) == pytest.approx((1, 0), abs=1e-3)
+
+
+def test_the_measured_effect_is_that_of_the_edit(tiny, tiny_features):
+    found = vitscope.circuit(tiny_features, zoo.pixels()[0], "teapot", nodes=2)
+    found.measure()
+    for node in (node for node in found.nodes if node["number"] is not None):
+        logits = vitscope.edit(tiny_features, [node["id"]]).predict(zoo.pixels())[0]
+        assert found.value - (logits[3] - logits.mean()).item() == pytest.approx(node["measured"], abs=1e-4)
+
+
+def test_a_feature_as_the_target(tiny, tiny_features):
+    totals = tiny_features[2].encode(tiny.streams(zoo.pixels(), [2])[2]).sum(1)[0]
+    found = vitscope.circuit(tiny_features, zoo.pixels()[0], f"L2#{totals.argmax()}", nodes=2)
+    assert list(found.error_shares) == [0, 1] and found.value == pytest.approx(totals.max().item(), rel=1e-4)
+    for target, message in (
+        (f"L2#{totals.argmin()}", "does not respond"),
+        ("L0#1", "no features below"),
+        ("L2#99", "no feature L2#99"),
+    ):
+        with pytest.raises(vitscope.InputError, match=message):
+            vitscope.circuit(tiny_features, zoo.pixels()[0], target)
+
+
+@pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip", "dinov3", "torchvision", "wrapper"])
+def test_other_families(name):
+    model, pixels = zoo.model(name), zoo.pixels(6)
+    features = vitscope.train_features(model, list(pixels), features=32, k=4, steps=2, progress=False)
+    found = vitscope.circuit(features, pixels[0], 1, nodes=2, discovery="nodes")
+    found.measure()
+    node = found.nodes[0]
+    edited = vitscope.edit(features, [node["id"]])
+    logits = edited.predict(pixels[:1])[0]
+    assert found.value - (logits[1] - logits.mean()).item() == pytest.approx(node["measured"], abs=1e-4)
+    assert vitscope.explain(edited, pixels[0], 1).relevance.any()
+
+
+def test_another_image_size_is_refused(tiny_features):
+    wide = zoo.pixels(size=(32, 64))
+    for attempt in (
+        lambda: vitscope.circuit(tiny_features, wide[0]),
+        lambda: vitscope.edit(tiny_features, "L1#1")(wide),
+    ):
+        with pytest.raises(vitscope.InputError, match="made for images of 17 tokens, and this one has 33"):
+            attempt()
+
+
+def test_areas_and_dice():
+    assert log_area([1, 10, 1000], [0, 1, 1]) == pytest.approx(5 / 6)
+    assert dice_by_class([[1, 2], [2, 3], [4, 5]], "aab") == {"within": 0.5, "between": 0}
+
+
+def test_evaluating_resumes_and_found_circuits_beat_random_ones(tiny_features, photos, tmp_path, monkeypatch):
+    options = {"methods": ["edges", "neurons", "random"], "sizes": [2, 8], "limit": 6, "progress": False}
+    result = evaluate_circuits(tiny_features, photos, tmp_path / "out", **options)
+    edges, _, random = (own["faithfulness without errors"]["mean"] for own in result["methods"].values())
+    assert edges > random and list(result["dice"]) == ["0", "1", "2"] and (tmp_path / "out/circuit-eval.png").is_file()
+    monkeypatch.setattr(Replacement, "__init__", None)
+    assert evaluate_circuits(tiny_features, photos, tmp_path / "out", **options) == result
+
+
+def test_the_command_and_its_page(run, browser, tiny_folder, photos, tmp_path):
+    run("features", "train", photos, "--model", tiny_folder, "--k", 6, "--steps", 20, "--out", "f")
+    common = "circuit", photos / "teapot/0.png", "--features", "f", "--nodes", 3, "--out", "c", "--json"
+    first = json.loads(run(*common, "--data", photos)[1])["nodes"][0]["id"]
+    run("features", "rename", "f", first, f"</script>{MARKUP}$x^$")
+    circuit = json.loads(run(*common)[1])
+    assert json.loads((tmp_path / "c/circuit.json").read_text())["nodes"] == circuit["nodes"]
+    assert "<img src=x" not in (tmp_path / "c/circuit.svg").read_text() and (tmp_path / "c/circuit.png").is_file()
+    script = """
+        const seen = { boxes: $$(".node").length, edges: $$("path").length };
+        seen.errors = $$(".heading small").map((s) => s.textContent);
+        $$(".node")[0].click();
+        await settle();
+        seen.panel = [$("#name").value, $$("aside dd").map((d) => +d.textContent), $$("aside img").length, drawn()];
+        $("#pin").click();
+        enter($("#name"), "mine");
+        for (const place of [1, 2]) { $$(".node")[place].click(); enter($("#group"), "pair"); }
+        return [seen, location.hash];
+    """
+    seen, address = browser(tmp_path / "c/circuit.html", script)
+    assert seen["boxes"] == 12 and seen["edges"] == len(circuit["edges"])
+    assert seen["errors"] == [f" error {share:.0%}" for share in circuit["error_shares"].values()]
+    name, numbers, pictures, drawn = seen["panel"]
+    assert name == f"</script>{MARKUP}$x^$" and pictures > 1 and all(drawn)
+    assert numbers == pytest.approx([circuit["nodes"][0][key] for key in ("importance", "measured")], rel=0.01)
+    script = """
+        const seen = [$$(".node").length, $(".pinned small").textContent, $$(".node small")[1].textContent];
+        $("#only").click();
+        return [...seen, $$(".node").length];
+    """
+    assert browser(tmp_path / "c/circuit.html", script, address) == [11, "mine", "pair", 4]

@@ -1,0 +1,135 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from zoo import assert_same
+
+from vitscope.features import detectors, sparse
+from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
+from vitscope.features.learner import DEAD_AFTER, Learner, Search, unexplained
+from vitscope.features.naming import coherence
+from vitscope.features.scaling import fit_law
+
+
+def random(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def coder(width=150, features=96, k=5):
+    shapes = (features, width), (features,), (features, width), (width,)
+    return Autoencoder(*(random(*shape, seed=seed) for seed, shape in enumerate(shapes)), k)
+
+
+def dense_codes(own, tokens):
+    scores = ((tokens - own.decoder_bias) @ own.encoder.T + own.encoder_bias).relu()
+    return scores * (scores >= scores.topk(own.k or own.features).values[:, -1:])
+
+
+def planted(count, seed, width=24, atoms=32, active=3):
+    generator = torch.Generator().manual_seed(seed)
+    dictionary = F.normalize(random(atoms, width, seed=99))
+    chosen = torch.rand(count, atoms, generator=generator).topk(active).indices
+    weights = 1 + torch.rand(count, active, 1, generator=generator)
+    return (dictionary[chosen] * weights).sum(1), dictionary
+
+
+@pytest.mark.parametrize(("columns", "k"), [(96, 1), (96, 5), (97, 5), (512, 8), (64, 64)])
+def test_top_k_is_exact(columns, k):
+    scores = random(40, columns)
+    values, indices = sparse.top_k(scores, k)
+    assert torch.equal(indices.sort().values, scores.topk(k).indices.sort().values)
+    assert torch.equal(values, scores.gather(1, indices))
+
+
+@pytest.mark.parametrize("k", [5, 80, None])  # at 80, some of the top are negative
+def test_sparse_values_and_gradients_equal_dense_autograd(k):
+    own, tokens = coder(k=k).requires_grad_(), random(600, 150, seed=7).requires_grad_()
+    fast, plain = own.decode(own.codes(tokens)), dense_codes(own, tokens) @ own.decoder + own.decoder_bias
+    assert_same(fast, plain, 1e-5)
+    inputs, cotangent = [tokens, *own.parameters()], random(600, 150, seed=8)
+    for ours, theirs in zip(*(torch.autograd.grad(y, inputs, cotangent) for y in (fast, plain)), strict=True):
+        assert_same(ours, theirs, 1e-4)
+
+
+def test_encode_and_reconstruct_follow_the_equation_for_any_shape():
+    own, x = coder(), 30 * random(3, 7, 150, seed=5) + 4
+    mean, std = x.mean(-1, keepdim=True), x.std(-1, keepdim=True)
+    z = dense_codes(own, ((x - mean) / (std + 1e-5)).flatten(0, 1)).view(3, 7, -1)
+    assert_same(own.encode(x), z, 1e-5)
+    assert_same(own.reconstruct(x), std * (z @ own.decoder + own.decoder_bias) + mean, 1e-5)
+    assert torch.equal(own.encode(x).flatten(0, 1), own.encode(x.flatten(0, 1)))
+    assert_same(own.encode(x[0, 0]), z[0, 0], 1e-5)
+    assert standardise(torch.ones(2, 4)).tokens.eq(0).all()
+
+
+def test_training_recovers_a_planted_dictionary():
+    tokens, dictionary = planted(512, seed=0)
+    learner = Learner(Autoencoder.initial(tokens, 64, 3, seed=0), 400)
+    for step in range(400):
+        learner.step(planted(512, seed=step + 1)[0])
+    rows = learner.coder.decoder.detach()
+    assert ((dictionary @ rows.T).amax(1) > 0.95).float().mean() > 0.9
+    assert torch.allclose(rows.norm(dim=1), torch.ones(64), atol=1e-5)
+
+
+def test_a_looser_limit_gives_a_sparser_code():
+    found = {}
+    for limit in (0.1, 0.3):
+        batches = [planted(256, seed, width=48, atoms=96, active=12)[0] for seed in range(303)]
+        learner = Learner(Autoencoder.initial(batches[0], 128, 10, 0), 300, Search(torch.cat(batches[-3:]), limit))
+        for batch in batches[:300]:
+            learner.step(batch)
+        assert unexplained(learner.coder, planted(2000, 1000, width=48, atoms=96, active=12)[0]) < limit
+        found[limit] = learner.coder.k
+    assert found[0.3] < found[0.1]
+
+
+def test_the_auxiliary_loss_reaches_the_encoder_of_dead_features_alone():
+    own, tokens = coder(), random(64, 150, seed=3)
+    own.encoder_bias[:4] = -1e3
+    learner = Learner(own, 10)
+    learner.idle[:4] = DEAD_AFTER
+    learner.auxiliary_loss(tokens, random(64, 150, seed=4)).backward()
+    assert own.encoder.grad.any(1).tolist() == own.decoder.grad.any(1).tolist() == [True] * 4 + [False] * 92
+    assert own.decoder_bias.grad is None
+
+
+def test_the_geometric_median_ignores_an_outlier():
+    points = torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1], [0, 0], [900, 900]])
+    assert geometric_median(points, 60).norm() < 0.1
+
+
+def test_the_scaling_law_is_fitted():
+    def law(features, k):
+        f, k = math.log(features), math.log(k)
+        return math.exp(0.4 - 0.3 * k - 0.1 * f - 0.01 * k * f) + math.exp(-2.5 - 0.1 * k)
+
+    runs = [{"features": f, "k": k, "fvu": law(f, k)} for f in (256, 1024, 4096) for k in (8, 32, 128)]
+    assert fit_law(runs)["worst_error"] < 1e-3 and fit_law(runs[:4]) is None
+
+
+def test_position_scores():
+    one_patch, everywhere, rare = torch.eye(16)[3], torch.full((16,), 0.6), 0.01 * torch.eye(16)[5]
+    half = torch.tensor([0.9] * 8 + [0.1] * 8)
+    entropy = -(0.9 * math.log2(0.9) + 0.1 * math.log2(0.1))
+    scores = detectors.position_scores(torch.stack([one_patch, everywhere, rare, half, torch.zeros(16)]))
+    assert scores.tolist() == pytest.approx([1, 0, 0, 1 - entropy, 0], abs=1e-5)
+
+
+def test_a_template_of_one_arc_is_found_as_a_curve_detector_at_its_angle():
+    ink = torch.stack(
+        [1 - torch.tensor(bytearray(s.tobytes()))[::3] / 255 for s in detectors.stimuli((56, 56), (7, 7))]
+    )
+    assert (ink.view(-1, 56, 56)[:, 27:29, 27:29].mean((1, 2)) > 0.4).all()  # all cross the middle patch's centre
+    assert ink[0].view(56, 56)[:, 30:].sum() > ink[0].view(56, 56)[:, :26].sum()  # 0° opens to the right
+    templates = ink[[18, 3 * detectors.ANGLES + 9]]  # an arc at 90°, and a line
+    responses = (F.normalize(ink) @ F.normalize(templates).T - 0.6).relu()
+    found = detectors.tuning(responses)
+    assert detectors.curve_detectors(found, torch.full((2,), 0.4)) == [0]
+    assert found.angle[0] == pytest.approx(90, abs=3)
+
+
+def test_coherence_is_the_mean_pairwise_cosine():
+    rows = F.normalize(random(4, 6))
+    assert coherence(rows) == pytest.approx((rows @ rows.T)[~torch.eye(4, dtype=torch.bool)].mean().item(), abs=1e-6)

@@ -1,0 +1,209 @@
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from zoo import assert_same
+
+import vitscope
+from vitscope.data.dataset import read_data
+from vitscope.features import activations, trainer
+from vitscope.features.learner import Learner
+
+SMALL = {"features": 48, "k": 4, "steps": 12, "progress": False}
+
+
+def same_weights(first, second, tolerance=0.0):
+    assert list(first) == list(second)
+    for layer in first:
+        assert first[layer].k == second[layer].k
+        for ours, theirs in zip(first[layer].parameters(), second[layer].parameters(), strict=True):
+            assert_same(ours, theirs, tolerance)
+
+
+def test_saved_features_give_the_same_codes_and_the_baselines_are_medians(tiny, photos, tmp_path):
+    trained = vitscope.train_features(tiny, photos, tmp_path / "f", **SMALL)
+    loaded, x = vitscope.load_features(tmp_path / "f"), torch.randn(2, 17, 32)
+    assert list(loaded) == [0, 1, 2] and 5 not in loaded and not (tmp_path / "f/vitscope-work").exists()
+    assert all(torch.equal(loaded[layer].encode(x), trained[layer].encode(x)) for layer in loaded)
+    assert {"fvu", "dead", "agreement", "accuracy"} <= loaded.scores[1].keys()
+
+    same = vitscope.train_features(tiny, [photos / "teapot/0.png"] * 5, layers=1, **SMALL)[1]
+    x = tiny.streams(read_data(photos / "teapot/0.png")[0].read(tiny.preprocess).pixels[None], [1])[1][0]
+    for found, expected in zip(same.baseline, (same.encode(x), x - same.reconstruct(x), x), strict=True):
+        assert_same(found, expected, 0.02)
+
+
+def test_streaming_equals_the_store(tiny, photos, monkeypatch):
+    monkeypatch.setattr(activations, "SHARD", 5)
+    same_weights(*(vitscope.train_features(tiny, photos, stream=s, batch_size=1, **SMALL) for s in (False, True)))
+
+
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
+def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
+    options = {"features": 48, "steps": 30, "max_fvu": 0.5, "progress": False}
+    unbroken = vitscope.train_features(tiny, photos, **options)
+    step, steps = Learner.step, []
+
+    def counted(learner, tokens):
+        steps.append(learner.done)
+        if len(steps) == 50:
+            raise KeyboardInterrupt
+        step(learner, tokens)
+
+    monkeypatch.setattr(trainer, "SAVE_EVERY", -1)
+    monkeypatch.setattr(Learner, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        vitscope.train_features(tiny, photos, tmp_path, **options)
+    same_weights(vitscope.train_features(tiny, photos, tmp_path, **options), unbroken)
+    assert steps[50] == 16
+
+
+def test_two_processes_match_one(tiny_folder, photos, tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = f"-m vitscope features train {photos} --model {tiny_folder} --out {tmp_path}/two --device cpu --json"
+    ran = subprocess.run(
+        [*launch, *command.split(), "--features=48", "--k=4", "--steps=12"], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout)["steps"] == 12  # one value, from one process
+    alone = vitscope.train_features(vitscope.load(tiny_folder, device="cpu"), photos, **SMALL)
+    same_weights(vitscope.load_features(tmp_path / "two"), alone, 2e-3)
+
+
+def test_the_buffer_stays_one_size_and_serves_every_image(tiny, monkeypatch):
+    monkeypatch.setattr(trainer, "BUFFER_BYTES", 1)
+    source, asked = activations.Activations(tiny, read_data(list(zoo.pixels(200))), [0], 64), []
+    read = source.read
+    monkeypatch.setattr(source, "read", lambda images: asked.append(images) or read(images))
+    batches = trainer.Feed(source, range(200), 0, trainer.Team()).batches(0)
+    assert {len(next(batches)[0].values) for _ in range(4)} == {trainer.BATCH}
+    assert {len(images) for images in asked} == {64} and set().union(*asked) == set(range(200))
+
+
+def test_half_precision_storage_survives_outliers():
+    x = torch.tensor([[1e6, -3e5, 2e4], [1e-9, 0, 2e-9]])
+    assert torch.allclose(activations.Packed.of(x).unpack(), x, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip2", "dinov2-registers", "torchvision", "open-clip"])
+def test_other_families_train_and_their_features_can_be_explained(name):
+    model, pixels = zoo.model(name), zoo.pixels(6)
+    features = vitscope.train_features(model, list(pixels), **SMALL | {"steps": 2})
+    for layer in (0, len(model.blocks) - 1):
+        totals = features[layer].encode(model.streams(pixels[:1], [layer])[layer]).sum(1)[0]
+        for method in (None, "reslrp", "activation-map"):
+            e = vitscope.explain(model, pixels[0], f"L{layer}#{totals.argmax()}", method, features=features)
+            assert e.score == pytest.approx(totals.max().item(), rel=1e-3) and e.relevance.isfinite().all()
+
+
+def test_a_features_heatmaps(tiny, tiny_features):
+    pixels = zoo.pixels()[0]
+    z = tiny_features[1].encode(tiny.streams(pixels[None], [1])[1])[0]
+    number = int(z[1:].sum(0).argmax())
+    fires = vitscope.explain(tiny, pixels, f"L1#{number}", "activation-map", features=tiny_features)
+    assert_same(fires.patches.flatten(), z[1:, number])
+
+    x, found = pixels[None].clone().requires_grad_(), []
+    with tiny.blocks[1].register_forward_hook(lambda *call: found.append(call[2])):
+        tiny.module(x)
+    (gradient,) = torch.autograd.grad(tiny_features[1].encode(found[0])[..., number].sum(), x)
+    mixed = vitscope.explain(tiny, pixels, ["L0#1", f"l1#{number}", "teapot"], "input-x-grad", features=tiny_features)
+    assert [e.label for e in mixed] == ["L0#1", f"L1#{number}", "teapot"]
+    assert_same(mixed[1].relevance, (x * gradient)[0].sum(0))
+
+    result = vitscope.evaluate(tiny, [pixels], target=f"L1#{number}", features=tiny_features, steps=3, progress=False)
+    curves = [row.values["curves"] for row in result.scored]
+    assert "activation-map" in result.methods and max(max(c["most_first"] + c["least_first"]) for c in curves) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "message"),
+    [("L1#48", True, "from 0 to 47"), ("L7#1", True, "no features for block 7"), ("L1#1", False, "--features DIR")],
+)
+def test_a_feature_that_does_not_exist(tiny, tiny_features, target, given, message):
+    with pytest.raises(vitscope.InputError, match=message):
+        vitscope.explain(tiny, zoo.pixels()[0], target, features=tiny_features if given else None)
+
+
+def test_features_of_another_model_are_refused_but_another_precision_is_not(tiny_folder, tiny_features):
+    other = vitscope.load(zoo.shaken(zoo.module("vit"), seed=1))
+    with pytest.raises(vitscope.InputError, match="has other weights"):
+        vitscope.explain(other, zoo.pixels()[0], "L1#1", features=tiny_features)
+    vitscope.explain(vitscope.load(tiny_folder, dtype="bfloat16"), zoo.pixels()[0], "L1#1", features=tiny_features)
+
+
+def test_damaged_and_newer_folders(tiny, tiny_features, photos, tmp_path):
+    folder = shutil.copytree(tiny_features.folder, tmp_path / "f")
+    file = next(folder.glob("L1-*"))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(vitscope.InputError, match="cut off"):
+        vitscope.load_features(folder)
+    (folder / "features.json").write_text('{"format_version": 2}')
+    for attempt in (vitscope.load_features, lambda out: vitscope.train_features(tiny, photos, out, **SMALL)):
+        with pytest.raises(vitscope.InputError, match="Upgrade vitscope"):
+            attempt(folder)
+
+
+def test_faults_leave_earlier_features_whole(tiny, tiny_features, photos, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_features.folder, tmp_path / "f")
+    broken = vitscope.load(zoo.module("vit"))
+    next(broken.blocks[1].parameters()).data[0] = torch.nan
+    with pytest.raises(vitscope.InputError, match="Block 1 gave NaN"):
+        vitscope.train_features(broken, photos, folder, **SMALL)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 99, 1))
+        with pytest.raises(vitscope.InputError, match="--stream"):
+            vitscope.train_features(tiny, photos, folder, **SMALL)
+
+    write, written = Path.write_bytes, []
+
+    def filling(path, content):
+        written.append(path)
+        write(path, content[: 10 if len(written) == 2 else None])
+        if len(written) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", filling)
+    with pytest.raises(OSError, match="No space"):
+        vitscope.train_features(tiny, photos, folder, **SMALL)
+    same_weights(vitscope.load_features(folder), tiny_features)
+    assert len(list(folder.glob("*.safetensors"))) == 3
+
+
+def test_it_says_when_the_images_are_too_few(tiny):
+    with pytest.warns(UserWarning, match="images are too few"):
+        vitscope.train_features(tiny, list(zoo.pixels(6)), layers=2, steps=60, max_fvu=0.05, progress=False)
+
+
+def test_the_commands(run, tiny_folder, photos, tmp_path):
+    common = photos, "--model", tiny_folder, "--steps", 3
+    code, out, _ = run("features", "train", *common, "--k", 4, "--layers", "0-1", "--out", "f")
+    assert code == 0 and "FVU" in out and "accuracy" in out
+    assert run("features", "rename", "f", "L1#2", "stripes")[0] == 0
+    code, out, _ = run(
+        "explain", photos / "teapot/0.png", "--features", "f", "--target", "L1#2", "--target", "teapot", "--json"
+    )
+    assert [e["label"] for e in json.loads(out)["written"][0]["explanations"]] == ["L1#2 stripes", "teapot"]
+    code, out, _ = run("features", "sweep", *common, "--json")
+    assert len(json.loads(out)["layers"]["1"]["runs"]) == 9 and (tmp_path / "vitscope-out/sweep/sweep.png").is_file()
+    code, out, _ = run("features", "detectors", "f", photos, "--json")
+    assert list(json.loads(out)["layers"]) == ["0", "1"] and (tmp_path / "vitscope-out/detectors/curves.png").is_file()
+    assert run("features", "export", "f", "--out", "lens")[0] == 0
+    assert run("features", "import", "lens", "--model", tiny_folder, "--data", photos, "--out", "back")[0] == 0
+    same_weights(vitscope.load_features("back"), vitscope.load_features("f"))
+    code, _, error = run("features", "train", *common, "--layers", "3")
+    assert code == 2 and "no block 3" in error

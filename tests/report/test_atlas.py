@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import pytest
+import talkers
+import torch
+import transformers as hf
+import zoo
+
+import vitscope
+from vitscope.api.atlas import build_atlas
+from vitscope.api.features import rename_features
+from vitscope.data.dataset import read_data
+from vitscope.features.promotion import head_slopes
+
+MARKUP = "<img src=x onerror=document.title='ran'>"
+
+
+@pytest.fixture
+def atlas(tiny, tiny_features, photos, tmp_path):
+    """The page, the features, and block 1's activations as (images, tokens, features)."""
+    (photos / "goldfish/0.png").rename(photos / f"goldfish/{MARKUP}.png")
+    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "features"))
+    pixels = torch.stack([example.read(tiny.preprocess).pixels for example in read_data(photos)])
+    z = features[1].encode(tiny.streams(pixels, [1])[1])
+    rename_features(features, {f"L1#{z.amax((0, 1)).argmax()}": f"</script>{MARKUP}"})
+    text = zoo.TEXT | {"vocab_size": len(talkers.VOCABULARY)}
+    clip = zoo.shaken(hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=zoo.HF, projection_dim=16)))
+    namer = vitscope.load(clip, tokenizer=talkers.tokenizer())
+    result = build_atlas(features.folder, photos, tmp_path / "atlas", name_with=namer, name_limit=3, progress=False)
+    assert list(result["coherence"]) == ["0", "1", "2"] and sum(result["kinds"]["1"].values()) == 3
+    return tmp_path / "atlas/index.html", vitscope.load_features(features.folder), z
+
+
+def test_browsing(browser, atlas):
+    page, features, z = atlas
+    best = int(z.amax((0, 1)).argmax())
+    script = """
+        const ids = () => $$(".card b").filter((b) => b.offsetParent).map((b) => b.textContent), seen = {};
+        enter($("[name=layer]"), "1");
+        seen.layer = ids();
+        enter($("[name=q]"), "ONERROR");
+        seen.searched = [ids(), $(".card").textContent];
+        $(".card").click();
+        await settle();
+        seen.unit = [location.hash, $$("#view .stack").length, $("#rename").value, $$("#view li").length > 0];
+        enter($("#rename"), "mine");
+        location.hash = "image=5&layer=1";
+        await settle();
+        $$(".patches button")[6].click();
+        await settle();
+        seen.patch = [$("#view h2").textContent, ids(), $("#view .stack img").naturalWidth];
+        location.hash = "q=mine";
+        await settle();
+        seen.renamed = ids();
+        location.hash = "units=neurons&kind=named&layer=2";
+        await settle();
+        seen.neurons = $$(".card em[title=model-labelled]").length;
+        return seen;
+    """
+    seen = browser(page, script)
+    peaks = z.amax((0, 1))
+    assert (
+        sorted(seen["layer"]) == sorted(f"L1#{u}" for u in peaks.nonzero()[:, 0]) and seen["layer"][0] == f"L1#{best}"
+    )
+    assert seen["searched"][0] == seen["renamed"] == [f"L1#{best}"] and MARKUP in seen["searched"][1]
+    firing = int(z[..., best].any(1).sum())
+    assert seen["unit"] == [f"#unit=L1%23{best}", min(firing, 8), f"</script>{MARKUP}", True]
+    strongest = [f"L1#{u}" for u in z[5, 1 + 6].topk(5).indices if z[5, 1 + 6, u] > 0]
+    assert seen["patch"] == [f"goldfish/{MARKUP}.png", strongest, 32] and seen["neurons"] == 3
+    assert browser(page, 'await settle(); return $("#view h2").textContent', f"#L1#{best}") == f"L1#{best} "
+    assert len(features.names.model_labelled) == 9
+
+
+def test_rating_is_blind_and_reported_by_layer(browser, atlas):
+    script = """
+        await settle();
+        const hints = /L\\d|feature|neuron/.test($("#item").innerHTML.replaceAll(/src="[^"]*"/g, ""));
+        for (const key of "yymn") { document.dispatchEvent(new KeyboardEvent("keydown", { key })); await settle(); }
+        return [hints, $$("#results tr").map((row) => [...row.cells].map((cell) => cell.textContent))];
+    """
+    hints, rows = browser(atlas[0].with_name("rate.html"), script)
+    assert not hints and [row[:2] for row in rows[:2]] == [["0", "features"], ["0", "neurons"]]
+    assert [sum(int(row[column]) for row in rows) for column in (2, 3, 4)] == [2, 1, 1]
+
+
+def test_a_second_atlas_replaces_the_first_only_when_it_is_whole(tiny_features, photos, tmp_path):
+    for _ in range(2):
+        build_atlas(tiny_features, photos, tmp_path / "atlas", layers=0, progress=False)
+    (data,) = (tmp_path / "atlas").glob("atlas-data-*")
+    with pytest.raises(vitscope.InputError, match="another size"):
+        build_atlas(tiny_features, [*zoo.pixels(2), *zoo.pixels(size=(32, 64))], tmp_path / "atlas", progress=False)
+    assert list((tmp_path / "atlas").glob("atlas-data-*")) == [data]
+    assert data.name in (tmp_path / "atlas/index.html").read_text()
+
+
+def test_saved_names_are_for_their_own_features(tiny_features, tmp_path):
+    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "features"))
+    for key in (features.key, "other"):
+        (tmp_path / f"{key}.json").write_text(json.dumps({"features": key, "names": {"L0#1": "fur", "L0#2": ""}}))
+    assert rename_features(features, tmp_path / f"{features.key}.json") == {"L0#1": "fur"}
+    with pytest.raises(vitscope.InputError, match="other features"):
+        rename_features(features, tmp_path / "other.json")
+
+
+def test_the_slopes_of_a_linear_head_are_its_weights():
+    module = zoo.shaken(zoo.timm_vit(global_pool="avg", fc_norm=False, final_norm=False))
+    weight = module.head.weight.T
+    slopes = head_slopes(vitscope.load(module), torch.randn(17, 32), (32, 32))
+    zoo.assert_same(slopes, weight - weight.mean(1, keepdim=True))
