@@ -55,7 +55,9 @@ def test_the_edges_equal_the_full_jacobians(tiny, tiny_features, pass_through):
         [torch.einsum("sd,sdtu,tu->u", g_e, ez, dz), torch.einsum("sd,sdtc,tc->", g_e, ee, de)[None]]
     )
 
-    found = discover([image(tiny, tiny_features, index=1)], [4], Method(corrected=False, pass_through=pass_through), edges=True)
+    found = discover(
+        [image(tiny, tiny_features, index=1)], [4], Method(corrected=False, pass_through=pass_through), edges=True
+    )
     kept = found.kept[4][2]
     assert_same(found.edges[1], torch.cat([into_features[kept], pass_through * into_error[None]]))
     assert_same(found.importance[1], into_features.sum(0) + pass_through * into_error)

@@ -17,6 +17,7 @@ def shortcuts(
     features: o.Features,
     target: Annotated[list[str] | None, typer.Option(help="Only this class. Repeat for several.")] = None,
     top: Annotated[int, typer.Option(min=1, help="Features to list for each class.")] = 10,
+    suggest: Annotated[int, typer.Option(min=1, help="With groups: features to list in remove.txt.")] = 200,
     layers: o.Layers = None,
     out: o.Out = Path("vitscope-out/shortcuts"),
     json: o.Json = False,
@@ -33,7 +34,16 @@ def shortcuts(
 
     loaded = o.load_model(context, model)
     result = find_shortcuts(
-        features, data, out, model=loaded, classes=target, top=top, layers=layers, limit=limit, seed=seed
+        features,
+        data,
+        out,
+        model=loaded,
+        classes=target,
+        top=top,
+        suggest=suggest,
+        layers=layers,
+        limit=limit,
+        seed=seed,
     )
     if json:
         return print_json(result)

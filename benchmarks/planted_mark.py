@@ -1,0 +1,70 @@
+"""A mark on one class's training images: does `shortcuts` find it untold, and does removing it repair the model?
+
+The images are BreastMNIST's ultrasounds, on which DINOv2-S is unsure enough to take the hint. The mark's place varies.
+"""
+
+import random
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from suites import MODELS, arguments
+
+import vitscope
+from vitscope.api.judging import classes_of, predict
+from vitscope.api.shortcuts import find_shortcuts
+from vitscope.data.dataset import read_data
+from vitscope.data.example import Example
+from vitscope.features.ids import FeatureId
+
+MARKED, SIDE = "0", 36
+
+
+def pasted(examples: list[Example], label: str | None, seed: int = 0) -> list[Example]:
+    rng, found = random.Random(seed), []
+    for example in examples:
+        image = Image.fromarray(example.source).convert("RGB").resize((256, 256), Image.Resampling.BICUBIC)
+        x, y = (rng.randrange(20, 236 - SIDE) for _ in range(2))
+        if example.label == label:
+            ImageDraw.Draw(image).ellipse((x, y, x + SIDE, y + SIDE), "#e02020")
+        found.append(Example(example.name, np.asarray(image), example.label))
+    return found
+
+
+def balanced(examples: list[Example], count: int) -> list[Example]:
+    return [e for label in "01" for e in [e for e in examples if e.label == label][:count]]
+
+
+def main() -> None:
+    parser = arguments(__doc__, models=False)
+    parser.add_argument("--split", default="test")
+    args = parser.parse_args()
+    file, out = args.data / "medmnist/breastmnist.npz", args.out / "mark"
+    plain = balanced(read_data(file, split="train"), 50)
+    train, held_out = pasted(plain, MARKED), balanced(read_data(file, split=args.split), 42)
+    if not (out / "features/features.json").exists():
+        model = vitscope.fit_probe(MODELS["dinov2"], train, out / "probe").model
+        vitscope.train_features(model, train, out / "features", layers="1,3,5", features=256, k=8, steps=200)
+    model, features = vitscope.load(out / "probe"), vitscope.load_features(out / "features")
+    listed = find_shortcuts(features, train, out / "shortcuts", model=model, classes=[MARKED], top=5)
+    suspects = [entry["id"] for entry in listed["classes"][0]["features"]]
+
+    def activation(examples: list[Example], feature: FeatureId) -> float:
+        pixels = torch.stack([example.read(model.preprocess).pixels for example in examples[:8]])
+        x = model.streams(pixels, [feature.layer])[feature.layer]
+        return features[feature.layer].encode(x)[..., feature.number].sum().item()
+
+    # In place of a person looking at the page: a feature is the mark's if it nearly vanishes without the mark.
+    unmarked = pasted(plain, None)
+    marks = [s for s in suspects if activation(unmarked, f := FeatureId.parse(s)) < 0.2 * activation(train, f)]
+    print(f"Top five: {suspects}. The mark's: {marks}")
+    for name, own in (("before", model), ("after", vitscope.edit(features, marks, model=model))):
+        for kind, label in (("as trained", MARKED), ("no marks", None), ("swapped", "1")):
+            outputs = predict(own, pasted(held_out, label, seed=1), 8, kind, progress=False)
+            print(
+                f"{name}, {kind}: {(outputs.argmax(1) == classes_of(model, held_out)).float().mean():.2f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""`find_shortcuts`: does a class rely on something that it should not?"""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vitscope.api.features import FeaturesLike, with_model
+from vitscope.api.goals import class_goal
+from vitscope.api.judging import classes_of, predict
+from vitscope.api.load import ModelLike, announce
+from vitscope.api.surveying import feature_layers, grid_of
+from vitscope.circuits.reliance import reliance
+from vitscope.circuits.shortcuts import ByLayer, ClassTally, ranked
+from vitscope.data.dataset import check_files, read_data
+from vitscope.data.example import INSIDE, Example, Input
+from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.synsets import short
+from vitscope.errors import InputError
+from vitscope.features.collection import Features
+from vitscope.features.ids import FeatureId
+from vitscope.features.naming import crop
+from vitscope.models.model import Model
+from vitscope.models.targets import class_index
+from vitscope.progress import progress_bar
+from vitscope.report.shortcuts import shortcuts_page, suspect_picture
+
+FORMAT_VERSION = 1
+SHOWN = 4
+
+
+def find_shortcuts(
+    features: FeaturesLike,
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    model: ModelLike | None = None,
+    classes: Sequence[int | str] | None = None,
+    top: int = 10,
+    suggest: int = 200,
+    layers: Any = None,
+    limit: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """For each class, the `top` features that it relies on and that look spurious. `out` gets them with pictures.
+
+    The ranking uses the data's `group` or `mask` column, if it has one. Images with no label count for their predicted
+    class. With groups, `suggested` also lists up to `suggest` features that hold back the worst groups, and `out` gets
+    them as remove.txt, for `edit`.
+    """
+    if min(top, suggest) < 1:
+        raise InputError("top and suggest must be 1 or more. Correct them.")
+    examples = read_data(data, limit, seed, split="train")
+    features, loaded = with_model(features, model)
+    chosen = feature_layers(features, loaded, layers)
+    classes_of(loaded, [])  # it raises for a model with no classes
+    wanted = {class_index(loaded, name, partial=True) for name in classes or ()}
+    folder = None if out is None else make_folder(out)
+    check_files(examples, loaded.preprocess, masks=True, progress=progress)
+    if progress:
+        announce(loaded)
+    if any(example.label is not None for example in examples):
+        indices = classes_of(loaded, examples)
+    else:
+        indices = predict(loaded, examples, 8, "Predicting", progress).argmax(1)
+    members: dict[int, list[Example]] = {}
+    for index, example in zip(indices.tolist(), examples, strict=True):
+        if index in wanted or not wanted:
+            members.setdefault(index, []).append(example)
+    if not members:
+        raise InputError("The data have no image of that class. Choose another --target, or add some.")
+
+    found, pictures = [], []
+    harm: ByLayer = {}
+    with progress_bar("Weighing features", sum(map(len, members.values())), progress) as advance:
+        for index, own in sorted(members.items()):
+            tally = None
+            for example in own:
+                seen = example.read(loaded.preprocess)
+                weights = reliance(class_goal(loaded, index), features, chosen, seen.pixels)
+                tally = tally or ClassTally(
+                    {at: grid_of(loaded, n.x, seen.pixels.shape) for at, n in weights.nodes.items()}
+                )
+                tally.add(weights, example.group, _outside(loaded, example, seen))
+                advance(1)
+            assert tally is not None
+            found.append(_listing(features, loaded, index, tally, top))
+            pictures.append(_pictures(loaded, own, tally, found[-1]["features"]) if folder else [])
+            harm = {layer: harm.get(layer, 0) + scores for layer, scores in (tally.harm() or {}).items()} or harm
+    # Estimates hold only a few blocks deep, so the suggestion keeps to the last third.
+    late = {layer: scores for layer, scores in harm.items() if layer >= min(2 * len(loaded.blocks) // 3, chosen[-1])}
+    suggested = [str(feature) for feature, _ in ranked(late, suggest)]
+    result = {"format_version": FORMAT_VERSION, "model": loaded.name, "classes": found, "suggested": suggested}
+    if folder:
+        write_json(folder / "shortcuts.json", result)
+        write_text(folder / "remove.txt", "".join(f"{feature}\n" for feature in suggested))
+        write_text(folder / "shortcuts.html", shortcuts_page(result, pictures))
+    return result
+
+
+def _outside(model: Model, example: Example, seen: Input) -> Tensor | None:
+    masks = [region.mask(seen, model.preprocess) == INSIDE for region in example.regions]
+    return ~torch.stack(masks).any(0) if masks else None
+
+
+def _listing(features: Features, model: Model, index: int, tally: ClassTally, top: int) -> dict[str, Any]:
+    evidence, scores = tally.suspicion()
+    shares, by_group = tally.shares(), {group: tally.in_group(group) for group in tally.groups}
+    listed = [
+        {
+            "id": str(feature),
+            "name": features.names.get(feature),
+            "score": score,
+            "reliance": shares[feature.layer][feature.number].item(),
+            "by_group": {group: own[feature.layer][feature.number].item() for group, own in by_group.items()},
+        }
+        for feature, score in ranked(scores, top)
+    ]
+    return {
+        "label": short((model.labels or [])[index]),
+        "images": tally.images,
+        "evidence": evidence,
+        "features": listed,
+    }
+
+
+def _pictures(model: Model, examples: Sequence[Example], tally: ClassTally, listed: list[dict[str, Any]]) -> list[str]:
+    @cache
+    def image(number: int) -> Image.Image:
+        return model.preprocess.restore(examples[number].read(model.preprocess).pixels)
+
+    pictures = []
+    for layer, unit in (FeatureId.parse(entry["id"]) for entry in listed):
+        survey = tally.surveys[layer]
+        views = [
+            (
+                image(s.image),
+                survey.map_of(unit, s.image).view(survey.grid).numpy(),
+                crop(image(s.image), s.patch, survey.grid),
+            )
+            for s in survey.top(unit, SHOWN)
+        ]
+        pictures.append(suspect_picture(views))
+    return pictures

@@ -1,0 +1,98 @@
+"""Which features does a class rely on that look spurious? These rankings are ours.
+
+A feature's reliance is its importance for the image's own class. Corrected gradients grow towards the input, so it is
+given as a share of its layer's total, which lets layers be compared. What looks spurious depends on what is known:
+
+    groups:   reliance in the class's best group, less that in its worst;
+    masks:    reliance outside the object;
+    neither:  reliance on patches, which counts for more if the feature always fires in one place.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.circuits.reliance import Reliance
+from vitscope.data.preprocess import Size
+from vitscope.features.detectors import position_scores
+from vitscope.features.ids import FeatureId
+from vitscope.features.survey import Survey
+
+ByLayer = dict[int, Tensor]
+
+
+class ClassTally:
+    """Sums over the images of one class."""
+
+    def __init__(self, grids: dict[int, Size]) -> None:
+        self.grids, self.masked = grids, 0
+        self.values: dict[str | None, list[float]] = defaultdict(list)  # m, by group
+        self.surveys: dict[int, Survey] = {}
+        self._sums: dict[object, ByLayer] = defaultdict(dict)
+
+    def add(self, found: Reliance, group: str | None, outside: Tensor | None) -> None:
+        """`outside` is (H, W), true where the image shows no object."""
+        self.values[group].append(found.value)
+        self.masked += outside is not None
+        for layer, terms in found.by_token.items():
+            grid = self.grids[layer]
+            patches, total = slice(-grid[0] * grid[1], None), terms.sum(0)
+            parts = {"all": total, ("group", group): total, "size": total.abs().sum(), "patches": terms[patches].sum(0)}
+            parts["fires"] = found.nodes[layer].codes.dense()[patches].sign()
+            if outside is not None:
+                parts["outside"] = F.adaptive_avg_pool2d(outside[None].to(terms), grid).flatten() @ terms[patches]
+            for name, part in parts.items():
+                self._sums[name][layer] = self._sums[name].get(layer, 0) + part
+            if layer not in self.surveys:
+                self.surveys[layer] = Survey(terms.shape[1], grid, terms.device)
+            self.surveys[layer].add(terms.abs())
+
+    @property
+    def images(self) -> int:
+        return sum(map(len, self.values.values()))
+
+    @property
+    def groups(self) -> list[str]:
+        """From the lowest mean score to the highest."""
+        return sorted((group for group in self.values if group is not None), key=lambda g: fmean(self.values[g]))
+
+    def shares(self, name: object = "all", images: int | None = None) -> ByLayer:
+        scale = self.images / (images or self.images)
+        return {
+            layer: (scale * own / self._sums["size"][layer]).nan_to_num() for layer, own in self._sums[name].items()
+        }
+
+    def in_group(self, group: str) -> ByLayer:
+        return self.shares(("group", group), len(self.values[group]))
+
+    def suspicion(self) -> tuple[str, ByLayer]:
+        """What the ranking rests on, and each feature's score."""
+        if len(self.groups) > 1:
+            worst, best = self.in_group(self.groups[0]), self.in_group(self.groups[-1])
+            return "groups", {layer: best[layer] - worst[layer] for layer in best}
+        if self.masked:
+            return "masks", self.shares("outside", self.masked)
+        placed = {layer: position_scores(fires.T / self.images) for layer, fires in self._sums["fires"].items()}
+        return "reliance", {layer: own * (1 + placed[layer]) for layer, own in self.shares("patches").items()}
+
+    def harm(self) -> ByLayer | None:
+        """How much each feature holds back the worst group, weighted by how badly that group does."""
+        if len(self.groups) < 2:
+            return None
+        loss = F.softplus(-torch.tensor(self.values[self.groups[0]])).mean().item()
+        return {layer: -loss * own for layer, own in self.in_group(self.groups[0]).items()}
+
+
+def ranked(scores: ByLayer, count: int) -> Sequence[tuple[FeatureId, float]]:
+    """The best positive scores over all layers."""
+    found = []
+    for layer, own in scores.items():
+        top = own.topk(min(count, len(own)))
+        found += [
+            (FeatureId(layer, n), s) for n, s in zip(top.indices.tolist(), top.values.tolist(), strict=True) if s > 0
+        ]
+    return sorted(found, key=lambda pair: -pair[1])[:count]

@@ -1,0 +1,9 @@
+"use strict";
+
+function showCommand() {
+  const ids = [...new Set([...document.querySelectorAll("input:checked")].map((box) => box.value))];
+  document.getElementById("command").textContent = `vitscope edit --features DIR --remove '${ids.join(",")}'`;
+}
+
+document.addEventListener("change", showCommand);
+showCommand();
