@@ -15,6 +15,7 @@ from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.api.surveying import each_image, feature_layers, grid_of
 from vitscope.data.dataset import check_files, read_data
+from vitscope.data.example import Example
 from vitscope.data.synsets import short
 from vitscope.features.autoencoder import standardise
 from vitscope.features.collection import Features
@@ -23,6 +24,7 @@ from vitscope.features.examples import TopExamples, remember
 from vitscope.features.naming import CROP_SIDE, CROPS, KINDS, Namer, crop
 from vitscope.features.promotion import head_slopes
 from vitscope.features.survey import Sighting, Survey
+from vitscope.models.model import Model
 from vitscope.progress import progress_bar
 from vitscope.report.atlas import AtlasFiles, atlas_files, packed
 from vitscope.report.features import kinds_figure
@@ -56,7 +58,7 @@ def build_atlas(
     """
     examples = read_data(data, limit, seed)
     features, loaded = with_model(features, model)
-    chosen, last = feature_layers(features, loaded, layers), len(loaded.blocks) - 1
+    chosen = feature_layers(features, loaded, layers)
     namer = (
         None
         if name_with is None
@@ -65,28 +67,8 @@ def build_atlas(
     check_files(examples, loaded.preprocess, masks=False, progress=progress)
     if progress:
         announce(loaded)
-    surveys: dict[tuple[int, str], Survey] = {}
-    read = sorted({*chosen, last}) if loaded.labels else chosen
-    final: Any = 0
     with atlas_files(Path(out)) as files:
-        for number, (image, streams) in enumerate(each_image(loaded, examples, read, batch_size, progress)):
-            size, patches = (image.height, image.width), {}
-            for layer in chosen:
-                x = streams[layer]
-                for units, values in zip(UNITS, (features[layer].encode(x), standardise(x).tokens.relu()), strict=True):
-                    if not number:
-                        surveys[layer, units] = Survey(values.shape[1], grid_of(loaded, x, size), x.device)
-                    surveys[layer, units].add(values)
-                    if units == "features":
-                        patches[layer] = _strongest(values[-surveys[layer, units].patches :])
-            final = final + streams.get(last, 0) / len(examples)
-            files.write_image(number, image, patches)
-
-        slopes = (
-            head_slopes(loaded, final, size)
-            if loaded.labels and loaded.predict(torch.zeros(1, 3, *size)).ndim == 2
-            else None
-        )
+        surveys, slopes = _survey(features, loaded, examples, chosen, files, batch_size, progress)
         named = {}
         if namer:
             count = name_limit or (NAMED_ON_A_CPU if namer.model.device.type == "cpu" else None)
@@ -95,23 +77,42 @@ def build_atlas(
         rows = _write_layers(features, surveys, slopes, named | features.names.model_labelled, files, progress)
         files.write("index", {
             "key": features.key, "crop": CROP_SIDE, "images": [example.name for example in examples], "units": rows,
-            "aspect": size[1] / size[0], "grids": {layer: surveys[layer, "features"].grid for layer in chosen},
+            "grids": {layer: surveys[layer, "features"].grid for layer in chosen},
             "classes": [short(label) for label in loaded.labels or ()], "names": features.names.own,
         })  # fmt: skip
         kinds, coherence = _by_depth(named, chosen)
         if coherence:
             save_figure(kinds_figure(kinds, coherence), files.data / "kinds.png")
-        values = {
-            "model": loaded.name,
-            "layers": chosen,
-            "kinds": KINDS,
-            "images": len(examples),
-            "named": bool(coherence),
-        }
-        page = files.write_pages(**values)
+        page = files.write_pages(
+            model=loaded.name, layers=chosen, kinds=KINDS, images=len(examples), named=bool(coherence)
+        )
     remember(features, {layer: TopExamples.of(examples, surveys[layer, "features"]) for layer in chosen})
     shown = sum("#" in row["id"] for row in rows)
     return {"page": str(page), "images": len(examples), "features": shown, "kinds": kinds, "coherence": coherence}
+
+
+def _survey(
+    features: Features, model: Model, examples: list[Example], layers: list[int], files: AtlasFiles, batch_size: int,
+    progress: bool,
+) -> tuple[Surveys, Tensor | None]:  # fmt: skip
+    """The one pass over the images. It writes them, and gives the surveys and the slopes of the head, if it has any."""
+    surveys: dict[tuple[int, str], Survey] = {}
+    last, mean_tokens = len(model.blocks) - 1, torch.zeros(())
+    read = sorted({*layers, last}) if model.labels else layers
+    for number, (image, streams) in enumerate(each_image(model, examples, read, batch_size, progress)):
+        size, patches = (image.height, image.width), {}
+        for layer in layers:
+            x = streams[layer]
+            by_units = {"features": features[layer].encode(x), "neurons": standardise(x).tokens.relu()}
+            for units, values in by_units.items():
+                if not number:
+                    surveys[layer, units] = Survey(values.shape[1], grid_of(model, x, size), x.device)
+                surveys[layer, units].add(values)
+            patches[layer] = _strongest(by_units["features"][-surveys[layer, "features"].patches :])
+        mean_tokens = mean_tokens + streams.get(last, 0) / len(examples)
+        files.write_image(number, image, patches)
+    has_classes = model.labels and model.read_out(mean_tokens[None], size).ndim == 2
+    return surveys, head_slopes(model, mean_tokens, size) if has_classes else None
 
 
 def _strongest(values: Tensor) -> dict[str, Any]:

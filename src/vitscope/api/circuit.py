@@ -95,7 +95,8 @@ class Circuit:
             say("The nodes have no examples yet. Give --data, or make an atlas first.")
         if "measured" not in self.nodes[0]:
             self.measure(batch_size, progress)
-        photo, pictures = self._model.preprocess.restore(self._pixels), {}
+        photo = self._model.preprocess.restore(self._pixels)
+        pictures: dict[str, Pictures] = {}
         with progress_bar("Drawing the nodes", len(layers), progress) as advance:
             for layer in layers:
                 pictures |= self._pictures(layer, photo, examples[layer], method, batch_size)
@@ -168,13 +169,17 @@ def circuit(
         raise InputError(
             f"{goal.target.label(goal.model)} does not respond to this image. Choose one on which it fires."
         )
-    settings = {"model": loaded.name, "features": features.key, "images": [example.name for example in examples]}
+    settings: dict[str, Any] = {
+        "model": loaded.name,
+        "features": features.key,
+        "images": [example.name for example in examples],
+    }
     settings |= {
         "units": units,
         "discovery": discovery,
         "plain_gradients": plain_gradients,
         "pass_through": pass_through,
-    }  # type: ignore[dict-item]
+    }
     value = fmean(own.value for own in images)
     graph = _graph(found, found.kept[nodes], features, units)
     return Circuit(goal.target.label(goal.model), value, *graph, settings, loaded, features, images, inputs[0])

@@ -46,7 +46,7 @@ def find_detectors(
     chosen = feature_layers(features, loaded, layers)
     folder = None if out is None else make_folder(out)
     surveys, size = survey_features(features, loaded, examples, chosen, batch_size, progress)
-    tunings = {}
+    tunings: dict[int, detectors.Tuning] = {}
     for grid in {survey.grid for survey in surveys.values()}:
         own = [layer for layer in chosen if surveys[layer].grid == grid]
         tunings |= _tunings(features, loaded, own, size, grid, batch_size, progress)

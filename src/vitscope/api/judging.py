@@ -140,7 +140,7 @@ def named_labels(question: Question, example: Example) -> list[str]:
     """The labels that take the place of {} in the answer: the objects', or else the image's own."""
     if "{}" not in (question.answer or ""):
         return []
-    labels = [region.label for region in example.regions if region.label] or [example.label]
+    labels: Sequence[Any] = [region.label for region in example.regions if region.label] or [example.label]
     if labels == [None]:
         raise InputError(f"{example.name} has no label for the {{}} in the answer. Give it one, or drop the {{}}.")
     return list(dict.fromkeys(map(str, labels)))

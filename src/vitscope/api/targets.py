@@ -33,7 +33,7 @@ def resolve_any(model: Model, wanted: Sequence[Any], features: FeaturesLike | No
 
 
 def resolve_each(model: Model, wanted: Sequence[Any], features: FeaturesLike | None) -> list[tuple[Model, Target]]:
-    found = {}
+    found: dict[int, tuple[Model, Target]] = {}
     for group in by_layer(model, wanted, features):
         reader, targets = resolve_any(model, [wanted[position] for position in group], features)
         found |= {position: (reader, target) for position, target in zip(group, targets, strict=True)}

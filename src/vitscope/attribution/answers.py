@@ -73,7 +73,7 @@ def kept_bytes(model: Dialogue) -> int:
     """About what a pass keeps for its backward pass, without checkpointing."""
     weight = next(model.embedding.parameters())
     patches = model.pack(model.pixels).numel() // weight[0].numel()
-    text = model.module.config.get_text_config()  # type: ignore[operator]
+    text = model.module.config.get_text_config()
     values = patches * len(weight) * len(model.blocks) + len(model.is_image) * text.hidden_size * text.num_hidden_layers
     return int(KEPT * values * weight.element_size())
 

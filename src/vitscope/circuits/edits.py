@@ -85,7 +85,7 @@ def make_edits(features: Features, model: Model, scales: Mapping[FeatureId, floa
 def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
     blocks = {}
     for layer, edit in edits.items():
-        block = model.blocks[layer]
+        block: Any = model.blocks[layer]
         twin = copy.copy(block)
         earlier = list(getattr(block, "feature_edits", ()))
         twin.__class__ = type(block) if earlier else _edited_class(type(block))

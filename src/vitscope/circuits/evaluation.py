@@ -40,7 +40,8 @@ class Judge:
         }
 
     def score(self, kept: Mapping[int, Tensor]) -> dict[str, float]:
-        masks, scores = self.masks(kept), {}
+        masks = self.masks(kept)
+        scores: dict[str, float] = {}
         for errors, suffix in ((True, ""), (False, " without errors")):
             if errors or self.has_errors:
                 alone, rest = (self.image.run(own, errors) for own in (masks, _others(masks)))

@@ -149,8 +149,8 @@ def _read_coder(folder: Path, entry: dict[str, Any]) -> Autoencoder:
     if not path.stem.endswith(hashlib.sha256(content).hexdigest()[:16]):
         raise InputError(f"{path} is missing, cut off or damaged. Copy it again, or train the features again.")
     tensors = load(content)
-    weights = (tensors[name] for name in ("encoder", "encoder_bias", "decoder", "decoder_bias"))
-    coder = Autoencoder(*weights, **{setting: entry[setting] for setting in _SETTINGS})  # type: ignore[misc]
+    weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("baseline_")}
+    coder = Autoencoder(**weights | {setting: entry[setting] for setting in _SETTINGS})  # type: ignore[arg-type]
     if "baseline_codes" in tensors:
         coder.baseline = Baseline(*(tensors[f"baseline_{name}"] for name in Baseline._fields))
     return coder

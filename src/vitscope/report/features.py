@@ -64,7 +64,9 @@ def curve_figure(layers: Layers, radii: Sequence[float]) -> Figure:
             axes = figure.add_subplot(len(rows), SHOWN, row * SHOWN + column + 1, projection="polar")
             names = [*(f"radius {radius:g} patches" for radius in radii), "straight line"]
             for index, values in enumerate([*detector["curves"], detector["lines"]]):
-                style = {"color": COLOURS[index]} if index < len(radii) else {"color": MUTED, "linestyle": "--"}
+                style: dict[str, Any] = (
+                    {"color": COLOURS[index]} if index < len(radii) else {"color": MUTED, "linestyle": "--"}
+                )
                 axes.plot(np.linspace(0, 2 * math.pi, len(values) + 1), [*values, values[0]], linewidth=1, **style)
             axes.set(xticklabels=[], yticks=[])
             axes.set_title(f"{detector['id']}  {detector['angle']:.0f}°", fontsize=8)

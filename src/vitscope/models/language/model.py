@@ -55,6 +55,8 @@ class Question:
 class VisionLanguageModel(Model):
     """Made by `vitscope.load`. `blocks` are the vision tower's, and `preprocess` describes one tile."""
 
+    module: Any
+
     def __init__(self, module: Any, processor: Any, name: str) -> None:
         if not hasattr(module, "lm_head"):
             raise InputError(f"{name} has no language head. Pass the ...ForConditionalGeneration module.")
@@ -115,7 +117,7 @@ class VisionLanguageModel(Model):
     def _generate(self, inputs: dict[str, Tensor], canvas: Canvas, max_tokens: int) -> list[int]:
         if max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens}. Give 1 or more.")
-        module: Any = self.module
+        module = self.module
         pixel_values = canvas.pack(canvas.pixels.to(self.device, self.dtype))
         # An image token in the answer would be taken for a part of the photo when the answer is read back.
         banned = [getattr(module.config, f"{kind}_token_id", None) for kind in ("image", "video")]
@@ -181,7 +183,7 @@ class Dialogue(VisionLanguageModel):
             else value
             for name, value in inputs.items()
         }
-        self.is_image = self.inputs["input_ids"][0] == self.module.config.image_token_id
+        self.is_image: Tensor = self.inputs["input_ids"][0] == self.module.config.image_token_id
 
     @property
     def answer(self) -> str:
