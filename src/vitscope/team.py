@@ -33,13 +33,16 @@ class Team:
             for sending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 sending.wait()
 
-    def agree(self, value: T) -> T:
-        """The leader's value, so that rounding never sends processes different ways. All wait for each other."""
-        if self.size == 1:
-            return value
+    def gather(self, value: T) -> list[T]:
+        """Every process's value. All wait for each other."""
         values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values[0]
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def agree(self, value: T) -> T:
+        """The leader's value, so that rounding never sends processes different ways."""
+        return self.gather(value)[0]
 
 
 def is_follower() -> bool:

@@ -47,6 +47,7 @@ def test_words_and_spans():
     ]
     wanted = {"cat": (5, 6), "catfish ate": (1, 4), "a": (4, 5), "猫": (7, 9), 1: (1, 2), -1: (9, 10), "#2:4": (2, 4)}
     assert {target: find_span(tokens, target) for target in wanted} == wanted
+    assert words([" don", "'", "t", " ", "3", ".", "5", "."]) == [(0, 3), (3, 7), (7, 8)]
     tokenizer = talkers.tokenizer()
     assert pieces(tokenizer("é cat")["input_ids"], tokenizer) == ["", "é", " cat"]
 
@@ -148,6 +149,9 @@ def test_the_command(run, tmp_path):
     assert all((tmp_path / entry[kind]).is_file() for kind in ("picture", "page", "arrays"))
     code, _, error = run(*common)
     assert code == 2 and "needs a prompt" in error
+    talkers.photo((900, 2)).save(tmp_path / "thin.png")
+    code, out, error = run(*common, tmp_path / "thin.png", "--prompt", "Who?", "--answer", "a", "--json")
+    assert code == 2 and "thin.png" in error and [len(json.loads(out)[k]) for k in ("written", "skipped")] == [1, 1]
 
 
 def test_on_smolvlm_each_word_finds_its_own_object(require):

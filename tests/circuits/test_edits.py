@@ -1,5 +1,5 @@
-import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ def test_a_saved_edit_is_a_model_like_any_other(tiny, tiny_features, active, pho
     loaded, pixels = vitscope.load(tmp_path / "edit", device="cpu"), zoo.pixels(2)
     expected = edited.predict(pixels)
     assert not torch.allclose(expected, tiny.predict(pixels)) and loaded.labels == tiny.labels
-    plain = copy.deepcopy(loaded.as_module())
+    plain = pickle.loads(pickle.dumps(loaded.as_module()))
     for outputs in (loaded.predict(pixels), plain(pixels), loaded.module(pixels).logits):
         assert_same(outputs, expected, 1e-5)
     for info in vitscope.methods(loaded):
@@ -57,6 +57,14 @@ def test_a_saved_edit_is_a_model_like_any_other(tiny, tiny_features, active, pho
     for out in ("edit", "probe"):
         with pytest.raises(vitscope.InputError, match="would hide"):
             vitscope.edit(tiny_features, "L0#1", tmp_path / out, model=tmp_path / "again")
+        with pytest.raises(vitscope.InputError, match="holds an edit, or the model under one"):
+            vitscope.fit_probe(tmp_path / "again", photos, tmp_path / out)
+
+    own = vitscope.train_features(loaded, photos, layers=2, k=2, steps=1, progress=False)
+    other = vitscope.edit(tiny_features, "L0#1", tmp_path / "edit")
+    for attempt in (lambda: own.on(other), lambda: own.on(tiny), lambda: vitscope.load(tmp_path / "probe")):
+        with pytest.raises(vitscope.InputError, match="again"):
+            attempt()
 
 
 def test_a_damaged_edit_is_refused(tiny_features, tmp_path):

@@ -85,10 +85,10 @@ def test_groups_find_the_mark_and_removing_it_repairs_the_worst_group(features, 
 
 
 def test_the_commands(run, tiny_features, photos):
-    code, out, _ = run(
-        "shortcuts", photos, "--features", tiny_features.folder, "--target", "teapot", "--top", 3, "--json"
-    )
+    unlabelled = "shortcuts", photos / "teapot", "--features", tiny_features.folder  # which the model takes for dogs
+    code, out, _ = run(*unlabelled, "--target", "golden", "--top", 3, "--json")
     (own,) = json.loads(out)["classes"]
-    assert code == 0 and (own["label"], own["images"], len(own["features"])) == ("teapot", 6, 3)
+    assert code == 0 and (own["label"], own["images"], len(own["features"])) == ("golden retriever", 6, 3)
+    assert "no image of that class" in run(*unlabelled, "--target", "teapot")[2]
     code, out, _ = run("circuit-eval", photos, "--features", tiny_features.folder, "--limit", 2, "--sizes", "2,4")
     assert code == 0 and "edges-plain" in out and "within" in out

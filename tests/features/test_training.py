@@ -207,3 +207,22 @@ def test_the_commands(run, tiny_folder, photos, tmp_path):
     same_weights(vitscope.load_features("back"), vitscope.load_features("f"))
     code, _, error = run("features", "train", *common, "--layers", "3")
     assert code == 2 and "no block 3" in error
+
+
+def test_a_change_to_attention_alone_makes_another_model_and_other_preprocessing_is_named(tiny_folder, tiny_features):
+    tuned = vitscope.load(tiny_folder, device="cpu")
+    tuned.blocks[1].attention.q_proj.weight.data += 0.01
+    with pytest.raises(vitscope.InputError, match="has other weights"):
+        tiny_features.on(tuned)
+    with pytest.warns(UserWarning, match="mean 0.1 0.1 0.1"):
+        tiny_features.on(vitscope.load(tiny_folder, device="cpu", mean=0.1))
+
+
+def test_names_move_with_the_features_and_other_runs_keep_their_work(tiny, photos, tmp_path):
+    with torch.inference_mode():
+        features = vitscope.train_features(tiny, photos, tmp_path / "a", layers=0, keep_activations=True, **SMALL)
+    features.names.update({"L0#1": "fur"})
+    features.save(tmp_path / "b")
+    assert vitscope.load_features(tmp_path / "b").names.own == {"L0#1": "fur"}
+    vitscope.train_features(tiny, photos, tmp_path / "a", layers=1, **SMALL)
+    assert len(list((tmp_path / "a/vitscope-work").iterdir())) == 1

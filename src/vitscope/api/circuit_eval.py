@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from vitscope import __version__
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.goals import find_goal
 from vitscope.api.judging import model_digest
@@ -73,7 +74,7 @@ def evaluate_circuits(
     check_files(examples, loaded.preprocess, masks=False, progress=progress)
     if progress:
         announce(loaded)
-    settings = digest(model_digest(loaded), features.key, sizes, seed)
+    settings = digest(model_digest(loaded), features.digest(), __version__, sizes, seed)
     journal = Journal(None if out is None else Path(out) / "progress" / f"{settings}.jsonl")
     scores: dict[str, list[dict[str, list[float]]]] = {name: [] for name in methods}
     circuits, classes = [], []

@@ -8,11 +8,12 @@ from typing import Any
 
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.judging import classes_of, predict
-from vitscope.api.load import ModelLike, load
+from vitscope.api.load import ModelLike, load, source_folders
 from vitscope.circuits import edits
 from vitscope.data.dataset import read_data
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
+from vitscope.features.ids import FeatureId
 from vitscope.features.owner import Owner
 from vitscope.metrics.groups import group_accuracies, separation
 from vitscope.models import probe
@@ -43,7 +44,8 @@ def edit(
     if out is not None:
         _check_folder(Path(out), original)
         edits.save_edits(Path(out), Owner.of(original), changes, scales)
-        edited.recipe, edited.arguments = {"name": os.path.abspath(out)}, {"model": os.path.abspath(out)}
+        edited.recipe = {"name": os.path.abspath(out), "edit": edited.key}
+        edited.arguments = {"model": os.path.abspath(out)}
     return edited
 
 
@@ -51,20 +53,15 @@ def feature_ids(given: str | os.PathLike[str] | Iterable[str]) -> list[str]:
     if isinstance(given, str | os.PathLike):
         text = read_text(Path(given)) if os.path.isfile(given) else str(given)
         return text.replace(",", " ").split()
-    return [str(feature) for feature in given]
+    return [str(given)] if isinstance(given, FeatureId) else [str(feature) for feature in given]
 
 
 def _check_folder(out: Path, original: Model) -> None:
     if not original.arguments:
         raise InputError("An edit's folder must name its model, and a live module has no name. Load it from a folder.")
-    source, sources = Path(original.arguments["model"]), []
-    while source.is_dir() and source.resolve() not in sources:  # an edit or a probe may stand on another
-        sources.append(source.resolve())
-        if (source / edits.CONFIG).is_file():
-            source = Path(edits.read_edits(source)[0].arguments["model"])
-        elif (source / probe.CONFIG).is_file():
-            source = Path(probe.read_probe(source)[0]["model"]["name"])
-    if out.resolve() in sources or any((out / name).exists() for name in (probe.CONFIG, "config.json")):
+    if out.resolve() in source_folders(original) or any(
+        (out / name).exists() for name in (probe.CONFIG, "config.json")
+    ):
         raise InputError(f"{out} holds a model that the edit would hide. Choose another --out.")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from vitscope.api.load import ModelLike, load, vision_only
 from vitscope.data.files import read_json
+from vitscope.data.preprocess import as_size
 from vitscope.errors import InputError
 from vitscope.features.collection import Features, read_index
 from vitscope.features.owner import Owner
@@ -30,9 +31,8 @@ def own_model(features: FeaturesLike, **options: Any) -> Model:
     if not owner.arguments:
         raise InputError("These features were made for a live module, which has no name to load. Pass the model.")
     model = load(**owner.arguments | options)
-    names = "image_size", "mean", "std", "resize", "resample"
-    if not options.keys() & set(names):
-        model.preprocess = owner.preprocess
+    size, *rest = (options.get(name) for name in ("image_size", "mean", "std", "resize", "resample"))
+    model.preprocess = owner.preprocess.overridden(size and as_size(size), *rest)
     return model
 
 

@@ -73,16 +73,19 @@ def explain_to_folder(
 
     with progress_bar("Explaining", len(examples), progress and (len(examples) > 1 or not asks)) as advance:
 
+        def skip(example: Example, error: InputError, message: str) -> None:
+            if len(examples) == 1:
+                raise error
+            gallery.skipped.append({"image": example.name, "error": str(error)})
+            say(f"Skipped: {message}")
+            advance(1)
+
         def readable() -> Iterator[tuple[int, Input]]:
             for position, example in enumerate(examples):
                 try:
                     yield position, example.read(model.preprocess)
                 except InputError as error:
-                    if len(examples) == 1:
-                        raise
-                    gallery.skipped.append({"image": example.name, "error": str(error)})
-                    say(f"Skipped: {error}")
-                    advance(1)
+                    skip(example, error, str(error))
 
         def record(position: int, explanations: Sequence[Explanation], **more: str) -> None:
             picture = pictures[position]
@@ -96,9 +99,12 @@ def explain_to_folder(
                 announce(model)
             if asks:
                 ((position, seen),) = batch
-                dialogue = question.put(model, seen)
-                alone = progress and len(examples) == 1
-                answers = [e for method in chosen[0] for e in explain_answer(dialogue, targets, method, alone)]
+                try:
+                    dialogue, alone = question.put(model, seen), progress and len(examples) == 1
+                    answers = [e for method in chosen[0] for e in explain_answer(dialogue, targets, method, alone)]
+                except InputError as error:  # as when this photo's answer lacks the target
+                    skip(examples[position], error, f"{examples[position].name}: {error}")
+                    continue
                 save_answers(answers, pictures[position])
                 record(position, answers, page=str(save_answers(answers, pictures[position].with_suffix(".html"))))
                 continue

@@ -91,6 +91,10 @@ def load(
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
             if (Path(recipe["name"]) / edits.CONFIG).is_file():  # a probe that was fitted on an edited model
                 loaded = load(recipe["name"], device=device, dtype=dtype)
+                if loaded.key != recipe["edit"]:
+                    raise InputError(
+                        f"The edit {recipe['name']} has changed since {name} was fitted on it. Fit it again."
+                    )
                 loaded = probe.without_head(loaded).with_head(head, names or stored["labels"])
                 loaded.preprocess = Preprocess.from_json(stored["preprocess"]).overridden(
                     size, mean, std, resize, resample
@@ -137,8 +141,20 @@ def _edited(folder: str, options: dict[str, Any]) -> Model:
     owner.check(original, "edits")
     model = edits.with_edits(original, changes)
     model.name, model.preprocess = folder, owner.preprocess
-    model.recipe, model.arguments = {"name": _absolute(folder)}, {"model": _absolute(folder)}
+    model.recipe, model.arguments = {"name": _absolute(folder), "edit": model.key}, {"model": _absolute(folder)}
     return model
+
+
+def source_folders(model: Model) -> list[Path]:
+    """The folder that a model was loaded from, and then those on which it stands, as an edit does on a probe."""
+    source, found = model.arguments.get("model"), []
+    while source and Path(source).is_dir() and (folder := Path(source).resolve()) not in found:
+        found.append(folder)
+        if (folder / edits.CONFIG).is_file():
+            source = edits.read_edits(folder)[0].arguments["model"]
+        elif (folder / probe.CONFIG).is_file():
+            source = probe.read_probe(folder)[0]["model"]["name"]
+    return found
 
 
 def vision_only(model: Model) -> Model:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from vitscope.api.judging import predict
-from vitscope.api.load import ModelLike, announce, load, vision_only
+from vitscope.api.load import ModelLike, announce, load, source_folders, vision_only
+from vitscope.circuits import edits
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
@@ -57,6 +58,9 @@ def fit_probe(
             raise InputError(
                 "A probe's folder must name its backbone, and a live module has no name. Load it from a folder."
             )
+        under_an_edit = backbone.key and Path(out).resolve() in source_folders(backbone)[1:]
+        if under_an_edit or (Path(out) / edits.CONFIG).exists():
+            raise InputError(f"{out} holds an edit, or the model under one. Choose another --out.")
         make_folder(out)
 
     check_files(examples, backbone.preprocess, masks=False, progress=progress)

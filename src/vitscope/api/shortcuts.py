@@ -1,6 +1,7 @@
 """`find_shortcuts`: does a class rely on something that it should not?"""
 
 import os
+import shlex
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from vitscope.api.surveying import feature_layers, grid_of
 from vitscope.circuits.reliance import reliance
 from vitscope.circuits.shortcuts import ByLayer, ClassTally, ranked
 from vitscope.data.dataset import check_files, read_data
-from vitscope.data.example import INSIDE, Example, Input
+from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.files import make_folder, write_json, write_text
 from vitscope.data.synsets import short
 from vitscope.errors import InputError
@@ -39,7 +40,7 @@ def find_shortcuts(
     out: str | os.PathLike[str] | None = None,
     *,
     model: ModelLike | None = None,
-    classes: Sequence[int | str] | None = None,
+    classes: int | str | Sequence[int | str] | None = None,
     top: int = 10,
     suggest: int = 200,
     layers: Any = None,
@@ -59,7 +60,10 @@ def find_shortcuts(
     features, loaded = with_model(features, model)
     chosen = feature_layers(features, loaded, layers)
     classes_of(loaded, [])  # it raises for a model with no classes
-    wanted = {class_index(loaded, name, partial=True) for name in classes or ()}
+    wanted = {
+        class_index(loaded, name, partial=True)
+        for name in ([classes] if isinstance(classes, int | str) else classes or ())
+    }
     folder = None if out is None else make_folder(out)
     check_files(examples, loaded.preprocess, masks=True, progress=progress)
     if progress:
@@ -99,12 +103,22 @@ def find_shortcuts(
     if folder:
         write_json(folder / "shortcuts.json", result)
         write_text(folder / "remove.txt", "".join(f"{feature}\n" for feature in suggested))
-        write_text(folder / "shortcuts.html", shortcuts_page(result, pictures))
+        write_text(folder / "shortcuts.html", shortcuts_page(result, pictures, _edit_command(features, loaded)))
     return result
 
 
+def _edit_command(features: Features, model: Model) -> str:
+    """The start of the command that edits this same model."""
+    words = ["vitscope", "edit", "--features", os.path.abspath(features.folder) if features.folder else "DIR"]
+    if model.arguments and model.arguments != features.owner.arguments:
+        for name in ("model", "weights", "labels"):
+            if value := model.arguments.get(name):
+                words += [f"--{name}", ",".join(value) if name == "labels" else value]
+    return shlex.join(words)
+
+
 def _outside(model: Model, example: Example, seen: Input) -> Tensor | None:
-    masks = [region.mask(seen, model.preprocess) == INSIDE for region in example.regions]
+    masks = [region.mask(seen, model.preprocess) != OUTSIDE for region in example.regions]
     return ~torch.stack(masks).any(0) if masks else None
 
 

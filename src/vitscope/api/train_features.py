@@ -15,7 +15,7 @@ from vitscope.errors import InputError
 from vitscope.features import measures
 from vitscope.features.activations import Activations, Packed
 from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.collection import CONFIG, Features, read_index
+from vitscope.features.collection import Features, check_replaceable
 from vitscope.features.learner import Learner, Search, most_k
 from vitscope.features.owner import Owner
 from vitscope.progress import progress_bar
@@ -58,8 +58,8 @@ def train_features(
     if k and features and k > features:
         raise InputError(f"k is {k}, and there are only {features} features. Give a smaller --k.")
     folder = None if out is None else Path(out)
-    if folder and (folder / CONFIG).exists():
-        read_index(folder)  # never replace what a newer vitscope wrote
+    if folder:
+        check_replaceable(folder)
     options: dict[str, Any] = {"batch_size": batch_size, "limit": limit, "seed": seed, "progress": progress}
     with training(model, data, folder, layers, stream=stream, keep=keep_activations, **options) as run:
         steps = steps or run.usual_steps()

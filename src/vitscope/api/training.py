@@ -3,7 +3,7 @@
 import random
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from vitscope.api.features import one_size
+from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce, load, vision_only
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import make_folder
@@ -22,9 +23,8 @@ from vitscope.errors import InputError
 from vitscope.features.activations import Activations, Store, data_key
 from vitscope.features.autoencoder import standardise
 from vitscope.features.learner import Learner
-from vitscope.features.owner import Owner
 from vitscope.features.trainer import BATCH, Feed, resume, train
-from vitscope.models.model import Model
+from vitscope.models.model import Model, differentiable
 from vitscope.progress import progress_bar, say
 from vitscope.team import Team, joined
 
@@ -84,7 +84,8 @@ class Training:
     def run(self, learners: Sequence[tuple[int, Learner]], settings: Any) -> None:
         checkpoint = self.work / f"checkpoint-{digest(settings, self.seed)}.pt"
         done, steps = resume(learners, checkpoint), learners[0][1].steps
-        self.team.agree(None)
+        if len(set(self.team.gather(done))) > 1:
+            raise InputError("The processes see different checkpoints. Give an --out that they all can reach.")
         if done and self.progress:
             say(f"Resumed at step {done} of {steps}.")
 
@@ -116,16 +117,14 @@ def training(
     chosen = choose_layers(loaded, layers)
     order = random.Random(seed).sample(range(len(examples)), len(examples))
     held = min(max(len(examples) // 10, 1), HELD)
-    with joined(loaded.device) as team, TemporaryDirectory() as temporary:
+    with joined(loaded.device) as team, TemporaryDirectory() as temporary, differentiable():
         if out is None and team.size > 1:
             raise InputError("Several processes need a folder that they all can reach. Give out=.")
         progress = progress and team.leads
         if progress:
             announce(loaded)
         check_files(team.share(examples), loaded.preprocess, masks=False, progress=progress)
-        key = digest(
-            Owner.of(loaded).sample, loaded.key, loaded.preprocess, loaded.dtype, chosen, data_key(examples, loaded)
-        )
+        key = digest(model_digest(loaded), loaded.preprocess, chosen, data_key(examples, loaded))
         work = make_folder(Path(out or temporary) / WORK / team.agree(key))
         source = (Activations if stream else Store)(loaded, examples, chosen, batch_size)
         if isinstance(source, Store):
@@ -134,4 +133,6 @@ def training(
         yield Training(source, order[2 * held :], order[:held], order[held : 2 * held], team, work, seed, progress)
         team.agree(None)
         if team.leads and not keep:
-            shutil.rmtree(work.parent, ignore_errors=True)
+            shutil.rmtree(work, ignore_errors=True)
+            with suppress(OSError):  # unless it holds the work of other runs
+                work.parent.rmdir()

@@ -88,7 +88,7 @@ def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
         block: Any = model.blocks[layer]
         twin = copy.copy(block)
         earlier = list(getattr(block, "feature_edits", ()))
-        twin.__class__ = type(block) if earlier else _edited_class(type(block))
+        twin.__class__ = block.__class__ if earlier else _edited_class(block.__class__)
         twin._modules = {**block._modules, "feature_edits": nn.Sequential(*earlier, edit.to(model.device)).eval()}
         blocks[block] = twin
     edited = copy.copy(model)
@@ -97,7 +97,7 @@ def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
     edited.blocks = model.family.blocks_of(edited.backbone)
     edited.pooler = part(edited.backbone, model.family.pooler)
     edited.key = digest(
-        model.key, *(value for layer, e in edits.items() for value in (layer, e.directions, e.baseline))
+        model.key, *(value for layer, e in sorted(edits.items()) for value in (layer, e.directions, e.baseline))
     )
     edited.recipe, edited.arguments, edited.audited, edited.announced = {}, {}, False, False
     edited.name = f"{model.name} (edited)"
@@ -112,7 +112,14 @@ def _edited_class(block: Any) -> Any:
         output = block.forward(self, *args, **kwargs)
         return with_stream_out(output, self.feature_edits(stream_out(output)))
 
-    return type(f"Edited{block.__name__}", (block,), {"forward": forward})
+    def reduce(self: Any, protocol: int) -> Any:
+        return _blank_block, (block,), self.__getstate__()  # pickle cannot find this class by its name
+
+    return type(f"Edited{block.__name__}", (block,), {"forward": forward, "__reduce_ex__": reduce})
+
+
+def _blank_block(block: Any) -> Any:
+    return object.__new__(_edited_class(block))
 
 
 def save_edits(folder: Path, owner: Owner, edits: Mapping[int, Edit], scales: Mapping[FeatureId, float]) -> None:

@@ -90,12 +90,11 @@ def edit(
     examples, cues = (None if given is None else read_data(given, limit, seed) for given in (data, cue_only))
     original = o.load_model(context, model)
     edited = edit(features, (), out, scale=scales, model=original)
+    (out / "report.json").unlink(missing_ok=True)  # it would be of an earlier edit
     result: dict[str, Any] = {"out": str(out), "scales": scales}
     if examples:
         result |= compare_models(original, edited, examples, cue_only=cues, target=target, batch_size=batch_size)
         write_json(out / "report.json", {"format_version": 1, **result})
-    else:
-        (out / "report.json").unlink(missing_ok=True)  # it would be of an earlier edit
     if json:
         return print_json(result)
     if examples:

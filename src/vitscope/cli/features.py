@@ -205,7 +205,7 @@ def import_(
     model: o.ModelName,
     data: Annotated[str | None, typer.Option(help="Images for the baselines, which circuits and edits need.")] = None,
     layer: Annotated[int | None, typer.Option(min=0, help="The block, for one file that does not say.")] = None,
-    out: o.Out = Path("vitscope-out/features"),
+    out: o.Out = Path("vitscope-out/imported"),
     json: o.Json = False,
     batch_size: o.BatchSize = 8,
     limit: Annotated[int, typer.Option(min=2, help="Use a random sample of this many images.")] = 200,

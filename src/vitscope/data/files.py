@@ -40,7 +40,7 @@ def check_disk(folder: Path, needed: int, remedy: str) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", newline="")
+        temporary.write_text(text, encoding="utf-8", errors="replace", newline="")  # a file name may be no text
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:

@@ -52,6 +52,8 @@ class Autoencoder(nn.Module):
         shapes = encoder.shape, encoder_bias.shape, decoder_bias.shape
         if shapes != (decoder.shape, (self.features,), (self.width,)) or not 1 <= (k or 1) <= self.features:
             raise InputError("The autoencoder's tensors and its k do not fit together. Check the file and its config.")
+        if not all(tensor.isfinite().all() for tensor in (encoder, encoder_bias, decoder, decoder_bias)):
+            raise InputError("The autoencoder's weights hold NaN or infinity. Use an earlier checkpoint of it.")
         self.encoder, self.encoder_bias, self.decoder, self.decoder_bias = (
             nn.Parameter(tensor.float().contiguous(), requires_grad=False)
             for tensor in (encoder, encoder_bias, decoder, decoder_bias)

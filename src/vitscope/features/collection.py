@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,13 @@ class Features(Mapping[int, Autoencoder]):
     def on(self, model: Model) -> "Features":
         """These features, checked against `model` and moved to its device."""
         self.owner.check(model, "features")
+        own, given = (replace(steps, origin="") for steps in (self.owner.preprocess, model.preprocess))
+        if own != given and given.fit != "patches":
+            warnings.warn(
+                f"The features were made with {self.owner.preprocess}, and {model.name} has {model.preprocess}. "
+                "Their codes and baselines may not fit; give the same options.",
+                stacklevel=2,
+            )
         for coder in self.values():
             coder.to(model.device)
             coder.baseline = coder.baseline and Baseline(*(part.to(model.device) for part in coder.baseline))
@@ -85,6 +93,11 @@ class Features(Mapping[int, Autoencoder]):
 
         return InnerModel(model, layer, read, [self.names.label(feature) for feature in wanted], self.key)
 
+    def digest(self) -> str:
+        """Unlike `key`, which names the features, this also changes with their encoders and baselines."""
+        parts = (part for coder in self.values() for part in (*coder.parameters(), *(coder.baseline or ())))
+        return digest([coder.k for coder in self.values()], *(part.flatten()[::97] for part in parts))
+
     def summary(self) -> dict[str, Any]:
         layers = {
             str(layer): {"features": coder.features, "k": coder.k, **self.scores.get(layer, {})}
@@ -95,6 +108,7 @@ class Features(Mapping[int, Autoencoder]):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Each file is named for its contents and the index is written last, so older features stay whole till then."""
         folder, layers = Path(folder), {}
+        check_replaceable(folder)
         older = _files(folder)
         try:
             for layer, coder in self.items():
@@ -110,7 +124,9 @@ class Features(Mapping[int, Autoencoder]):
         finally:
             for unused in (older | {entry["file"] for entry in layers.values()}) - _files(folder):
                 (folder / unused).unlink(missing_ok=True)
-        self.folder, self.names = folder, Names(self.key, folder)
+        self.folder, named, self.names = folder, self.names, Names(self.key, folder)
+        if named.own or named.model_labelled:
+            self.names.update(named.own, named.model_labelled)
 
     @classmethod
     def read(cls, folder: Path) -> "Features":
@@ -134,6 +150,12 @@ def read_index(folder: Path) -> dict[str, Any]:
     index: dict[str, Any] = read_json(folder / CONFIG)
     check_version(index, FORMAT_VERSION, folder / CONFIG)
     return index
+
+
+def check_replaceable(folder: Path) -> None:
+    """Never replace what a newer vitscope wrote."""
+    if (folder / CONFIG).exists():
+        read_index(folder)
 
 
 def _files(folder: Path) -> set[str]:

@@ -31,9 +31,10 @@ def find_files(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} does not exist. Check the path.")
     files = [path] if path.is_file() else [p for p in path.rglob("*") if p.suffix in (".safetensors", ".pt", ".pth")]
     files = [file for file in files if file == path or "sparsity" not in file.name]
+    files = [file for file in files if file.name in ("sae.safetensors", SAELENS_WEIGHTS)] or files  # not optimisers
     for folder in sorted({file.parent for file in files}):
         own = (file for file in files if file.parent == folder)
-        yield max(own, key=lambda file: (file.name.startswith("sae"), [int(n) for n in re.findall(r"\d+", file.name)]))
+        yield max(own, key=lambda file: [int(n) for n in re.findall(r"\d+", file.name)])
 
 
 def read_foreign(file: Path) -> Foreign:

@@ -6,6 +6,7 @@
 4. A step's batch follows from the seed alone, so a run that resumes ends exactly as an unbroken one.
 """
 
+import io
 import math
 import pickle
 import time
@@ -96,7 +97,9 @@ def train(
             learner.step(tokens[layer])
         if checkpoint and feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
             started = time.monotonic()
-            with replacing(checkpoint) as temporary, temporary.open("wb") as file:
-                torch.save([learner.state() for _, learner in learners], file)
+            content = io.BytesIO()  # given a file, torch would hide that the disk is full
+            torch.save([learner.state() for _, learner in learners], content)
+            with replacing(checkpoint) as temporary:
+                temporary.write_bytes(content.getbuffer())
             due = time.monotonic() + SAVE_EVERY * max((time.monotonic() - started) / 3, 1)
         advance(1)

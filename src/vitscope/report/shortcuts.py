@@ -22,5 +22,5 @@ def suspect_picture(views: Sequence[tuple[Image.Image, np.ndarray, Image.Image]]
     return data_uri(strip)
 
 
-def shortcuts_page(result: Mapping[str, Any], pictures: Sequence[Sequence[str]]) -> str:
-    return render("shortcuts.html", result=result, pictures=pictures)
+def shortcuts_page(result: Mapping[str, Any], pictures: Sequence[Sequence[str]], command: str) -> str:
+    return render("shortcuts.html", result=result, pictures=pictures, command=command)

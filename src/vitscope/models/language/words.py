@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from vitscope.errors import InputError, did_you_mean
@@ -47,17 +48,12 @@ def pieces(ids: Sequence[int], tokenizer: Any) -> list[str]:
 
 def words(tokens: Sequence[str]) -> list[Span]:
     """Runs of tokens that make one word or one mark. Together they cover the answer."""
-    spans: list[Span] = []
-    letter = rf"[^\W{_UNSPACED}]"
-    for index in range(len(tokens)):
-        ahead = next(filter(None, tokens[index:]), "")
-        so_far = "".join(tokens[slice(*spans[-1])]) if spans else ""
-        inside = re.search(rf"{letter}\Z", so_far) and re.match(letter, ahead)
-        if spans and (inside or not so_far.strip() or not tokens[index - 1]):
-            spans[-1] = Span(spans[-1].start, index + 1)
-        else:
-            spans.append(Span(index, index + 1))
-    return spans
+    text, letter = "".join(tokens), rf"[^\W{_UNSPACED}]"
+    word = rf"\s*(?:{letter}+(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){letter}+)*|\S)"  # don't and 3.5 are one each
+    inside = {place for found in re.finditer(word, text) for place in range(found.start() + 1, found.end())}
+    ends = enumerate(accumulate(map(len, tokens[:-1])))
+    cuts = [0, *(index + 1 for index, end in ends if tokens[index] and end not in inside), len(tokens)]
+    return [Span(*pair) for pair in pairwise(cuts)]
 
 
 def find_span(tokens: Sequence[str], wanted: Any) -> Span:
@@ -77,8 +73,8 @@ def find_span(tokens: Sequence[str], wanted: Any) -> Span:
             )
             raise InputError(f"{wanted!r} is not in the answer {answer[:200]!r}. {advice}")
         wanted = slice(int(numbers[1]), int(numbers[2])) if numbers[2] else int(numbers[1])
-    if isinstance(wanted, int) and -count <= wanted < count:
-        return Span(wanted % count, wanted % count + 1)
+    if isinstance(wanted, Integral) and -count <= int(wanted) < count:
+        return Span(int(wanted) % count, int(wanted) % count + 1)
     if isinstance(wanted, slice) and wanted.step in (None, 1) and range(count)[wanted]:
         return Span(*wanted.indices(count)[:2])
     raise InputError(f"{wanted!r} is no part of this answer. Give words from it, or tokens from 0 to {count - 1}.")

@@ -2,7 +2,7 @@
 
 function showCommand() {
   const ids = [...new Set([...document.querySelectorAll("input:checked")].map((box) => box.value))];
-  document.getElementById("command").textContent = `vitscope edit --features DIR --remove '${ids.join(",")}'`;
+  document.getElementById("command").textContent = `--remove '${ids.join(",")}'`;
 }
 
 document.addEventListener("change", showCommand);
