@@ -37,6 +37,7 @@ def test_browsing(browser, atlas):
     best = int(z.amax((0, 1)).argmax())
     script = """
         const ids = () => $$(".card b").filter((b) => b.offsetParent).map((b) => b.textContent), seen = {};
+        enter($("[name=sort]"), "strongest");
         enter($("[name=layer]"), "1");
         seen.layer = ids();
         enter($("[name=q]"), "ONERROR");

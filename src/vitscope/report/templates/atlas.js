@@ -3,7 +3,9 @@
 
 const PAGE = 48;
 const ORDERS = {
-  "": (unit) => -unit.top[0][2],
+  // Strong on a patch of four images, and yet rare. The very strongest features are dense, and show no one thing.
+  "": (unit) => (unit.top[3]?.[1] >= 0 ? -unit.top[3][2] / Math.sqrt(unit.rate + 0.02) : 0),
+  strongest: (unit) => -unit.top[0][2],
   common: (unit) => -unit.rate,
   rare: (unit) => unit.rate,
   position: (unit) => -unit.position,
