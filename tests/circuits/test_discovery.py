@@ -111,6 +111,20 @@ def test_a_feature_as_the_target(tiny, tiny_features):
             vitscope.circuit(tiny_features, zoo.pixels()[0], target)
 
 
+def test_a_position_detector_gets_one_baseline_for_all_patches(tiny, tiny_features):
+    features = vitscope.load_features(tiny_features.folder)
+    number = features[2].encode(tiny.streams(zoo.pixels(), [2])[2]).sum(1).argmax()
+    found = {}
+    for patches in (0, 4):
+        features[2].baseline.codes[:, number] = torch.arange(17) > 16 - patches
+        before = features[1].baseline.codes.clone()
+        found[patches] = vitscope.circuit(features, zoo.pixels()[0], f"L2#{number}", nodes=1)
+        assert found[patches].settings["flat_baseline"] == bool(patches)
+        assert torch.equal(features[1].baseline.codes, before)
+    flat = found[4]._images[0].nodes[1].baseline.error
+    assert torch.equal(flat[1:], features[1].baseline.error[1:].median(0).values.expand(16, -1))
+
+
 @pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip", "dinov3", "torchvision", "wrapper"])
 def test_other_families(name):
     model, pixels = zoo.model(name), zoo.pixels(6)

@@ -19,7 +19,7 @@ from vitscope.api.load import ModelLike
 from vitscope.api.surveying import grid_of, survey_features
 from vitscope.attribution.registry import MethodLike
 from vitscope.circuits.discovery import Discovery, Found, Method, discover
-from vitscope.circuits.nodes import KINDS, Units
+from vitscope.circuits.nodes import KINDS, Units, follows_position, with_flat_baselines
 from vitscope.circuits.replacement import Replacement
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
@@ -29,6 +29,7 @@ from vitscope.features.collection import Features
 from vitscope.features.examples import TopExamples, recall, remember
 from vitscope.features.ids import FeatureId
 from vitscope.features.naming import crop
+from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
 from vitscope.progress import progress_bar, say
 from vitscope.report.circuit import Pictures, circuit_figure, circuit_page
@@ -139,6 +140,7 @@ def circuit(
     units: Units = "features",
     plain_gradients: bool = False,
     pass_through: bool = False,
+    flat_baseline: bool | None = None,
     seed: int = 0,
 ) -> Circuit:
     """The circuit of `nodes` features a layer behind a prediction. A list of images, or DATA, gives their shared one.
@@ -149,6 +151,7 @@ def circuit(
     units:            "neurons" makes the stream's own channels the nodes.
     plain_gradients:  ordinary gradients, in place of LibraGrad's.
     pass_through:     let gradients flow through the error nodes too.
+    flat_baseline:    one baseline for all patches, so that position counts. By default, for a position detector.
     """
     if nodes < 1:
         raise InputError(f"nodes is {nodes}. Give 1 or more.")
@@ -163,6 +166,11 @@ def circuit(
     features, loaded = with_model(features, model)
     inputs = [example.read(loaded.preprocess).pixels for example in examples]
     goal, chosen = find_goal(loaded, features, target, layers, inputs)
+    if flat_baseline is None and isinstance(goal.model, InnerModel):
+        layer, number = features.find(target)
+        flat_baseline = follows_position(features[layer], number, loaded.prefix)
+    if flat_baseline:
+        features = with_flat_baselines(features, loaded.prefix)
     images = [Replacement(goal, features, chosen, pixels, units) for pixels in inputs]
     found = discover(images, [nodes], method, edges=True)
     if not any(scores.any() for scores in found.importance.values()):
@@ -178,6 +186,7 @@ def circuit(
         "units": units,
         "discovery": discovery,
         "plain_gradients": plain_gradients,
+        "flat_baseline": bool(flat_baseline),
         "pass_through": pass_through,
     }
     value = fmean(own.value for own in images)

@@ -6,6 +6,7 @@ held constant, a gradient c on x gives each node the score
     P(c)[u] = Σ_t s[t]·⟨c[t], W_dec[u]⟩·(z − z̄)[t, u]          P(c)[error] = Σ_t ⟨c[t], (e − ē)[t]⟩
 """
 
+import copy
 from functools import cached_property
 from typing import Literal
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from vitscope.errors import InputError
 from vitscope.features.autoencoder import EPSILON, Autoencoder, Baseline
+from vitscope.features.collection import Features
 from vitscope.features.sparse import Codes
 
 Units = Literal["features", "neurons"]
@@ -28,6 +30,24 @@ def baseline_for(coder: Autoencoder, tokens: int | None = None) -> Baseline:
     if tokens is not None:
         check_tokens(len(coder.baseline.codes), tokens)
     return coder.baseline
+
+
+def with_flat_baselines(features: Features, prefix: int) -> Features:
+    """These features with one baseline for all patches. Against its own, a position detector is always 0."""
+    coders = {layer: copy.copy(coder) for layer, coder in features.items()}
+    for coder in coders.values():
+        parts = [part.clone() for part in baseline_for(coder)]
+        for part in parts:
+            part[prefix:] = part[prefix:].median(0).values
+        coder.baseline = Baseline(*parts)
+    flat = copy.copy(features)
+    flat.coders = coders
+    return flat
+
+
+def follows_position(coder: Autoencoder, number: int, prefix: int) -> bool:
+    """Whether a feature usually fires on some patches, and usually not on most."""
+    return 0 < (baseline_for(coder).codes[prefix:, number] > 0).float().mean().item() < 0.5
 
 
 def check_tokens(expected: int, tokens: int) -> None:

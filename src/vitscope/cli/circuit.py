@@ -25,6 +25,9 @@ def circuit(
     units: Annotated[str, typer.Option(help="features or neurons.")] = "features",
     plain_gradients: Annotated[bool, typer.Option("--plain-gradients", help="In place of LibraGrad's.")] = False,
     pass_through: Annotated[bool, typer.Option("--pass-through", help="Let gradients cross the error nodes.")] = False,
+    flat_baseline: Annotated[
+        bool | None, typer.Option(help="One baseline for all patches. Default: if the target is a position detector.")
+    ] = None,
     data: Annotated[str | None, typer.Option(help="Images for the nodes' examples. Default: the last atlas's.")] = None,
     method: Annotated[str | None, typer.Option(help="For the nodes' heatmaps; activation-map is the quickest.")] = None,
     out: o.Out = Path("vitscope-out/circuit"),
@@ -50,7 +53,8 @@ def circuit(
     choices: dict[str, Any] = {"discovery": discovery, "units": units}
     found = circuit(
         features, gather(images, limit, seed), target, model=o.load_model(context, model), nodes=nodes, layers=layers,
-        plain_gradients=plain_gradients, pass_through=pass_through, seed=seed, **choices,
+        plain_gradients=plain_gradients, pass_through=pass_through, flat_baseline=flat_baseline, seed=seed,
+        **choices,
     )  # fmt: skip
     page = found.save(out, data=examples, method=heatmaps, batch_size=batch_size)
     if json:

@@ -62,7 +62,7 @@ def curve_figure(layers: Layers, radii: Sequence[float]) -> Figure:
     for row, found in enumerate(rows.values()):
         for column, detector in enumerate(found[:SHOWN]):
             axes = figure.add_subplot(len(rows), SHOWN, row * SHOWN + column + 1, projection="polar")
-            names = [*(f"radius {radius:g} patches" for radius in radii), "straight line"]
+            names = [*(f"radius {radius:g}" for radius in radii), "straight line"]
             for index, values in enumerate([*detector["curves"], detector["lines"]]):
                 style: dict[str, Any] = (
                     {"color": COLOURS[index]} if index < len(radii) else {"color": MUTED, "linestyle": "--"}
