@@ -35,6 +35,14 @@ def balanced(examples: list[Example], count: int) -> list[Example]:
     return [e for label in "01" for e in [e for e in examples if e.label == label][:count]]
 
 
+def refitted(edited: vitscope.Model, plain: list[Example], held_out: list[Example]) -> None:
+    """A head that had the mark learned little else. So fit it again, and beside it one that never saw a mark."""
+    for name, model, label in (("after, head fitted again", edited, MARKED), ("never marked", MODELS["dinov2"], None)):
+        own = vitscope.fit_probe(model, pasted(plain, label), progress=False).model
+        outputs = predict(own, pasted(held_out, "1", seed=1), 8, name, progress=False)
+        print(f"{name}, swapped: {(outputs.argmax(1) == classes_of(own, held_out)).float().mean():.2f}", flush=True)
+
+
 def main() -> None:
     parser = arguments(__doc__, models=False)
     parser.add_argument("--split", default="test")
@@ -58,12 +66,14 @@ def main() -> None:
     unmarked = pasted(plain, None)
     marks = [s for s in suspects if activation(unmarked, f := FeatureId.parse(s)) < 0.2 * activation(train, f)]
     print(f"Top five: {suspects}. The mark's: {marks}")
-    for name, own in (("before", model), ("after", vitscope.edit(features, marks, model=model))):
+    edited = vitscope.edit(features, marks, model=model)
+    for name, own in (("before", model), ("after", edited)):
         for kind, label in (("as trained", MARKED), ("no marks", None), ("swapped", "1")):
             outputs = predict(own, pasted(held_out, label, seed=1), 8, kind, progress=False)
             print(
                 f"{name}, {kind}: {(outputs.argmax(1) == classes_of(model, held_out)).float().mean():.2f}", flush=True
             )
+    refitted(edited, plain, held_out)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from vitscope.api.goals import class_goal
 from vitscope.api.judging import classes_of, predict
 from vitscope.api.load import ModelLike, announce
 from vitscope.api.surveying import feature_layers, grid_of
+from vitscope.circuits.edits import make_edits, with_edits
 from vitscope.circuits.reliance import reliance
-from vitscope.circuits.shortcuts import ByLayer, ClassTally, ranked
+from vitscope.circuits.shortcuts import ClassTally, Remedies, loss, ranked
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.files import make_folder, write_json, write_text
@@ -51,8 +52,8 @@ def find_shortcuts(
     """For each class, the `top` features that it relies on and that look spurious. `out` gets them with pictures.
 
     The ranking uses the data's `group` or `mask` column, if it has one. Images with no label count for their predicted
-    class. With groups, `suggested` also lists up to `suggest` features that hold back the worst groups, and `out` gets
-    them as remove.txt, for `edit`.
+    class. With groups, `suggested` also lists up to `suggest` features whose removal helps the worst
+    group of these images, and `out` gets them as remove.txt, for `edit`.
     """
     if min(top, suggest) < 1:
         raise InputError("top and suggest must be 1 or more. Correct them.")
@@ -80,7 +81,8 @@ def find_shortcuts(
         raise InputError("The data have no image of that class. Choose another --target, or add some.")
 
     found, pictures = [], []
-    harm: ByLayer = {}
+    # Estimates hold only a few blocks deep, so remedies keep to the last third.
+    remedies = Remedies([layer for layer in chosen if layer >= min(2 * len(loaded.blocks) // 3, chosen[-1])])
     with progress_bar("Weighing features", sum(map(len, members.values())), progress) as advance:
         for index, own in sorted(members.items()):
             tally = None
@@ -95,16 +97,38 @@ def find_shortcuts(
             assert tally is not None
             found.append(_listing(features, loaded, index, tally, top))
             pictures.append(_pictures(loaded, own, tally, found[-1]["features"]) if folder else [])
-            harm = {layer: harm.get(layer, 0) + scores for layer, scores in (tally.harm() or {}).items()} or harm
-    # Estimates hold only a few blocks deep, so the suggestion keeps to the last third.
-    late = {layer: scores for layer, scores in harm.items() if layer >= min(2 * len(loaded.blocks) // 3, chosen[-1])}
-    suggested = [str(feature) for feature, _ in ranked(late, suggest)]
+            remedies.add(tally)
+    suggested = _best_remedy(features, loaded, members, remedies.candidates(suggest), progress)
     result = {"format_version": FORMAT_VERSION, "model": loaded.name, "classes": found, "suggested": suggested}
     if folder:
         write_json(folder / "shortcuts.json", result)
         write_text(folder / "remove.txt", "".join(f"{feature}\n" for feature in suggested))
         write_text(folder / "shortcuts.html", shortcuts_page(result, pictures, _edit_command(features, loaded)))
     return result
+
+
+@torch.no_grad()
+def _best_remedy(
+    features: Features, model: Model, members: dict[int, list[Example]], candidates: list[tuple[FeatureId, ...]],
+    progress: bool,
+) -> list[str]:  # fmt: skip
+    """The candidate whose real removal gives the worst group the least loss; none, unless that is less than before."""
+    if not candidates:
+        return []
+    candidates = [(), *candidates]
+    edited = [with_edits(model, make_edits(features, model, dict.fromkeys(own, 0.0))) for own in candidates]
+    start = min(feature.layer for own in candidates for feature in own) - 1
+    values: dict[tuple[int, str | None], list[Tensor]] = {}
+    with progress_bar("Trying removals", sum(map(len, members.values())), progress) as advance:
+        for index, examples in members.items():
+            for example in examples:
+                pixels = example.read(model.preprocess).pixels[None]
+                x = model.streams(pixels, [start])[start] if start >= 0 else None
+                outputs = [own(pixels) if x is None else own.read_out(x, pixels.shape, after=start) for own in edited]
+                values.setdefault((index, example.group), []).append(class_goal(model, index)(torch.cat(outputs)))
+                advance(1)
+    worst = torch.tensor([list(map(loss, torch.stack(rows).T)) for rows in values.values()]).amax(0)
+    return [str(feature) for feature in candidates[int(worst.argmin())]]
 
 
 def _edit_command(features: Features, model: Model) -> str:

@@ -79,12 +79,37 @@ class ClassTally:
         placed = {layer: position_scores(fires.T / self.images) for layer, fires in self._sums["fires"].items()}
         return "reliance", {layer: own * (1 + placed[layer]) for layer, own in self.shares("patches").items()}
 
-    def harm(self) -> ByLayer | None:
-        """How much each feature holds back the worst group, weighted by how badly that group does."""
-        if len(self.groups) < 2:
-            return None
-        loss = F.softplus(-torch.tensor(self.values[self.groups[0]])).mean().item()
-        return {layer: -loss * own for layer, own in self.in_group(self.groups[0]).items()}
+    def harm(self) -> tuple[float, ByLayer]:
+        """The worst group's loss, and how much each feature holds that group back."""
+        worst = self.groups[0]
+        return loss(torch.tensor(self.values[worst])), {layer: -own for layer, own in self.in_group(worst).items()}
+
+
+def loss(values: Tensor) -> float:
+    return F.softplus(-values).mean().item()
+
+
+class Remedies:
+    """Sets of features to try removing: those that hold back the worst group of every class.
+
+    Features that hold back one class alone only move the threshold, so the classes count equally, or the one that
+    does worse counts a little more.
+    """
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self.layers = layers
+        self._scores: dict[float, ByLayer] = {0: {}, 0.2: {}}  # by the power of the loss that weights a class
+
+    def add(self, tally: ClassTally) -> None:
+        if len(tally.groups) > 1:
+            worst, harm = tally.harm()
+            for power, scores in self._scores.items():
+                scores |= {layer: scores.get(layer, 0) + worst**power * harm[layer] for layer in self.layers}
+
+    def candidates(self, most: int) -> list[tuple[FeatureId, ...]]:
+        counts = max(most // 8, 1), max(most // 2, 1), most
+        found = (tuple(f for f, _ in ranked(scores, count)) for count in counts for scores in self._scores.values())
+        return [own for own in dict.fromkeys(found) if own]
 
 
 def ranked(scores: ByLayer, count: int) -> Sequence[tuple[FeatureId, float]]:
