@@ -154,9 +154,9 @@ def test_areas_and_dice():
 
 
 def test_evaluating_resumes_and_found_circuits_beat_random_ones(tiny_features, photos, tmp_path, monkeypatch):
-    options = {"methods": ["edges", "neurons", "random"], "sizes": [2, 8], "limit": 6, "progress": False}
+    options = {"methods": ["edges", "nodes", "neurons", "random"], "sizes": [2, 8], "limit": 6, "progress": False}
     result = evaluate_circuits(tiny_features, photos, tmp_path / "out", **options)
-    edges, _, random = (own["faithfulness without errors"]["mean"] for own in result["methods"].values())
+    edges, *_, random = (own["faithfulness without errors"]["mean"] for own in result["methods"].values())
     assert edges > random and list(result["dice"]) == ["0", "1", "2"] and (tmp_path / "out/circuit-eval.png").is_file()
     monkeypatch.setattr(Replacement, "__init__", None)
     assert evaluate_circuits(tiny_features, photos, tmp_path / "out", **options) == result

@@ -90,7 +90,7 @@ def evaluate_circuits(
             for name in methods:
                 own_seed = seed + int(key[:6], 16)
                 scores[name].append(journal.get(f"{key} {name}", partial(_curves, judges, name, sizes, own_seed)))
-            circuits.append(journal.get(f"{key} nodes", partial(_top_nodes, judges)))
+            circuits.append(journal.get(f"{key} dice", partial(_top_nodes, judges)))
             classes.append(label if example.label is None else example.label)
             advance(1)
     result = {
