@@ -181,8 +181,6 @@ def circuit(
         "model": loaded.name,
         "features": features.key,
         "images": [example.name for example in examples],
-    }
-    settings |= {
         "units": units,
         "discovery": discovery,
         "plain_gradients": plain_gradients,

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -111,7 +112,7 @@ def _judge(goal: Goal, features: Any, layers: list[int], pixels: Any, units: Uni
 def _curves(judges: Any, name: str, sizes: Sequence[int], seed: int) -> dict[str, list[float]]:
     units, method = VARIANTS[name]
     judge = judges(units)
-    found = discover([judge.image], sizes, Method(method.discovery, method.corrected, method.pass_through, seed))
+    found = discover([judge.image], sizes, replace(method, seed=seed))
     points = [judge.score(found.kept[size]) for size in sizes]
     return {score: [point[score] for point in points] for score in SCORES}
 

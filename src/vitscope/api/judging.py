@@ -11,7 +11,7 @@ from torch import Tensor
 from vitscope import __version__
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import Method, choose_method
-from vitscope.data.dataset import batches
+from vitscope.data.dataset import batches, check_labels
 from vitscope.data.example import INSIDE, Example, Input, Region
 from vitscope.data.journal import digest
 from vitscope.data.synsets import readable, short
@@ -180,8 +180,7 @@ def joined(regions: Iterable[tuple[Target, Tensor]]) -> list[Object]:
 def classes_of(model: Model, examples: Sequence[Example]) -> Tensor:
     if model.labels is None or model.width < 2:
         raise InputError(f"{model.name} has no classes. Give --model a folder from 'vitscope probe', or --labels.")
-    if unlabelled := [example.name for example in examples if example.label is None]:
-        raise InputError(f"{unlabelled[0]} has no label. Use one folder for each class, or a CSV with a label column.")
+    check_labels(examples)
     first = {example.label: example for example in examples}
     indices = {label: label_index(model, example, label or 0) for label, example in first.items()}
     return torch.tensor([indices[example.label] for example in examples])

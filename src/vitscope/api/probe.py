@@ -10,7 +10,7 @@ import torch
 from vitscope.api.judging import predict
 from vitscope.api.load import ModelLike, announce, load, source_folders, vision_only
 from vitscope.circuits import edits
-from vitscope.data.dataset import check_files, read_data
+from vitscope.data.dataset import check_files, check_labels, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
@@ -45,8 +45,7 @@ def fit_probe(
     The L2 penalty is chosen on a held-out fifth of the images, and the head is then fitted on all of them.
     """
     examples = read_data(data, limit, seed, split="train")
-    if unlabelled := [example.name for example in examples if example.label is None]:
-        raise InputError(f"{unlabelled[0]} has no label. Use one folder for each class, or a CSV with a label column.")
+    check_labels(examples)
     names = sorted(
         {str(example.label) for example in examples}, key=lambda name: (name.isdecimal() and len(name), name)
     )

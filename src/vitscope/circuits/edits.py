@@ -7,7 +7,6 @@ one is a twin that shares its weights.
 """
 
 import copy
-import hashlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -19,7 +18,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from vitscope.circuits.nodes import baseline_for, check_tokens
-from vitscope.data.files import check_version, read_json, replacing, write_json
+from vitscope.data.files import check_version, read_json, read_tensors, write_json, write_tensors
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.features import sparse
@@ -125,9 +124,7 @@ def _blank_block(block: Any) -> Any:
 def save_edits(folder: Path, owner: Owner, edits: Mapping[int, Edit], scales: Mapping[FeatureId, float]) -> None:
     """The tensors' file is named for its contents and the index is written last, so an older edit stays whole."""
     content = save({f"{layer}.{k}": v.cpu() for layer, edit in edits.items() for k, v in edit.state_dict().items()})
-    name = f"edit-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
-    with replacing(folder / name) as temporary:
-        temporary.write_bytes(content)
+    name = write_tensors(folder, "edit", content)
     layers = {
         layer: {"k": e.k, "standardises": e.standardises, "read_tokens": e.read_tokens} for layer, e in edits.items()
     }
@@ -145,11 +142,7 @@ def read_edits(folder: Path) -> tuple[Owner, dict[int, Edit]]:
     index = read_json(folder / CONFIG)
     check_version(index, FORMAT_VERSION, folder / CONFIG)
     try:
-        path = folder / Path(index["file"]).name
-        content = path.read_bytes() if path.is_file() else b""
-        if not path.stem.endswith(hashlib.sha256(content).hexdigest()[:16]):
-            raise InputError(f"{path} is missing, cut off or damaged. Copy it again, or run vitscope edit again.")
-        tensors, edits = load(content), {}
+        tensors, edits = load(read_tensors(folder, index["file"], "run vitscope edit again")), {}
         for layer, settings in index["layers"].items():
             own = {name.split(".")[1]: tensor for name, tensor in tensors.items() if name.startswith(f"{layer}.")}
             edits[int(layer)] = Edit(own, **settings)

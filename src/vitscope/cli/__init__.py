@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +13,11 @@ from vitscope.errors import InputError, first_line
 from vitscope.progress import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (explain.explain, evaluate.evaluate, diagnose.diagnose, methods.methods, probe.probe):
-    app.command()(command)
-for command in (circuit.circuit, circuit.circuit_eval, edit.shortcuts, edit.edit):  # type: ignore[assignment]
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    explain.explain, evaluate.evaluate, diagnose.diagnose, methods.methods, probe.probe,
+    circuit.circuit, circuit.circuit_eval, edit.shortcuts, edit.edit,
+)  # fmt: skip
+for command in _COMMANDS:
     app.command()(command)
 app.add_typer(features.app, name="features")
 

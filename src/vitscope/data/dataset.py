@@ -54,6 +54,11 @@ def sample(items: list[T], limit: int | None, seed: int) -> list[T]:
     return [items[i] for i in sorted(order[:limit])]
 
 
+def check_labels(examples: Sequence[Example]) -> None:
+    if unlabelled := [example.name for example in examples if example.label is None]:
+        raise InputError(f"{unlabelled[0]} has no label. Use one folder for each class, or a CSV with a label column.")
+
+
 def check_files(examples: Sequence[Example], preprocess: Preprocess, masks: bool, progress: bool) -> None:
     """Read every file once, so that a bad one stops a long run at its start."""
     with progress_bar("Checking the files", len(examples), progress) as advance:

@@ -1,5 +1,6 @@
 """Writing files so that an interruption never leaves half of one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -45,6 +46,27 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
+
+
+def write_tensors(folder: Path, prefix: str, content: bytes) -> str:
+    """Write a safetensors file under a name that ends in the hash of its contents, and return that name."""
+    name = f"{prefix}-{_short_hash(content)}.safetensors"
+    with replacing(folder / name) as temporary:
+        temporary.write_bytes(content)
+    return name
+
+
+def read_tensors(folder: Path, name: str, remedy: str) -> bytes:
+    """What `write_tensors` wrote, checked against its name."""
+    path = folder / Path(name).name
+    content = path.read_bytes() if path.is_file() else b""
+    if not path.stem.endswith(_short_hash(content)):
+        raise InputError(f"{path} is missing, cut off or damaged. Copy it again, or {remedy}.")
+    return content
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def read_json(path: Path) -> Any:

@@ -98,7 +98,7 @@ class Store(Activations):
         shards = [range(len(self.examples))[start : start + SHARD] for start in range(0, len(self.examples), SHARD)]
         missing = team.agree([number for number, images in enumerate(shards) if not self._is_whole(number, images)])
         needed = sum(len(shards[number]) for number in missing) * self.image_bytes
-        if team.agree(needed):
+        if needed:
             check_disk(folder, needed, "Use --stream, which stores nothing, or fewer --layers, or --limit.")
         team.agree(None)
         advance(len(self.examples) - needed // self.image_bytes)

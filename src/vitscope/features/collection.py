@@ -1,6 +1,5 @@
 """`Features`: one autoencoder for each block, with names, and its folder."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import Tensor
 
-from vitscope.data.files import check_version, read_json, replacing, write_json
+from vitscope.data.files import check_version, read_json, read_tensors, write_json, write_tensors
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.features.autoencoder import Autoencoder, Baseline
@@ -114,11 +113,9 @@ class Features(Mapping[int, Autoencoder]):
             for layer, coder in self.items():
                 baseline = {f"baseline_{k}": v for k, v in coder.baseline._asdict().items()} if coder.baseline else {}
                 content = save({k: v.detach().cpu().contiguous() for k, v in (coder.state_dict() | baseline).items()})
-                name = f"L{layer}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+                name = write_tensors(folder, f"L{layer}", content)
                 settings = {setting: getattr(coder, setting) for setting in _SETTINGS}
                 layers[str(layer)] = {"file": name, **settings, "scores": self.scores.get(layer, {})}
-                with replacing(folder / name) as temporary:
-                    temporary.write_bytes(content)
             index = {"format_version": FORMAT_VERSION, "model": self.owner.to_json(), "details": self.details}
             write_json(folder / CONFIG, index | {"layers": layers})
         finally:
@@ -166,11 +163,7 @@ def _files(folder: Path) -> set[str]:
 
 
 def _read_coder(folder: Path, entry: dict[str, Any]) -> Autoencoder:
-    path = folder / Path(entry["file"]).name
-    content = path.read_bytes() if path.is_file() else b""
-    if not path.stem.endswith(hashlib.sha256(content).hexdigest()[:16]):
-        raise InputError(f"{path} is missing, cut off or damaged. Copy it again, or train the features again.")
-    tensors = load(content)
+    tensors = load(read_tensors(folder, entry["file"], "train the features again"))
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("baseline_")}
     coder = Autoencoder(**weights | {setting: entry[setting] for setting in _SETTINGS})  # type: ignore[arg-type]
     if "baseline_codes" in tensors:

@@ -73,9 +73,9 @@ class Feed:
         return torch.from_numpy(np.concatenate(rows, axis=1))
 
 
-def resume(learners: Sequence[tuple[int, Learner]], checkpoint: Path | None) -> int:
+def resume(learners: Sequence[tuple[int, Learner]], checkpoint: Path) -> int:
     """Restore the learners if there is a checkpoint, and give the number of steps that are done."""
-    if checkpoint and checkpoint.exists():
+    if checkpoint.exists():
         try:
             states = torch.load(checkpoint, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
@@ -86,7 +86,7 @@ def resume(learners: Sequence[tuple[int, Learner]], checkpoint: Path | None) -> 
 
 
 def train(
-    learners: Sequence[tuple[int, Learner]], feed: Feed, checkpoint: Path | None, advance: Callable[[int], None]
+    learners: Sequence[tuple[int, Learner]], feed: Feed, checkpoint: Path, advance: Callable[[int], None]
 ) -> None:
     """Run each (layer, learner) to its last step."""
     first = learners[0][1]
@@ -95,7 +95,7 @@ def train(
         tokens = {layer: standardise(packed.unpack(first.idle.device)).tokens for layer, packed in batch.items()}
         for layer, learner in learners:
             learner.step(tokens[layer])
-        if checkpoint and feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
+        if feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
             started = time.monotonic()
             content = io.BytesIO()  # given a file, torch would hide that the disk is full
             torch.save([learner.state() for _, learner in learners], content)
