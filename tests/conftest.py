@@ -5,11 +5,10 @@ import re
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 import transformers
 import zoo
-from PIL import Image
+from helpers import draw_photos
 
 import vitscope
 from vitscope.cli import main
@@ -62,18 +61,6 @@ def tiny_features(tiny, tmp_path_factory):
 @pytest.fixture
 def photos(tmp_path):
     return draw_photos(tmp_path)
-
-
-def draw_photos(tmp_path):
-    """Two class folders of six noisy photos: teapots are red and goldfish blue."""
-    generator = np.random.default_rng(0)
-    for label, channel in (("teapot", 0), ("goldfish", 2)):
-        (tmp_path / "photos" / label).mkdir(parents=True)
-        for number in range(6):
-            colours = generator.integers(0, 100, (48, 60, 3), dtype=np.uint8)
-            colours[..., channel] += 150
-            Image.fromarray(colours).save(tmp_path / "photos" / label / f"{number}.png")
-    return tmp_path / "photos"
 
 
 @pytest.fixture

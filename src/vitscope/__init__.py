@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from vitscope.api.evaluate import evaluate
     from vitscope.api.explain import explain
     from vitscope.api.explanation import Explanation
-    from vitscope.api.features import load_features
+    from vitscope.api.features import load_features, load_transcoder
     from vitscope.api.load import load
     from vitscope.api.methods import methods
     from vitscope.api.probe import fit_probe
     from vitscope.api.train_features import train_features
+    from vitscope.api.train_transcoder import train_transcoder
     from vitscope.errors import InputError
     from vitscope.models.families import Family, register_family
     from vitscope.models.model import Model
@@ -37,9 +38,11 @@ __all__ = [
     "fit_probe",
     "load",
     "load_features",
+    "load_transcoder",
     "methods",
     "register_family",
     "train_features",
+    "train_transcoder",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that `import vitscope` does not import torch.
@@ -59,6 +62,8 @@ _HOMES = {
     "load": "api.load",
     "load_features": "api.features",
     "train_features": "api.train_features",
+    "load_transcoder": "api.features",
+    "train_transcoder": "api.train_transcoder",
     "methods": "api.methods",
     "register_family": "models.families",
 }

@@ -23,3 +23,10 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def check_counts(**counts: int | None) -> None:
+    """None stands for a default."""
+    for name, value in counts.items():
+        if value is not None and value < 1:
+            raise InputError(f"{name} is {value}. Give 1 or more.")

@@ -7,7 +7,8 @@ from zoo import assert_same
 
 from vitscope.features import detectors, sparse
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
-from vitscope.features.learner import DEAD_AFTER, Learner, Search, unexplained
+from vitscope.features.autoencoder_learner import AutoencoderLearner, Search, unexplained
+from vitscope.features.learner import DEAD_AFTER
 from vitscope.features.naming import coherence
 from vitscope.features.scaling import fit_law
 
@@ -65,7 +66,7 @@ def test_encode_and_reconstruct_follow_the_equation_for_any_shape():
 
 def test_training_recovers_a_planted_dictionary():
     tokens, dictionary = planted(512, seed=0)
-    learner = Learner(Autoencoder.initial(tokens, 64, 3, seed=0), 400)
+    learner = AutoencoderLearner(Autoencoder.initial(tokens, 64, 3, seed=0), 400)
     for step in range(400):
         learner.step(planted(512, seed=step + 1)[0])
     rows = learner.coder.decoder.detach()
@@ -77,7 +78,9 @@ def test_a_looser_limit_gives_a_sparser_code():
     found = {}
     for limit in (0.1, 0.3):
         batches = [planted(256, seed, width=48, atoms=96, active=12)[0] for seed in range(303)]
-        learner = Learner(Autoencoder.initial(batches[0], 128, 10, 0), 300, Search(torch.cat(batches[-3:]), limit))
+        learner = AutoencoderLearner(
+            Autoencoder.initial(batches[0], 128, 10, 0), 300, Search(torch.cat(batches[-3:]), limit)
+        )
         for batch in batches[:300]:
             learner.step(batch)
         assert unexplained(learner.coder, planted(2000, 1000, width=48, atoms=96, active=12)[0]) < limit
@@ -88,7 +91,7 @@ def test_a_looser_limit_gives_a_sparser_code():
 def test_the_auxiliary_loss_reaches_the_encoder_of_dead_features_alone():
     own, tokens = coder(), random(64, 150, seed=3)
     own.encoder_bias[:4] = -1e3
-    learner = Learner(own, 10)
+    learner = AutoencoderLearner(own, 10)
     learner.idle[:4] = DEAD_AFTER
     learner.auxiliary_loss(tokens, random(64, 150, seed=4)).backward()
     assert own.encoder.grad.any(1).tolist() == own.decoder.grad.any(1).tolist() == [True] * 4 + [False] * 92

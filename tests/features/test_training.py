@@ -1,13 +1,12 @@
 import errno
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import zoo
+from helpers import same_weights, torchrun
 from zoo import assert_same
 
 import vitscope
@@ -16,14 +15,6 @@ from vitscope.features import activations, trainer
 from vitscope.features.learner import Learner
 
 SMALL = {"features": 48, "k": 4, "steps": 12, "progress": False}
-
-
-def same_weights(first, second, tolerance=0.0):
-    assert list(first) == list(second)
-    for layer in first:
-        assert first[layer].k == second[layer].k
-        for ours, theirs in zip(first[layer].parameters(), second[layer].parameters(), strict=True):
-            assert_same(ours, theirs, tolerance)
 
 
 def test_saved_features_give_the_same_codes_and_the_baselines_are_medians(tiny, photos, tmp_path):
@@ -65,20 +56,9 @@ def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, m
 
 
 def test_two_processes_match_one(tiny_folder, photos, tmp_path):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = f"-m vitscope features train {photos} --model {tiny_folder} --out {tmp_path}/two --device cpu --json"
-    ran = subprocess.run(
-        [*launch, *command.split(), "--features=48", "--k=4", "--steps=12"], capture_output=True, text=True
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert json.loads(ran.stdout)["steps"] == 12  # one value, from one process
+    options = ["--features=48", "--k=4", "--steps=12", "--device=cpu", "--json"]
+    out = torchrun("features", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options)
+    assert json.loads(out)["steps"] == 12  # one value, from one process
     alone = vitscope.train_features(vitscope.load(tiny_folder, device="cpu"), photos, **SMALL)
     same_weights(vitscope.load_features(tmp_path / "two"), alone, 2e-3)
 

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitscope.api.features import FeaturesLike, with_model
+from vitscope.api.features import FeaturesLike, load_dictionary, model_for
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.api.surveying import each_image, feature_layers, grid_of
-from vitscope.data.dataset import check_files, read_data
+from vitscope.data.dataset import check_files, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.synsets import short
 from vitscope.features.autoencoder import standardise
-from vitscope.features.collection import Features
 from vitscope.features.detectors import position_scores
+from vitscope.features.dictionary import Dictionary
 from vitscope.features.examples import TopExamples, remember
 from vitscope.features.naming import CROP_SIDE, CROPS, KINDS, Namer, crop
 from vitscope.features.promotion import head_slopes
@@ -32,6 +32,7 @@ from vitscope.report.figures import save_figure
 
 UNITS = {"features": "#", "neurons": ":"}  # L6#12 is a feature, and L6:12 a channel of the same tokens
 PER_PATCH = 5
+HEAD_IMAGES = 16  # the head is linearised at their mean
 NAMED_ON_A_CPU = 16
 Surveys = Mapping[tuple[int, str], Survey]
 
@@ -57,7 +58,8 @@ def build_atlas(
                  or 16 on a CPU, since each takes four passes through that model.
     """
     examples = read_data(data, limit, seed)
-    features, loaded = with_model(features, model)
+    features = load_dictionary(features)
+    loaded = model_for(features, model)
     chosen = feature_layers(features, loaded, layers)
     namer = (
         None
@@ -92,26 +94,28 @@ def build_atlas(
 
 
 def _survey(
-    features: Features, model: Model, examples: list[Example], layers: list[int], files: AtlasFiles, batch_size: int,
+    features: Dictionary, model: Model, examples: list[Example], layers: list[int], files: AtlasFiles, batch_size: int,
     progress: bool,
 ) -> tuple[Surveys, Tensor | None]:  # fmt: skip
     """The one pass over the images. It writes them, and gives the surveys and the slopes of the head, if it has any."""
     surveys: dict[tuple[int, str], Survey] = {}
-    last, mean_tokens = len(model.blocks) - 1, torch.zeros(())
-    read = sorted({*layers, last}) if model.labels else layers
-    for number, (image, streams) in enumerate(each_image(model, examples, read, batch_size, progress)):
+    for number, (image, streams) in enumerate(each_image(features, model, examples, layers, batch_size, progress)):
         size, patches = (image.height, image.width), {}
         for layer in layers:
             x = streams[layer]
-            by_units = {"features": features[layer].encode(x), "neurons": standardise(x).tokens.relu()}
+            by_units = {"features": features[layer].encode(x).abs(), "neurons": standardise(x).tokens.relu()}
             for units, values in by_units.items():
                 if not number:
                     surveys[layer, units] = Survey(values.shape[1], grid_of(model, x, size), x.device)
                 surveys[layer, units].add(values)
             patches[layer] = _strongest(by_units["features"][-surveys[layer, "features"].patches :])
-        mean_tokens = mean_tokens + streams.get(last, 0) / len(examples)
         files.write_image(number, image, patches)
-    has_classes = model.labels and model.read_out(mean_tokens[None], size).ndim == 2
+    if not model.labels:
+        return surveys, None
+    last, some = len(model.blocks) - 1, sample(examples, HEAD_IMAGES, 0)
+    tokens = [model.streams(example.read(model.preprocess).pixels[None], [last])[last] for example in some]
+    mean_tokens = torch.cat(tokens).float().mean(0)
+    has_classes = model.read_out(mean_tokens[None], size).ndim == 2
     return surveys, head_slopes(model, mean_tokens, size) if has_classes else None
 
 
@@ -158,7 +162,7 @@ def _by_depth(named: Mapping[str, Mapping[str, Any]], layers: list[int]) -> tupl
 
 
 def _write_layers(
-    features: Features, surveys: Surveys, slopes: Tensor | None, named: Mapping[str, Mapping[str, Any]],
+    features: Dictionary, surveys: Surveys, slopes: Tensor | None, named: Mapping[str, Mapping[str, Any]],
     files: AtlasFiles, progress: bool,
 ) -> list[dict[str, Any]]:  # fmt: skip
     """Write the full records, and return the short ones. Units that never fired are left out."""
@@ -169,7 +173,9 @@ def _write_layers(
             coder, positions = features[layer], position_scores(survey.frequencies)
             effects = None
             if slopes is not None and len(slopes) == coder.width:
-                effects = (coder.decoder @ slopes if units == "features" else slopes).topk(min(5, slopes.shape[1]))
+                effects = (features.directions(layer) @ slopes if units == "features" else slopes).topk(
+                    min(5, slopes.shape[1])
+                )
             for unit in survey.peaks.amax(1).nonzero()[:, 0].tolist():
                 key, top = f"L{layer}{UNITS[units]}{unit}", survey.top(unit)
                 promoted = (

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from vitscope.api.features import FeaturesLike, with_model
+from vitscope.api.features import FeaturesLike, load_dictionary, model_for
 from vitscope.api.load import ModelLike
 from vitscope.api.surveying import feature_layers, survey_features
 from vitscope.data.dataset import read_data
 from vitscope.data.files import make_folder, write_json
 from vitscope.data.preprocess import Size
 from vitscope.features import detectors
-from vitscope.features.collection import Features
+from vitscope.features.dictionary import Dictionary
 from vitscope.features.ids import FeatureId
 from vitscope.features.survey import Survey
 from vitscope.models.model import Model
@@ -42,7 +42,8 @@ def find_detectors(
     `out` gets detectors.json, positions.png and curves.png.
     """
     examples = read_data(data, limit, seed)
-    features, loaded = with_model(features, model)
+    features = load_dictionary(features)
+    loaded = model_for(features, model)
     chosen = feature_layers(features, loaded, layers)
     folder = None if out is None else make_folder(out)
     surveys, size = survey_features(features, loaded, examples, chosen, batch_size, progress)
@@ -60,15 +61,15 @@ def find_detectors(
 
 
 def _tunings(
-    features: Features, model: Model, layers: list[int], size: Size, grid: Size, batch_size: int, progress: bool
+    features: Dictionary, model: Model, layers: list[int], size: Size, grid: Size, batch_size: int, progress: bool
 ) -> dict[int, detectors.Tuning]:
     responses: dict[int, list[torch.Tensor]] = {layer: [] for layer in layers}
     token = detectors.middle_patch(grid) - grid[0] * grid[1]
     drawn = map(model.preprocess.normalise, detectors.stimuli(size, grid))
     with progress_bar("Showing curves", int(detectors.ANGLES * (len(detectors.RADII) + 0.5)), progress) as advance:
         while batch := list(islice(drawn, batch_size)):
-            for layer, x in model.streams(torch.stack(batch), layers).items():
-                responses[layer].append(features[layer].encode(x[:, token]).cpu())
+            for layer, x in features.inputs(model, torch.stack(batch), layers).items():
+                responses[layer].append(features[layer].encode(x[:, token]).abs().cpu())
             advance(len(batch))
     return {layer: detectors.tuning(torch.cat(parts)) for layer, parts in responses.items()}
 

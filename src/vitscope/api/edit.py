@@ -8,7 +8,7 @@ from typing import Any
 
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.judging import classes_of, predict
-from vitscope.api.load import ModelLike, load, source_folders
+from vitscope.api.load import ModelLike, check_model_folder, load
 from vitscope.circuits import edits
 from vitscope.data.dataset import read_data
 from vitscope.data.tables import read_text
@@ -16,7 +16,6 @@ from vitscope.errors import InputError
 from vitscope.features.ids import FeatureId
 from vitscope.features.owner import Owner
 from vitscope.metrics.groups import group_accuracies, separation
-from vitscope.models import probe
 from vitscope.models.model import Model
 from vitscope.models.targets import class_index
 
@@ -42,7 +41,7 @@ def edit(
     changes = edits.make_edits(features, original, scales)
     edited = edits.with_edits(original, changes)
     if out is not None:
-        _check_folder(Path(out), original)
+        check_model_folder(Path(out), original, edits.CONFIG)
         edits.save_edits(Path(out), Owner.of(original), changes, scales)
         edited.recipe = {"name": os.path.abspath(out), "edit": edited.key}
         edited.arguments = {"model": os.path.abspath(out)}
@@ -54,15 +53,6 @@ def feature_ids(given: str | os.PathLike[str] | Iterable[str]) -> list[str]:
         text = read_text(Path(given)) if os.path.isfile(given) else str(given)
         return text.replace(",", " ").split()
     return [str(given)] if isinstance(given, FeatureId) else [str(feature) for feature in given]
-
-
-def _check_folder(out: Path, original: Model) -> None:
-    if not original.arguments:
-        raise InputError("An edit's folder must name its model, and a live module has no name. Load it from a folder.")
-    if out.resolve() in source_folders(original) or any(
-        (out / name).exists() for name in (probe.CONFIG, "config.json")
-    ):
-        raise InputError(f"{out} holds a model that the edit would hide. Choose another --out.")
 
 
 def compare_models(

@@ -12,13 +12,13 @@ import torch
 from vitscope.api.features import FeaturesLike, load_features, one_size
 from vitscope.api.load import ModelLike, announce, load, vision_only
 from vitscope.api.train_features import measure
-from vitscope.api.training import choose_layers
 from vitscope.data.dataset import read_data
 from vitscope.errors import InputError
 from vitscope.features.activations import Activations
 from vitscope.features.collection import Features
 from vitscope.features.exchange import find_files, read_foreign, write_saelens
 from vitscope.features.owner import Owner
+from vitscope.models.layers import choose_layers
 
 PathLike = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vitscope.api.answer import AnswerExplanation, explain_answer
 from vitscope.api.explanation import Explanation, seen_part
-from vitscope.api.features import FeaturesLike, load_features
+from vitscope.api.features import FeaturesLike, load_dictionary
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.api.targets import by_layer, resolve_any
 from vitscope.attribution.base import Request
@@ -96,7 +96,7 @@ def explain(
     else:
         wanted = [target] * len(images)
 
-    features = None if features is None else load_features(features)
+    features = None if features is None else load_dictionary(features)
     model, question = load(model), Question(prompt, answer, tiles, max_tokens, checkpoint)
     if question.is_for(model):
         chosen = method_for(model, method, layer)

@@ -10,7 +10,7 @@ from typing import Any
 from vitscope.api.answer import explain_answer, save_answers
 from vitscope.api.explain import explain_batch, method_for
 from vitscope.api.explanation import Explanation, save_arrays, save_grid
-from vitscope.api.features import FeaturesLike, load_features
+from vitscope.api.features import FeaturesLike, load_dictionary
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.api.targets import resolve_each
 from vitscope.attribution.registry import MethodLike
@@ -62,7 +62,7 @@ def explain_to_folder(
     A vision-language model is asked the `question`, and gets an HTML page beside each picture.
     """
     model = load(model)
-    features = None if features is None else load_features(features)
+    features = None if features is None else load_dictionary(features)
     asks = question.is_for(model)
     rows = [(model, Target())] if asks else resolve_each(model, targets, features)
     chosen = [[method_for(reader, method, layer) for method in methods] for reader, _ in rows]

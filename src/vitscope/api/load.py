@@ -12,6 +12,8 @@ from torch import nn
 from vitscope.circuits import edits
 from vitscope.data.preprocess import Preprocess, as_size
 from vitscope.errors import InputError
+from vitscope.features.owner import Owner
+from vitscope.features.transcoders import stored as replacements
 from vitscope.models import probe
 from vitscope.models.calling import library
 from vitscope.models.families import find_backbone
@@ -46,7 +48,7 @@ def load(
 ) -> Model:
     """Load a Vision Transformer with its own preprocessing and labels.
 
-    model:      a hub id, a folder (from `save_pretrained`, `vitscope probe` or `vitscope edit`), "timm/NAME",
+    model:      a hub id, a folder (from `save_pretrained`, `probe`, `edit` or `transcoder replace`), "timm/NAME",
                 "torchvision/NAME", "open_clip/NAME/TAG" or a live module. A live module is never changed.
     weights:    your own state dict or checkpoint for that architecture.
     labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier,
@@ -81,30 +83,20 @@ def load(
     elif isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
         recipe = {"name": _absolute(name), "weights": weights and _absolute(weights), "image_size": size}
-        if (Path(name) / edits.CONFIG).is_file():
-            options = {"weights": weights, "image_size": size, "device": device, "dtype": dtype, "tokenizer": tokenizer}
-            loaded = _edited(name, {option: value for option, value in options.items() if value is not None})
-            loaded.preprocess = loaded.preprocess.overridden(size, mean, std, resize, resample)
-            return loaded if names is None else _labelled(loaded, names, template)
         if (Path(name) / probe.CONFIG).is_file():
             stored, head = probe.read_probe(Path(name))
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
-            if (Path(recipe["name"]) / edits.CONFIG).is_file():  # a probe that was fitted on an edited model
-                loaded = load(recipe["name"], device=device, dtype=dtype)
-                if loaded.key != recipe["edit"]:
-                    raise InputError(
-                        f"The edit {recipe['name']} has changed since {name} was fitted on it. Fit it again."
-                    )
-                loaded = probe.without_head(loaded).with_head(head, names or stored["labels"])
-                loaded.preprocess = Preprocess.from_json(stored["preprocess"]).overridden(
-                    size, mean, std, resize, resample
-                )
-                loaded.name, loaded.text, loaded.arguments = name, None, {"model": _absolute(name)}
-                return loaded
+        if change_in(source := recipe["name"] if stored else name):
+            options = {"weights": weights, "image_size": size, "device": device, "dtype": dtype, "tokenizer": tokenizer}
+            loaded = _changed(source, {option: value for option, value in options.items() if value is not None})
+            if stored:
+                loaded = _probed(loaded, name, stored, head)
+            loaded.preprocess = loaded.preprocess.overridden(size, mean, std, resize, resample)
+            return loaded if names is None else _labelled(loaded, names, template)
         target = pick_device(device), pick_dtype(dtype or "float32")
         file = Path(recipe["weights"]) if recipe["weights"] else None
         built_size = recipe["image_size"] and as_size(recipe["image_size"])
-        module = build(recipe["name"] if stored else name, file, built_size, target[1])
+        module = build(source, file, built_size, target[1])
         refuse_opaque(module)
         # transformers has set the precision itself, and keeps rotary frequencies in float32.
         module = (module.to(target[0]) if library(module) == "transformers" else module.to(*target)).eval()
@@ -135,13 +127,36 @@ def load(
     return loaded if names is None else _labelled(loaded, names, template)
 
 
-def _edited(folder: str, options: dict[str, Any]) -> Model:
-    owner, changes = edits.read_edits(Path(folder))
+def _read_edit(folder: Path) -> tuple[Owner, Callable[[Model], Model]]:
+    owner, changes = edits.read_edits(folder)
+    return owner, lambda model: edits.with_edits(model, changes)
+
+
+# Folders that hold a change to another model: their index, and what reads that model's description and the change.
+_CHANGES = {edits.CONFIG: _read_edit, replacements.CONFIG: replacements.read_replacement}
+
+
+def change_in(folder: str | Path) -> str | None:
+    return next((index for index in _CHANGES if (Path(folder) / index).is_file()), None)
+
+
+def _changed(folder: str, options: dict[str, Any]) -> Model:
+    owner, change = _CHANGES[str(change_in(folder))](Path(folder))
     original = load(**owner.arguments | options)
     owner.check(original, "edits")
-    model = edits.with_edits(original, changes)
-    model.name, model.preprocess = folder, owner.preprocess
+    original.preprocess = owner.preprocess
+    model = change(original)
+    model.name = folder
     model.recipe, model.arguments = {"name": _absolute(folder), "edit": model.key}, {"model": _absolute(folder)}
+    return model
+
+
+def _probed(changed: Model, folder: str, stored: dict[str, Any], head: nn.Module) -> Model:
+    if changed.key != stored["model"]["edit"]:
+        raise InputError(f"The edit {changed.name} has changed since {folder} was fitted on it. Fit it again.")
+    model = probe.without_head(changed).with_head(head, stored["labels"])
+    model.preprocess = Preprocess.from_json(stored["preprocess"])
+    model.name, model.text, model.arguments = folder, None, {"model": _absolute(folder)}
     return model
 
 
@@ -150,11 +165,20 @@ def source_folders(model: Model) -> list[Path]:
     source, found = model.arguments.get("model"), []
     while source and Path(source).is_dir() and (folder := Path(source).resolve()) not in found:
         found.append(folder)
-        if (folder / edits.CONFIG).is_file():
-            source = edits.read_edits(folder)[0].arguments["model"]
+        if index := change_in(folder):
+            source = _CHANGES[index](folder)[0].arguments["model"]
         elif (folder / probe.CONFIG).is_file():
             source = probe.read_probe(folder)[0]["model"]["name"]
     return found
+
+
+def check_model_folder(out: Path, original: Model, index: str) -> None:
+    """A change to `original` may replace an earlier one with the same `index`, and no other model."""
+    if not original.arguments:
+        raise InputError("The folder must name its model, and a live module has no name. Load it from a folder.")
+    others = {*_CHANGES, probe.CONFIG, "config.json"} - {index}
+    if out.resolve() in source_folders(original) or any((out / name).exists() for name in others):
+        raise InputError(f"{out} holds a model that the edit would hide. Choose another --out.")
 
 
 def vision_only(model: Model) -> Model:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from vitscope.api.judging import predict
-from vitscope.api.load import ModelLike, announce, load, source_folders, vision_only
-from vitscope.circuits import edits
+from vitscope.api.load import ModelLike, announce, change_in, load, source_folders, vision_only
 from vitscope.data.dataset import check_files, check_labels, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.synsets import readable
@@ -58,7 +57,7 @@ def fit_probe(
                 "A probe's folder must name its backbone, and a live module has no name. Load it from a folder."
             )
         under_an_edit = backbone.key and Path(out).resolve() in source_folders(backbone)[1:]
-        if under_an_edit or (Path(out) / edits.CONFIG).exists():
+        if under_an_edit or change_in(Path(out)):
             raise InputError(f"{out} holds an edit, or the model under one. Choose another --out.")
         make_folder(out)
 

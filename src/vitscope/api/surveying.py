@@ -7,18 +7,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitscope.api.training import choose_layers
 from vitscope.data.dataset import batches
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
-from vitscope.features.collection import Features
+from vitscope.features.dictionary import Dictionary
 from vitscope.features.survey import Survey
-from vitscope.models.model import Model
+from vitscope.models.layers import choose_layers
+from vitscope.models.model import Model, check_finite
 from vitscope.progress import progress_bar
 
 
-def feature_layers(features: Features, model: Model, layers: Any) -> list[int]:
+def feature_layers(features: Dictionary, model: Model, layers: Any) -> list[int]:
     chosen = list(features) if layers is None else choose_layers(model, layers)
     for layer in chosen:
         features[layer]  # it raises for a block without features
@@ -32,26 +32,30 @@ def grid_of(model: Model, tokens: Tensor, size: Sequence[int]) -> Size:
 
 
 def each_image(
-    model: Model, examples: Sequence[Example], layers: Sequence[int], batch_size: int, progress: bool
+    features: Dictionary,
+    model: Model,
+    examples: Sequence[Example],
+    layers: Sequence[int],
+    batch_size: int,
+    progress: bool,
 ) -> Iterator[tuple[Image.Image, dict[int, Tensor]]]:
-    """Each image as the model saw it, with these blocks' (tokens, width)."""
+    """Each image as the model saw it, with the (tokens, width) that these layers encode."""
     size = None
     with progress_bar("Reading the images", len(examples), progress) as advance:
         for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
             pixels = torch.stack([seen.pixels for _, seen in batch])
             if (size := size or pixels.shape[1:]) != pixels.shape[1:]:
                 raise InputError(f"{batch[0][0].name} has another size than the first image. Give images of one size.")
-            streams = model.streams(pixels, layers)
-            for index, (example, seen) in enumerate(batch):
+            streams = features.inputs(model, pixels, layers)
+            check_finite(model, streams, [example.name for example, _ in batch])
+            for index, (_, seen) in enumerate(batch):
                 own = {layer: x[index].float() for layer, x in streams.items()}
-                if not all(x.isfinite().all() for x in own.values()):
-                    raise InputError(f"{model.name} gave NaN or infinity on {example.name}. Try --dtype float32.")
                 yield model.preprocess.restore(seen.pixels), own
             advance(len(batch))
 
 
 def survey_features(
-    features: Features,
+    features: Dictionary,
     model: Model,
     examples: Sequence[Example],
     layers: Sequence[int],
@@ -60,10 +64,10 @@ def survey_features(
 ) -> tuple[dict[int, Survey], Size]:
     """Each layer's survey, without maps, and the size of the images."""
     surveys: dict[int, Survey] = {}
-    for image, streams in each_image(model, examples, layers, batch_size, progress):
+    for image, streams in each_image(features, model, examples, layers, batch_size, progress):
         size = image.height, image.width
         for layer, x in streams.items():
             if layer not in surveys:
                 surveys[layer] = Survey(features[layer].features, grid_of(model, x, size), x.device, maps=False)
-            surveys[layer].add(features[layer].encode(x))
+            surveys[layer].add(features[layer].encode(x).abs())
     return surveys, size

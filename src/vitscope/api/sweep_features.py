@@ -11,8 +11,8 @@ from vitscope.api.training import training
 from vitscope.data.files import write_json
 from vitscope.errors import InputError
 from vitscope.features import measures
-from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.learner import Learner, most_k
+from vitscope.features.autoencoder import Autoencoder, standardise
+from vitscope.features.autoencoder_learner import AutoencoderLearner, most_k
 from vitscope.features.scaling import fit_law
 from vitscope.report.features import sweep_figure
 from vitscope.report.figures import save_figure
@@ -52,16 +52,17 @@ def sweep_features(
             actives = sorted(set(k or (max(most_k(width, sizes[0]) // share, 1) for share in (8, 3, 1))))
             if actives[-1] > sizes[0]:
                 raise InputError(f"k is {actives[-1]}, and one size is {sizes[0]} features. Give a smaller --k.")
-            coders = (Autoencoder.initial(starts[layer], *setting, seed) for setting in product(sizes, actives))
-            learners += [(layer, Learner(coder, steps, team=run.team)) for coder in coders]
+            start = standardise(starts[layer]).tokens
+            coders = (Autoencoder.initial(start, *setting, seed) for setting in product(sizes, actives))
+            learners += [AutoencoderLearner(coder, steps, team=run.team, layer=layer) for coder in coders]
         run.run(learners, ("sweep", features, k, steps))
 
         found = {}
         for layer, packed in run.source.read(sorted(run.held_out)).items():
             runs = [
                 {"features": own.coder.features, "k": own.coder.k, "fvu": measures.fit(own.coder, packed)[0]}
-                for at, own in learners
-                if at == layer
+                for own in learners
+                if own.layer == layer
             ]
             found[str(layer)] = {"runs": runs, "law": fit_law(runs)}
         result = {"format_version": FORMAT_VERSION, "model": model.name, "steps": steps, "layers": found}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vitscope.api.features import FeaturesLike, load_features
+from vitscope.api.features import FeaturesLike, load_dictionary
 from vitscope.errors import InputError
 from vitscope.features.ids import FeatureId, is_feature_id
 from vitscope.models.model import Model
@@ -26,7 +26,7 @@ def resolve_any(model: Model, wanted: Sequence[Any], features: FeaturesLike | No
     by_layer(model, wanted, features)
     if features is None or not wanted or not is_feature_id(wanted[0]) or wanted[0] in (model.labels or ()):
         return resolve(model, wanted)
-    features = load_features(features)
+    features = load_dictionary(features)
     ids = [features.find(target) for target in wanted]
     distinct = list(dict.fromkeys(ids))
     return features.as_model(model, distinct), Targets(Target(distinct.index(feature)) for feature in ids)

@@ -11,12 +11,12 @@ import torch
 from vitscope.api.judging import known_classes
 from vitscope.api.load import ModelLike
 from vitscope.api.training import training
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_counts
 from vitscope.features import measures
 from vitscope.features.activations import Activations, Packed
-from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.collection import Features, check_replaceable
-from vitscope.features.learner import Learner, Search, most_k
+from vitscope.features.autoencoder import Autoencoder, standardise
+from vitscope.features.autoencoder_learner import AutoencoderLearner, Search, most_k
+from vitscope.features.collection import Features
 from vitscope.features.owner import Owner
 from vitscope.progress import progress_bar
 
@@ -50,31 +50,33 @@ def train_features(
     steps:     of 2,048 tokens each; by default five passes over the data.
     stream:    store no activations, and run the model again on each pass. The result is the same.
     """
-    for name, value in (("features", features), ("k", k), ("steps", steps)):
-        if value is not None and value < 1:
-            raise InputError(f"{name} is {value}. Give 1 or more.")
+    check_counts(features=features, k=k, steps=steps)
     if not 0 < max_fvu < 1:
         raise InputError(f"max_fvu is {max_fvu}. Give a share between 0 and 1, such as 0.15.")
     if k and features and k > features:
         raise InputError(f"k is {k}, and there are only {features} features. Give a smaller --k.")
     folder = None if out is None else Path(out)
     if folder:
-        check_replaceable(folder)
+        Features.check_replaceable(folder)
     options: dict[str, Any] = {"batch_size": batch_size, "limit": limit, "seed": seed, "progress": progress}
+    options["plan"] = lambda source: source.model.check_resumable(source.layers[0])
     with training(model, data, folder, layers, stream=stream, keep=keep_activations, **options) as run:
         steps = steps or run.usual_steps()
         starts, tuning = run.sample(run.fitting[:128]), {} if k else run.sample(run.tuning, 8192)
         learners = []
         for layer, (tokens, width) in run.source.shapes.items():
             count = features or max(min(EXPANSION * width, len(run.fitting) * tokens // 512 * 16), 2 * (k or 8))
-            coder = Autoencoder.initial(starts[layer], count, k or max(most_k(width, count) // 2, 1), seed)
-            learners.append((layer, Learner(coder, steps, None if k else Search(tuning[layer], max_fvu), run.team)))
+            search = None if k else Search(standardise(tuning[layer]).tokens, max_fvu)
+            coder = Autoencoder.initial(
+                standardise(starts[layer]).tokens, count, k or max(most_k(width, count) // 2, 1), seed
+            )
+            learners.append(AutoencoderLearner(coder, steps, search, run.team, layer))
         run.run(learners, (features, k, steps, max_fvu))
 
         loaded = run.source.model
         details = {"images": len(run.fitting), "held_out_images": len(run.held_out), "steps": steps, "seed": seed}
         result = Features(
-            {layer: learner.coder for layer, learner in learners}, Owner.of(loaded), {}, details, None, loaded
+            {learner.layer: learner.coder for learner in learners}, Owner.of(loaded), {}, details, None, loaded
         )
         measure(result, run.source, run.fitting, run.held_out, run.progress)
         if run.team.leads:

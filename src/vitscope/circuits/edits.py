@@ -7,8 +7,7 @@ one is a twin that shares its weights.
 """
 
 import copy
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,9 @@ from vitscope.features.autoencoder import EPSILON, standardise
 from vitscope.features.collection import Features
 from vitscope.features.ids import FeatureId
 from vitscope.features.owner import Owner
-from vitscope.models.families import find_backbone, part
-from vitscope.models.hooks import replaced, stream_out, with_stream_out
+from vitscope.models.hooks import stream_out, with_stream_out
 from vitscope.models.model import Model
+from vitscope.models.twins import rewired, with_parts
 
 FORMAT_VERSION = 1
 CONFIG = "edit.json"
@@ -85,40 +84,17 @@ def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
     blocks = {}
     for layer, edit in edits.items():
         block: Any = model.blocks[layer]
-        twin = copy.copy(block)
         earlier = list(getattr(block, "feature_edits", ()))
-        twin.__class__ = block.__class__ if earlier else _edited_class(block.__class__)
+        twin = copy.copy(block) if earlier else rewired(block, _edited)
         twin._modules = {**block._modules, "feature_edits": nn.Sequential(*earlier, edit.to(model.device)).eval()}
         blocks[block] = twin
-    edited = copy.copy(model)
-    edited.module = replaced(model.module, blocks)
-    edited.backbone = find_backbone(edited.module)[1]
-    edited.blocks = model.family.blocks_of(edited.backbone)
-    edited.pooler = part(edited.backbone, model.family.pooler)
-    edited.key = digest(
-        model.key, *(value for layer, e in sorted(edits.items()) for value in (layer, e.directions, e.baseline))
-    )
-    edited.recipe, edited.arguments, edited.audited, edited.announced = {}, {}, False, False
-    edited.name = f"{model.name} (edited)"
-    return edited
+    changes = (value for layer, e in sorted(edits.items()) for value in (layer, e.directions, e.baseline))
+    return with_parts(model, blocks, digest(model.key, *changes), "edited")
 
 
-@cache
-def _edited_class(block: Any) -> Any:
-    """A subclass and not a hook, so that the edit is a part of the block wherever the block is copied or skipped."""
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output = block.forward(self, *args, **kwargs)
-        return with_stream_out(output, self.feature_edits(stream_out(output)))
-
-    def reduce(self: Any, protocol: int) -> Any:
-        return _blank_block, (block,), self.__getstate__()  # pickle cannot find this class by its name
-
-    return type(f"Edited{block.__name__}", (block,), {"forward": forward, "__reduce_ex__": reduce})
-
-
-def _blank_block(block: Any) -> Any:
-    return object.__new__(_edited_class(block))
+def _edited(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+    output = forward(block, *args, **kwargs)
+    return with_stream_out(output, block.feature_edits(stream_out(output)))
 
 
 def save_edits(folder: Path, owner: Owner, edits: Mapping[int, Edit], scales: Mapping[FeatureId, float]) -> None:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from vitscope.circuits.nodes import KINDS, Nodes, Units
-from vitscope.errors import InputError
 from vitscope.features.collection import Features
 from vitscope.models.hooks import Finished, Hooks, stream_out, with_stream_out
-from vitscope.models.model import Model, differentiable
+from vitscope.models.model import Model, check_finite, differentiable
 from vitscope.models.targets import Target, Targets
 from vitscope.models.trace import Trace
 from vitscope.rules.variants import LibraGradients
@@ -43,8 +42,7 @@ class Replacement:
             layer: partial(KINDS[units], features[layer]) for layer in layers
         }
         streams = self.model.streams(pixels[None], layers)
-        if not all(x.isfinite().all() for x in streams.values()):
-            raise InputError(f"{self.model.name} gave NaN or infinity in {self.model.dtype}. Try --dtype float32.")
+        check_finite(self.model, streams, ["the image"])
         self.nodes = {layer: self.make[layer](x[0]) for layer, x in streams.items()}
         self.value = self.value_from(self.layers[-1], self.nodes[self.layers[-1]].x[None]).item()
 

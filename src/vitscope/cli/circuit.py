@@ -12,6 +12,7 @@ Target = Annotated[
 ]
 
 
+@o.loads()
 def circuit(
     context: typer.Context,
     images: Annotated[
@@ -36,11 +37,6 @@ def circuit(
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Trace the features, layer by layer, that led to a prediction."""
     from vitscope.api.circuit import circuit
@@ -67,6 +63,7 @@ def circuit(
     print_line(f"{found.target} ({found.value:.3g}): {page}")
 
 
+@o.loads()
 def circuit_eval(
     context: typer.Context,
     data: o.Data,
@@ -83,16 +80,12 @@ def circuit_eval(
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Score circuits by faithfulness, completeness and causality. A run that is stopped resumes."""
     from vitscope.api.circuit_eval import USUAL, evaluate_circuits
     from vitscope.circuits.evaluation import SCORES
 
-    methods = [name for value in method or () for name in value.split(",")] or USUAL
+    methods = o.names(method) or USUAL
     result = evaluate_circuits(
         features, data, out, sizes=o.numbers("--sizes", sizes) or (), model=o.load_model(context, model), target=target,
         methods=methods, layers=layers, limit=limit, seed=seed,

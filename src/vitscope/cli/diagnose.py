@@ -8,6 +8,7 @@ from vitscope.cli.output import print_json, print_line, print_ranking, print_tab
 from vitscope.report.tables import number
 
 
+@o.loads()
 def diagnose(
     context: typer.Context,
     data: o.Data,
@@ -26,15 +27,6 @@ def diagnose(
     model: Annotated[
         list[str] | None, typer.Option(help=f"{o.MODEL_HELP} Repeat to compare.", rich_help_panel="Model")
     ] = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Measure how much the residual additions cancel, and how much that amplifies relevance."""
     from vitscope.api.diagnose import diagnose
@@ -44,7 +36,7 @@ def diagnose(
     examples = read_data(data, limit, seed)
     models = [o.load_model(context, name, labels=None) for name in model or [o.DEFAULT_MODEL]]
     # Among several models, the labels are for those that need them.
-    models = [load(each, labels=labels if each.text or len(models) == 1 else None) for each in models]
+    models = [load(each, labels=context.params["labels"] if each.text or len(models) == 1 else None) for each in models]
     summary = diagnose(
         models, examples, target=target, sweep=sweep, channels=channels, ablate=ablate,
         steps=steps, out=out, batch_size=batch_size, seed=seed, prompt=prompt, answer=answer,

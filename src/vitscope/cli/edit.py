@@ -11,6 +11,7 @@ from vitscope.report.tables import number
 _SCORES = "accuracy", "worst_group", "mean_over_groups", "roc_auc", "average_precision"
 
 
+@o.loads()
 def shortcuts(
     context: typer.Context,
     data: o.Data,
@@ -24,10 +25,6 @@ def shortcuts(
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """List the features that each class relies on and that look spurious, with pictures for you to judge."""
     from vitscope.api.shortcuts import find_shortcuts
@@ -54,6 +51,7 @@ def shortcuts(
     print_line(f"Judge them by their pictures: {out / 'shortcuts.html'}")
 
 
+@o.loads()
 def edit(
     context: typer.Context,
     features: o.Features,
@@ -73,11 +71,6 @@ def edit(
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Switch features off, or steer them, and keep the repaired model."""
     from vitscope.api.edit import compare_models, edit, feature_ids

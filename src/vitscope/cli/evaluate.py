@@ -13,6 +13,7 @@ METRIC_HELP = (
 )
 
 
+@o.loads()
 def evaluate(
     context: typer.Context,
     data: o.Data,
@@ -35,23 +36,12 @@ def evaluate(
     checkpoint: o.Checkpoint = None,
     features: o.TargetFeatures = None,
     model: o.AnyModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Rank heatmap methods on your model and images. A run that is stopped resumes."""
     from vitscope.api.evaluate import evaluate
     from vitscope.data.dataset import read_data
 
-    methods, metrics = (
-        [name for value in values or () for name in value.split(",")] or None for values in (method, metric)
-    )
+    methods, metrics = o.names(method), o.names(metric)
     examples = read_data(data, limit, seed)
     loaded = o.load_model(context, model)
     result = evaluate(

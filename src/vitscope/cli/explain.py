@@ -10,6 +10,7 @@ from vitscope.progress import say
 _LISTED = 10  # with more images than this, only the folder is named
 
 
+@o.loads()
 def explain(
     context: typer.Context,
     images: Annotated[
@@ -38,15 +39,6 @@ def explain(
     checkpoint: o.Checkpoint = None,
     features: o.TargetFeatures = None,
     model: o.AnyModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Draw a heatmap of the pixels that made the model's decision."""
     from vitscope.api.gallery import explain_to_folder, gather

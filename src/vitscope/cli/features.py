@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Learn and browse a model's concepts, with sparse autoencoders.")
 
 TrainingSteps = Annotated[int | None, typer.Option(min=1, help="Of 2,048 tokens. Default: five passes over the data.")]
-Stream = Annotated[bool, typer.Option("--stream", help="Store no activations; run the model on every pass.")]
 _SCORES = {
     "fvu": "FVU",
     "dead": "dead",
@@ -25,6 +24,7 @@ _SCORES = {
 
 
 @app.command()
+@o.loads()
 def train(
     context: typer.Context,
     data: o.Data,
@@ -33,23 +33,14 @@ def train(
     k: Annotated[int | None, typer.Option(min=1, help="Active on each token. Default: found for each layer.")] = None,
     steps: TrainingSteps = None,
     max_fvu: Annotated[float, typer.Option(help="The unexplained share of variance that k is chosen for.")] = 0.15,
-    stream: Stream = False,
-    keep_activations: Annotated[bool, typer.Option("--keep-activations", help="Keep them for another run.")] = False,
+    stream: o.Stream = False,
+    keep_activations: o.KeepActivations = False,
     out: o.Out = Path("vitscope-out/features"),
     json: o.Json = False,
     batch_size: o.BatchSize = 8,
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.ModelName = o.DEFAULT_MODEL,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Train a sparse autoencoder on each block's output. A run that is stopped resumes."""
     from vitscope.api.train_features import train_features
@@ -65,6 +56,7 @@ def train(
 
 
 @app.command()
+@o.loads(without="labels")
 def sweep(
     context: typer.Context,
     data: o.Data,
@@ -72,21 +64,13 @@ def sweep(
     features: Annotated[str | None, typer.Option(help="The sizes, as in 384,768,1536.")] = None,
     k: Annotated[str | None, typer.Option(help="The values of k, as in 16,48,144.")] = None,
     steps: TrainingSteps = None,
-    stream: Stream = False,
+    stream: o.Stream = False,
     out: o.Out = Path("vitscope-out/sweep"),
     json: o.Json = False,
     batch_size: o.BatchSize = 8,
     limit: o.Limit = None,
     seed: o.Seed = 0,
     model: o.ModelName = o.DEFAULT_MODEL,
-    weights: o.Weights = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Plot the FVU against the number of features and k, and fit the scaling law. By default, on the middle block."""
     from vitscope.api.sweep_features import sweep_features
@@ -112,6 +96,7 @@ def sweep(
 
 
 @app.command()
+@o.loads()
 def atlas(
     context: typer.Context,
     features: o.FeaturesFolder,
@@ -127,10 +112,6 @@ def atlas(
     limit: Annotated[int, typer.Option(min=1, help="Use a random sample of this many images.")] = 2000,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Write pages for browsing the features and the raw neurons. They open offline, with no server."""
     from vitscope.api.atlas import build_atlas
@@ -148,6 +129,7 @@ def atlas(
 
 
 @app.command()
+@o.loads(without="labels")
 def detectors(
     context: typer.Context,
     features: o.FeaturesFolder,
@@ -159,9 +141,6 @@ def detectors(
     limit: Annotated[int, typer.Option(min=1, help="Use a random sample of this many images.")] = 200,
     seed: o.Seed = 0,
     model: o.OwnModel = None,
-    weights: o.Weights = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Find the features that detect a position in the image, and those that detect curves."""
     from vitscope.api.detectors import find_detectors
@@ -199,6 +178,7 @@ def rename(
 
 
 @app.command("import")
+@o.loads()
 def import_(
     context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(help="Files, or folders to search for them.", show_default=False)],
@@ -210,15 +190,6 @@ def import_(
     batch_size: o.BatchSize = 8,
     limit: Annotated[int, typer.Option(min=2, help="Use a random sample of this many images.")] = 200,
     seed: o.Seed = 0,
-    weights: o.Weights = None,
-    labels: o.Labels = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Read autoencoders from SAELens, sparsify, ViT-Prisma or the files of Kim et al."""
     from vitscope.api.exchange import import_features

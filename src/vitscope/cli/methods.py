@@ -7,14 +7,12 @@ from vitscope.cli import options as o
 from vitscope.cli.output import print_json, print_table
 
 
+@o.loads(without="labels")
 def methods(
     context: typer.Context,
     out: Annotated[Path | None, typer.Option(help="A folder to write methods.json to.")] = None,
     json: o.Json = False,
     model: Annotated[str | None, typer.Option(help=o.MODEL_HELP, rich_help_panel="Model")] = None,
-    weights: o.Weights = None,
-    image_size: o.ImageSize = None,
-    device: o.Device = None,
 ) -> None:
     """List the heatmap methods, and which of them apply to a model."""
     from vitscope.api.methods import methods

@@ -1,7 +1,10 @@
 """The options that commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Context, Option
 
@@ -23,17 +26,6 @@ Data = Annotated[
 ]
 ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
 AnyModel = Annotated[str | None, _of_model(f"{MODEL_HELP} Default: that of --features, or {DEFAULT_MODEL}.")]
-Weights = Annotated[Path | None, _of_model("Your own state dict or checkpoint for that architecture.")]
-Labels = Annotated[str | None, _of_model("Class names: cat,dog or a file. For CLIP and SigLIP, the zero-shot classes.")]
-ImageSize = Annotated[str | None, _of_model("The input size: 384, or 224x320 for height and width.")]
-Mean = Annotated[str | None, _of_model("The normalisation's mean: 0.5 or 0.485,0.456,0.406.")]
-Std = Annotated[str | None, _of_model("The normalisation's standard deviation.")]
-Resize = Annotated[
-    str | None, _of_model("squash (the whole photo) or crop (its centre), if not as the checkpoint says.")
-]
-Resample = Annotated[str | None, _of_model("bilinear, bicubic, lanczos, nearest or torch-nearest.")]
-Device = Annotated[str | None, _of_model("cpu, cuda, cuda:1 or mps. By default the fastest present.")]
-Dtype = Annotated[str | None, _of_model("float32 (the default), bfloat16 or float16.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the model.")]
@@ -42,8 +34,12 @@ Seed = Annotated[int, Option(min=0, help="For the sample, and for methods and me
 Steps = Annotated[int, Option(min=2, help="Occlusion steps.")]
 Layers = Annotated[str | None, Option(help="Blocks, from 0: 2,6,10 or 8-11.", show_default=False)]
 Features = Annotated[Path, Option(help="A folder from 'vitscope features train'.", show_default=False)]
-FeaturesFolder = Annotated[Path, Argument(help="A folder from 'vitscope features train'.", show_default=False)]
-TargetFeatures = Annotated[Path | None, Option(help="A folder of features, so that a target can be one: L6#123.")]
+FeaturesFolder = Annotated[
+    Path, Argument(help="A folder from 'vitscope features train' or 'transcoder train'.", show_default=False)
+]
+TargetFeatures = Annotated[
+    Path | None, Option(help="A folder of features or a transcoder, so that a target can be one: L6#123.")
+]
 OwnModel = Annotated[str | None, _of_model("Another head on the same backbone. Default: the features' own model.")]
 _ASKING = "Vision-language models"
 Prompt = Annotated[str | None, Option(help="What to ask about the image.", rich_help_panel=_ASKING)]
@@ -55,18 +51,55 @@ Checkpoint = Annotated[
     Option(help="Trade time for memory. Default: where a pass would keep over 4 GB.", rich_help_panel=_ASKING),
 ]
 
-_LOAD_OPTIONS = ("weights", "labels", "image_size", "mean", "std", "resize", "resample", "device", "dtype")
+Stream = Annotated[bool, Option("--stream", help="Store no activations; run the model on every pass.")]
+KeepActivations = Annotated[bool, Option("--keep-activations", help="Keep them for another run.")]
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_LOAD_OPTIONS = {
+    "weights": "Your own state dict or checkpoint for that architecture.",
+    "labels": "Class names: cat,dog or a file. For CLIP and SigLIP, the zero-shot classes.",
+    "image_size": "The input size: 384, or 224x320 for height and width.",
+    "mean": "The normalisation's mean: 0.5 or 0.485,0.456,0.406.",
+    "std": "The normalisation's standard deviation.",
+    "resize": "squash (the whole photo) or crop (its centre), if not as the checkpoint says.",
+    "resample": "bilinear, bicubic, lanczos, nearest or torch-nearest.",
+    "device": "cpu, cuda, cuda:1 or mps. By default the fastest present.",
+    "dtype": "float32 (the default), bfloat16 or float16.",
+}
+
+
+def loads(without: str | None = None) -> Callable[[Command], Command]:
+    """Give a command the options of `load`. It does not receive them: `load_model` finds them in its context."""
+    added = {name: Annotated[str | None, _of_model(text)] for name, text in _LOAD_OPTIONS.items() if name != without}
+
+    def decorate(command: Any) -> Any:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            command(**{name: value for name, value in given.items() if name not in added})
+
+        own = signature(command)
+        more = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in added.items()]
+        vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *more])
+        run.__annotations__ = command.__annotations__ | added
+        return run
+
+    return decorate
 
 
 def load_model(context: Context, name: str | None, **changes: Any) -> "Model":
-    """Load with those of the Model options that the command has. With no name, the model is that of its features."""
+    """Load with the command's Model options. With no name, the model is that of its features or transcoder."""
     from vitscope.api.features import own_model
     from vitscope.api.load import load
 
     given: dict[str, Any] = {option: context.params.get(option) for option in _LOAD_OPTIONS} | changes
-    if name is None and (features := context.params.get("features")):
+    if name is None and (features := context.params.get("features") or context.params.get("transcoder")):
         return own_model(features, **given)
     return load(name or DEFAULT_MODEL, **given)
+
+
+def names(values: list[str] | None) -> list[str] | None:
+    """Of an option that may be repeated, or hold commas."""
+    return [name for value in values or () for name in value.split(",")] or None
 
 
 def numbers(flag: str, text: str | None) -> list[int] | None:

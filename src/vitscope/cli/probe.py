@@ -7,6 +7,7 @@ from vitscope.cli import options as o
 from vitscope.cli.output import print_json, print_line
 
 
+@o.loads(without="labels")
 def probe(
     context: typer.Context,
     data: o.Data,
@@ -18,14 +19,6 @@ def probe(
     batch_size: o.BatchSize = 8,
     limit: o.Limit = None,
     seed: o.Seed = 0,
-    weights: o.Weights = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    resample: o.Resample = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
 ) -> None:
     """Fit a linear head on a backbone, so that it has classes to explain."""
     from vitscope.api.probe import fit_probe

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from vitscope.data.example import Example, Input, Region
@@ -68,6 +70,15 @@ def check_files(examples: Sequence[Example], preprocess: Preprocess, masks: bool
                 for region in example.regions if masks else ():
                     region.mask(seen, preprocess)
             advance(1)
+
+
+def read_pixels(examples: Sequence[Example], preprocess: Preprocess, size: Sequence[int] | None = None) -> Tensor:
+    """(images, 3, H, W). All must have the first one's `size`."""
+    inputs = [example.read(preprocess).pixels for example in examples]
+    for example, pixels in zip(examples, inputs, strict=True):
+        if pixels.shape != (size or inputs[0].shape):
+            raise InputError(f"{example.name} has another size than the first image. Use --resize squash.")
+    return torch.stack(inputs)
 
 
 def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[T, Input]]]:

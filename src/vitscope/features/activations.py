@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
 from vitscope.data.files import check_disk, make_folder, replacing
 from vitscope.data.journal import digest
-from vitscope.errors import InputError
-from vitscope.models.model import Model
+from vitscope.models.model import Model, check_finite
 from vitscope.team import Team
 
 SHARD = 64  # images
+Reader = Callable[[Model, Tensor, Sequence[int]], dict[int, Tensor]]  # for each layer, (images, tokens, width)
 
 
 class Packed(NamedTuple):
@@ -36,10 +37,14 @@ class Packed(NamedTuple):
 
 
 class Activations:
-    """The outputs of some blocks on a list of images, computed when they are asked for."""
+    """What `reader` takes from some blocks on a list of images, computed when they are asked for."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], layers: Sequence[int], batch_size: int = 8) -> None:
+    def __init__(
+        self, model: Model, examples: Sequence[Example], layers: Sequence[int], batch_size: int = 8,
+        reader: Reader = Model.streams,
+    ) -> None:  # fmt: skip
         self.model, self.examples, self.layers, self.batch_size = model, examples, list(layers), batch_size
+        self.reader = reader
         self.size = examples[0].read(model.preprocess).pixels.shape
         self.shapes = {layer: part.values.shape[1:] for layer, part in self.compute([0], layers).items()}
 
@@ -48,20 +53,9 @@ class Activations:
         return sum(tokens * (2 * width + 4) for tokens, width in self.shapes.values())
 
     def compute(self, images: Sequence[int], layers: Sequence[int]) -> dict[int, Packed]:
-        inputs = [self.examples[index].read(self.model.preprocess).pixels for index in images]
-        for index, pixels in zip(images, inputs, strict=True):
-            if pixels.shape != self.size:
-                raise InputError(
-                    f"{self.examples[index].name} has another size than the first image. Use --resize squash."
-                )
-        streams = self.model.streams(torch.stack(inputs), layers)
-        for layer, x in streams.items():
-            if not (finite := x.flatten(1).isfinite().all(1)).all():
-                name = self.examples[images[int(finite.int().argmin())]].name
-                raise InputError(
-                    f"Block {layer} gave NaN or infinity on {name} in {self.model.dtype}. "
-                    "Try --dtype float32, and check the model's weights."
-                )
+        pixels = read_pixels([self.examples[index] for index in images], self.model.preprocess, self.size)
+        streams = self.reader(self.model, pixels, layers)
+        check_finite(self.model, streams, [self.examples[index].name for index in images])
         return {layer: Packed.of(x) for layer, x in streams.items()}
 
     def parts(self, images: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Packed]]:

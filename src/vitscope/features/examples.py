@@ -12,7 +12,7 @@ from vitscope.data.example import Example
 from vitscope.data.files import read_json, write_json
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
-from vitscope.features.collection import Features
+from vitscope.features.dictionary import Dictionary
 from vitscope.features.naming import CROPS, crop
 from vitscope.features.survey import Survey
 
@@ -40,7 +40,7 @@ class TopExamples:
         return found
 
 
-def remember(features: Features, by_layer: Mapping[int, TopExamples]) -> None:
+def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
     """Only files can be found again. It is a convenience, so a folder that cannot be written to is no error."""
     for layer, own in by_layer.items():
         if features.folder and all(isinstance(e.source, str | Path) and os.path.isfile(e.source) for e in own.examples):
@@ -50,13 +50,13 @@ def remember(features: Features, by_layer: Mapping[int, TopExamples]) -> None:
                 write_json(_path(features, layer), stored, indent=None)
 
 
-def recall(features: Features, layer: int) -> TopExamples | None:
+def recall(features: Dictionary, layer: int) -> TopExamples | None:
     if not features.folder or not _path(features, layer).is_file():
         return None
     stored: dict[str, Any] = read_json(_path(features, layer))
     return TopExamples([Example(path, Path(path)) for path in stored["images"]], stored["grid"], stored["top"])
 
 
-def _path(features: Features, layer: int) -> Path:
+def _path(features: Dictionary, layer: int) -> Path:
     assert features.folder is not None
     return features.folder / f"examples-{features.key}" / f"L{layer}.json"

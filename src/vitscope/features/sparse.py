@@ -21,12 +21,15 @@ class Active:
     @cached_property
     def _by_feature(self) -> tuple[Tensor, Tensor, Tensor]:
         flat = self.indices.flatten()
-        if flat.is_cpu and self.features <= 2**15:  # NumPy sorts 16-bit keys by radix, several times as fast
-            order = torch.from_numpy(flat.short().numpy().argsort(kind="stable"))
-        else:
-            order = flat.argsort(stable=True)
-        counts = torch.bincount(flat, minlength=self.features)
+        order, counts = _sorted(flat, self.features - 1), torch.bincount(flat, minlength=self.features)
         return order, order.int().div(self.indices.shape[1], rounding_mode="trunc"), (counts.cumsum(0) - counts).int()
+
+    @cached_property
+    def _by_block(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The entries' order, features and tokens. On a CPU 64 features come at a time, and stay in the cache."""
+        flat = self.indices.flatten()
+        order = _sorted(flat >> 6, self.features >> 6) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
+        return order, flat.index_select(0, order), order.div(self.indices.shape[1], rounding_mode="trunc")
 
     def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
         """For each token, the weighted sum of its features' `rows`."""
@@ -45,20 +48,30 @@ class Active:
         if vectors.device.type not in ("cpu", "cuda"):
             return (vectors @ rows.T).gather(1, self.indices)
         starts = torch.arange(0, tokens * k, k, device=vectors.device)
-        owners = torch.arange(tokens, device=vectors.device).repeat_interleave(k)
+        order, features, owners = self._by_block
         dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            vectors.detach().contiguous(), rows.detach(), self.indices.flatten(), starts, owners, 0
+            vectors.detach().contiguous(), rows.detach(), features, starts, owners, 0
         )
-        return dots.view(tokens, k)
+        return torch.empty_like(dots).scatter_(0, order, dots).view(tokens, k)
+
+    def pick(self, values: Tensor) -> Tensor:
+        """For each entry, its feature's value: the transpose of `totals`."""
+        return values.index_select(0, self.indices.flatten()).view_as(self.indices)
 
     def totals(self, weights: Tensor) -> Tensor:
         """For each feature, the sum of its entries."""
         return weights.new_zeros(self.features).scatter_add_(0, self.indices.flatten(), weights.flatten())
 
 
+def _sorted(keys: Tensor, largest: int) -> Tensor:
+    if keys.is_cpu and largest < 2**15:  # NumPy sorts 16-bit keys by radix, several times as fast
+        return torch.from_numpy(keys.short().numpy().argsort(kind="stable"))
+    return keys.argsort(stable=True)
+
+
 def _bag_sums(table: Tensor, indices: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
     """On a CPU, a strip of columns at a time: the rows are read at random, and a strip fits in the cache."""
-    strips = table.detach().split(128 if table.is_cpu else table.shape[1], dim=1)
+    strips = table.detach().split((128 if len(table) <= 2048 else 64) if table.is_cpu else table.shape[1], dim=1)
     options: dict[str, Any] = {"per_sample_weights": weights.detach(), "mode": "sum"}
     return torch.cat([F.embedding_bag(indices, strip.contiguous(), starts, **options) for strip in strips], dim=1)
 
@@ -92,18 +105,23 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, best.gather(1, places.sub_(member, alpha=k)).add_(member, alpha=groups)
 
 
-def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None) -> Codes:
-    """TopK(ReLU(x·weightᵀ + bias)) for (tokens, width). With no k, every positive entry is kept."""
+def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None, signed: bool = False) -> Codes:
+    """TopK(ReLU(x·weightᵀ + bias)) for (tokens, width). With no k, every positive entry is kept.
+
+    `signed` keeps the k largest magnitudes instead, with their signs.
+    """
     # A few hundred rows of scores at a time stay in the cache between the product and the selection.
     rows = 512 if x.is_cpu and k else max(len(x), 1)
     with torch.no_grad():
         found = []
         for part in x.split(rows):
             scores = torch.addmm(bias, part, weight.T)
-            found.append(top_k(scores, k or max(int((scores > 0).sum(1).max()), 1)))
+            values, indices = top_k(scores.abs() if signed else scores, k or max(int((scores > 0).sum(1).max()), 1))
+            found.append((scores.gather(1, indices) if signed else values, indices))
         values, indices = (torch.cat(parts) for parts in zip(*found, strict=True))
     active = Active(indices, len(weight))
-    return Codes(_Selected.apply(x, weight, bias, values, active).relu(), active)
+    values = _Selected.apply(x, weight, bias, values, active)
+    return Codes(values if signed else values.relu(), active)
 
 
 def decode(codes: Codes, rows: Tensor) -> Tensor:

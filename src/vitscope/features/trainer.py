@@ -20,11 +20,9 @@ from torch import Tensor
 
 from vitscope.data.files import replacing
 from vitscope.features.activations import Activations, Packed
-from vitscope.features.autoencoder import standardise
-from vitscope.features.learner import Learner
+from vitscope.features.learner import BATCH, Learner
 from vitscope.team import Team
 
-BATCH = 2048  # tokens
 LANES = 8
 BUFFER_BYTES = 2**30
 SAVE_EVERY = 60.0  # seconds
@@ -36,20 +34,23 @@ class Feed:
     images: Sequence[int]
     seed: int
     team: Team
+    class_weight: int = 1  # how many times the class token of each image is served
+    batch: int = BATCH
 
     def batches(self, start: int) -> Iterator[dict[int, Packed]]:
         """This process's tokens for each step from `start` on."""
         lanes = math.lcm(LANES, self.team.size)
         fitting = max(BUFFER_BYTES // self.source.image_bytes, 64)
-        per_lane, per_step = math.ceil(min(fitting, len(self.images)) / lanes), max(BATCH // lanes, 1)
-        steps = max(per_lane * max(tokens for tokens, _ in self.source.shapes.values()) // per_step, 1)
+        per_lane, per_step = math.ceil(min(fitting, len(self.images)) / lanes), max(self.batch // lanes, 1)
+        longest = max(tokens for tokens, _ in self.source.shapes.values())
+        steps = max(per_lane * (longest + self.class_weight - 1) // per_step, 1)
         own = self.team.share(range(lanes))
         filling, first = divmod(start, steps)
         while True:
             chosen = self._images(filling * lanes * per_lane, lanes * per_lane).reshape(lanes, per_lane)
             buffer = self.source.read(np.sort(chosen[own]).ravel().tolist())
             orders = {
-                tokens: self._order(filling, own, per_lane * tokens, steps, per_step)
+                tokens: self._order(filling, own, per_lane, tokens, steps, per_step)
                 for tokens, _ in self.source.shapes.values()
             }
             for step in range(first, steps):
@@ -66,40 +67,40 @@ class Feed:
         order = np.concatenate([np.random.default_rng([self.seed, 0, e]).permutation(self.images) for e in epochs])
         return order[skipped : skipped + count]
 
-    def _order(self, filling: int, own: Sequence[int], tokens: int, steps: int, per_step: int) -> Tensor:
+    def _order(self, filling: int, own: Sequence[int], images: int, tokens: int, steps: int, per_step: int) -> Tensor:
         """(steps, tokens of a batch): rows of the buffer. A layer with few tokens repeats them."""
-        shuffles = [np.random.default_rng([self.seed, 1, filling, lane]).permutation(tokens) for lane in own]
-        rows = [np.resize(shuffle, (steps, per_step)) + place * tokens for place, shuffle in enumerate(shuffles)]
+        count = images * tokens
+        served = np.concatenate([np.arange(count), np.arange(0, count, tokens).repeat(self.class_weight - 1)])
+        shuffles = [np.random.default_rng([self.seed, 1, filling, lane]).permutation(served) for lane in own]
+        rows = [np.resize(shuffle, (steps, per_step)) + place * count for place, shuffle in enumerate(shuffles)]
         return torch.from_numpy(np.concatenate(rows, axis=1))
 
 
-def resume(learners: Sequence[tuple[int, Learner]], checkpoint: Path) -> int:
+def resume(learners: Sequence[Learner], checkpoint: Path) -> int:
     """Restore the learners if there is a checkpoint, and give the number of steps that are done."""
     if checkpoint.exists():
         try:
             states = torch.load(checkpoint, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
             return 0  # it was damaged after it was written; training makes it again
-        for (_, learner), state in zip(learners, states, strict=True):
+        for learner, state in zip(learners, states, strict=True):
             learner.restore(state)
-    return learners[0][1].done
+    return learners[0].done
 
 
-def train(
-    learners: Sequence[tuple[int, Learner]], feed: Feed, checkpoint: Path, advance: Callable[[int], None]
-) -> None:
-    """Run each (layer, learner) to its last step."""
-    first = learners[0][1]
+def train(learners: Sequence[Learner], feed: Feed, checkpoint: Path, advance: Callable[[int], None]) -> None:
+    """Run each learner to its last step."""
+    first = learners[0]
     due = time.monotonic() + SAVE_EVERY
     for step, batch in zip(range(first.done, first.steps), feed.batches(first.done), strict=False):
-        tokens = {layer: standardise(packed.unpack(first.idle.device)).tokens for layer, packed in batch.items()}
-        for layer, learner in learners:
-            learner.step(tokens[layer])
+        for learner in learners:
+            learner.step(learner.read(batch))
         if feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
             started = time.monotonic()
             content = io.BytesIO()  # given a file, torch would hide that the disk is full
-            torch.save([learner.state() for _, learner in learners], content)
+            torch.save([learner.state() for learner in learners], content)
             with replacing(checkpoint) as temporary:
                 temporary.write_bytes(content.getbuffer())
+            del content
             due = time.monotonic() + SAVE_EVERY * max((time.monotonic() - started) / 3, 1)
         advance(1)

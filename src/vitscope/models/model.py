@@ -1,7 +1,7 @@
 """`Model`: a user's network, with its preprocessing, its labels and a map of its parts."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Literal
@@ -40,6 +40,15 @@ def differentiable() -> Iterator[None]:
         yield
 
 
+def check_finite(model: "Model", streams: Mapping[int, Tensor], names: Sequence[str]) -> None:
+    for layer, x in streams.items():
+        if not (finite := x.flatten(1).isfinite().all(1)).all():
+            raise InputError(
+                f"Block {layer} gave NaN or infinity on {names[int(finite.int().argmin())]} in {model.dtype}. "
+                "Try --dtype float32, and check the model's weights."
+            )
+
+
 class Model:
     """Made by `vitscope.load`. Call it on preprocessed (N, 3, H, W) pixels to get (N, outputs) in float32.
 
@@ -52,6 +61,7 @@ class Model:
 
     language_blocks: Sequence[nn.Module] = ()  # a vision-language model's, which follow its `blocks`
     key: str | None = None  # tells stored results apart where the weights cannot, as for an edited model
+    looks_back_until = -1  # the last block that reads more of earlier blocks than their stream
 
     def __init__(self, module: nn.Module, preprocess: Preprocess, name: str, text: TextEncoder | None = None) -> None:
         self.module, self.preprocess, self.name, self.text = module, preprocess, name, text
@@ -93,9 +103,19 @@ class Model:
 
     def read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None = None, after: int = -1) -> Tensor:
         """The outputs, had block `after` returned `tokens` for an input of `size`. Only later blocks are run."""
+        self.check_resumable(after % len(self.blocks))
+        return self._read_out(tokens, size, trace, after)
 
+    def check_resumable(self, after: int) -> None:
+        if after < min(self.looks_back_until, len(self.blocks) - 1):
+            raise InputError(
+                f"{self.name} cannot be run from the output of block {after} alone, since later blocks read earlier "
+                "ones' codes. Use the original model for features and circuits."
+            )
+
+    def _read_out(self, tokens: Tensor, size: Sequence[int], trace: Trace | None, after: int) -> Tensor:
         def skip(*args: Any, **kwargs: Any) -> Any:
-            return with_stream_out(self._block_result, stream_in(args, kwargs))
+            return with_stream_out(self.block_result, stream_in(args, kwargs))
 
         def put(output: Any) -> Any:
             return with_stream_out(output, tokens.to(self.dtype).reshape(stream_out(output).shape))
@@ -215,7 +235,7 @@ class Model:
         self.width, self.headless = output.values[0].numel(), output.is_features
         if self.width > 1 and output.values.min() >= 0 and abs(output.values.float().sum() - 1) < 1e-2:
             self.link = "identity"  # it ends in a softmax of its own
-        self._block_result = result_form(results[0])
+        self.block_result = result_form(results[0])
         with differentiable():
             tokens = stream_out(results[0]).clone().requires_grad_()
             trace = Trace(self)

@@ -24,3 +24,12 @@ LEGEND = (
     "Mean ± standard error over images. p is a two-sided paired Wilcoxon test against the best method "
     "(for the best, against the second), not corrected for the number of tests."
 )
+
+
+EFFECTS = {"accuracy": "accuracy", "agreement": "agreement", "kl": "KL", "output_cosine": "output cosine"}
+
+
+def effect_cells(row: dict[str, Any]) -> list[str]:
+    """What a change did to a model's outputs, in the order of EFFECTS."""
+    forms = {"accuracy": ".1%", "agreement": ".1%", "kl": ".4f", "output_cosine": ".3f"}
+    return [format(row[name], form) for name, form in forms.items() if name in row]

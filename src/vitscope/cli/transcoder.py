@@ -1,0 +1,156 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitscope.cli import options as o
+from vitscope.cli.output import print_json, print_line, print_table
+from vitscope.report.tables import EFFECTS, effect_cells, number
+
+app = typer.Typer(
+    no_args_is_help=True, help="Replace the MLPs with a cross-layer transcoder, and see which layers do the work."
+)
+
+Folder = Annotated[
+    Path, typer.Argument(help="A folder from 'vitscope transcoder train'.", show_default=False, metavar="DIR")
+]
+Tokens = Annotated[str, typer.Option(help="class, patches or all.")]
+
+
+@app.command()
+@o.loads()
+def train(
+    context: typer.Context,
+    data: o.Data,
+    activation: Annotated[str, typer.Option(help="relu-topk, abs-topk or jumprelu.")] = "relu-topk",
+    features: Annotated[int | None, typer.Option(min=1, help="For each layer. Default: eight times the width.")] = None,
+    k: Annotated[
+        int | None, typer.Option(min=1, help="Active on a token. Default: a third of the width, up to 128.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Of 1,024 tokens. Default: 1.5 passes over the data.")
+    ] = None,
+    class_weight: Annotated[int, typer.Option(min=1, help="Train on the class token this many times as often.")] = 8,
+    diagonal: Annotated[bool, typer.Option("--diagonal", help="No decoder crosses layers: a control.")] = False,
+    from_neurons: Annotated[bool, typer.Option(help="Start up to half of the features from the MLP's neurons.")] = True,
+    stream: o.Stream = False,
+    keep_activations: o.KeepActivations = False,
+    out: o.Out = Path("vitscope-out/transcoder"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 8,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.ModelName = o.DEFAULT_MODEL,
+) -> None:
+    """Train a cross-layer transcoder on all of the MLPs. A run that is stopped resumes."""
+    from vitscope.api.train_transcoder import train_transcoder
+    from vitscope.data.dataset import read_data
+
+    examples = read_data(data, limit, seed, split="train")
+    trained = train_transcoder(
+        o.load_model(context, model), examples, out, activation=activation, features=features, k=k, steps=steps,
+        class_weight=class_weight, diagonal=diagonal, from_neurons=from_neurons, stream=stream,
+        keep_activations=keep_activations, batch_size=batch_size, seed=seed,
+    )  # fmt: skip
+    if not trained.folder:  # under torchrun, only one process saves and speaks
+        return
+    summary = trained.summary()
+    if json:
+        return print_json({"out": str(out), **summary})
+    rows = [
+        [layer, f"{row['active']:.0f}", *(number(row[name]) for name in ("r2", "cosine", "dead"))]
+        for layer, row in summary["layers"].items()
+    ]
+    print_table(["block", "active", "R²", "cosine", "dead"], rows)
+    print_line(f"On held-out images: mean R² {summary['r2']:.3f}, cosine {summary['cosine']:.3f}. Transcoder: {out}")
+
+
+@app.command()
+@o.loads()
+def evaluate(
+    context: typer.Context,
+    transcoder: Folder,
+    data: o.Data,
+    window: Annotated[
+        list[str] | None,
+        typer.Option(help="Blocks to replace, as in 7-11. Repeat it. Default: the last five, and all."),
+    ] = None,
+    tokens: Annotated[list[str] | None, typer.Option(help="class, patches or all. Repeat it. Default: each.")] = None,
+    controls: Annotated[str, typer.Option(help="mean, diagonal, both with a comma, or none.")] = "mean,diagonal",
+    diagonal: Annotated[
+        Path | None, typer.Option(help="For that control, a transcoder trained with --diagonal.")
+    ] = None,
+    out: o.Out = Path("vitscope-out/transcoder-report"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 4,
+    limit: o.Limit = None,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+) -> None:
+    """Score the fit and the replacement models, and show which layers do the work. A run that is stopped resumes."""
+    from vitscope.api.evaluate_transcoder import evaluate_transcoder
+
+    result = evaluate_transcoder(
+        transcoder, data, out, model=o.load_model(context, model), windows=o.names(window), tokens=o.names(tokens),
+        controls=[] if controls == "none" else controls.split(","), diagonal=diagonal, batch_size=batch_size,
+        limit=limit, seed=seed,
+    )  # fmt: skip
+    if json:
+        return print_json(result)
+    columns, mean = [EFFECTS[name] for name in EFFECTS if name in result["original"]], result["fit"]["all"]["mean"]
+    rows = [[row["window"], row["tokens"], row["by"], *effect_cells(row)] for row in result["replacements"]]
+    print_table(
+        ["blocks", "tokens", "replaced by", *columns], [["none", "", "", *effect_cells(result["original"])], *rows]
+    )
+    print_table(["last MLP's sources", *columns], [[name, *effect_cells(r)] for name, r in result["ablations"].items()])
+    print_line(f"Mean R² {mean['r2']:.3f}, cosine {mean['cosine']:.3f}. Report: {out / 'report.html'}")
+
+
+@app.command()
+@o.loads()
+def inspect(
+    context: typer.Context,
+    transcoder: Folder,
+    image: Annotated[str, typer.Argument(help="A path or a URL.", show_default=False)],
+    data: Annotated[str | None, typer.Option(help="Images among which to find the nearest.")] = None,
+    tokens: Annotated[str, typer.Option(help="Whose codes are compared: class, patches or all.")] = "all",
+    top: Annotated[int, typer.Option(min=1, help="Features to list.")] = 20,
+    neighbours: Annotated[int, typer.Option(min=1, help="Nearest images for each layer.")] = 5,
+    out: o.Out = Path("vitscope-out/transcoder-image"),
+    json: o.Json = False,
+    batch_size: o.BatchSize = 8,
+    limit: Annotated[int, typer.Option(min=1, help="Use a random sample of this many images.")] = 500,
+    seed: o.Seed = 0,
+    model: o.OwnModel = None,
+) -> None:
+    """Each layer's and feature's share of one image's final representation, and its nearest images."""
+    from vitscope.api.inspect_transcoder import inspect_transcoder
+
+    result = inspect_transcoder(
+        transcoder, image, out, data=data, model=o.load_model(context, model), tokens=tokens, top=top,
+        neighbours=neighbours, batch_size=batch_size, limit=limit, seed=seed,
+    )  # fmt: skip
+    if json:
+        return print_json(result)
+    sources = {f"block {layer}": share for layer, share in enumerate(result["layers"])} | result["rest"]
+    print_table(["source", "share"], [[name, f"{share:+.1%}"] for name, share in sources.items()])
+    print_table(["feature", "share"], [[row["label"], f"{row['share']:+.1%}"] for row in result["features"][:10]])
+    print_line(f"Page: {out / 'image.html'}")
+
+
+@app.command()
+@o.loads()
+def replace(
+    context: typer.Context,
+    transcoder: Folder,
+    window: Annotated[str | None, typer.Option(help="Blocks to replace, as in 7-11. Default: all.")] = None,
+    tokens: Tokens = "all",
+    out: o.Out = Path("vitscope-out/replacement"),
+    json: o.Json = False,
+    model: o.OwnModel = None,
+) -> None:
+    """Keep a model that runs on the transcoder, to pass as --model."""
+    from vitscope.api.replace_mlps import replace_mlps
+
+    replace_mlps(transcoder, out, model=o.load_model(context, model), layers=window, tokens=tokens)
+    print_json({"out": str(out)}) if json else print_line(f"Use the model with: --model {out}")

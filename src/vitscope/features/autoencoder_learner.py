@@ -1,0 +1,103 @@
+"""One autoencoder's training: its loss, and the search for its k."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscope.features import sparse
+from vitscope.features.activations import Packed
+from vitscope.features.autoencoder import Autoencoder, standardise
+from vitscope.features.learner import Learner
+from vitscope.team import Team
+
+RATE = 0.1
+AUXILIARY = 1 / 32
+LEAST_K = 4
+MARGIN = 0.95  # the search aims this far under the limit, so that it also holds on images that it never saw
+
+
+def most_k(width: int, features: int) -> int:
+    """Beyond this a code is hardly sparse: 160 at a width of 384."""
+    return max(min(5 * width // 12, features // 2), 1)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Steer k during the run, so that the FVU on these standardised tokens ends just under `max_fvu`."""
+
+    tokens: Tensor
+    max_fvu: float
+
+
+def unexplained(coder: Autoencoder, tokens: Tensor) -> float:
+    """The fraction of variance unexplained, FVU, on standardised tokens."""
+    with torch.no_grad():
+        error = (coder.decode(coder.codes(tokens)) - tokens).square().sum()
+        return (error / (tokens - tokens.mean(0)).square().sum()).item()
+
+
+class AutoencoderLearner(Learner[Autoencoder]):
+    def __init__(
+        self, coder: Autoencoder, steps: int, search: Search | None = None, team: Team | None = None, layer: int = 0
+    ) -> None:
+        # Adam moves each weight by about its rate, so wider rows and longer runs take a smaller one.
+        rate = RATE * coder.width**-0.5 * min(1000 / steps, 1) ** 0.5
+        super().__init__(coder, [{"params": list(coder.parameters()), "lr": rate}], coder.features, steps, team)
+        self.search, self.layer, self.checks_every = search, layer, max(min(steps // 30, 20), 1)
+
+    def read(self, batch: Mapping[int, Packed]) -> Tensor:
+        return standardise(batch[self.layer].unpack(self.device)).tokens
+
+    def backward(self, tokens: Tensor) -> Tensor:
+        codes = self.coder.codes(tokens)
+        guess = self.coder.decode(codes)
+        error = guess.detach() - tokens
+        outputs, gradients = [guess], [error]  # the gradient of half the squared error
+        if self.dead.any():
+            outputs.append(self.auxiliary_loss(tokens, error))
+            gradients.append(torch.ones_like(outputs[1]))
+        torch.autograd.backward(outputs, gradients)
+        if (self.done + 1) % self.checks_every == 0:
+            self.fvu = (error.square().sum() / (tokens - tokens.mean(0)).square().sum()).item()
+        return codes.active.totals(codes.values.detach())
+
+    def auxiliary_loss(self, tokens: Tensor, error: Tensor, every: int = 8) -> Tensor:
+        """The top dead features reconstruct what the live ones miss. A sample of the tokens is enough for that."""
+        coder, dead = self.coder, self.dead.nonzero()[:, 0]
+        centred = tokens[::every] - coder.decoder_bias.detach()
+        scores = torch.addmm(coder.encoder_bias[dead], centred, coder.encoder.index_select(0, dead).T)
+        values, indices = scores.topk(min(coder.width // 2, len(dead)), sorted=False)
+        # No ReLU: a feature that is negative everywhere would get no gradient through it.
+        codes = sparse.Codes(values, sparse.Active(indices, len(dead)))
+        guess = sparse.decode(codes, coder.decoder.index_select(0, dead))
+        return AUXILIARY * every * (guess + error[::every]).square().sum() / 2
+
+    def update(self, fired: Tensor) -> None:
+        rows = self.coder.decoder
+        assert rows.grad is not None
+        rows.grad.addcmul_(rows, torch.linalg.vecdot(rows.grad, rows)[:, None], value=-1)  # a row keeps unit length
+        super().update(fired)
+        rows.div_(rows.norm(dim=1, keepdim=True))
+        if self.search and self.done % self.checks_every == 0 and self.done > 0.1 * self.steps:
+            self._steer(self.search)
+
+    def _steer(self, search: Search) -> None:
+        coder, left = self.coder, 1 - self.done / self.steps
+        assert coder.k is not None
+        goal = MARGIN * search.max_fvu * (1 + 0.4 * left**2)  # training alone will close this much of the gap
+        ratio = self.team.agree(unexplained(coder, search.tokens)) / goal
+        # Late in the run the coder can no longer adapt to a smaller k.
+        factor = min(max(ratio, 0.8 if left > 0.15 else 1), 1.2)
+        wanted = math.ceil(coder.k * factor)
+        coder.k = min(max(wanted, LEAST_K), most_k(coder.width, coder.features))
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"k": self.coder.k}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.coder.k = state["k"]

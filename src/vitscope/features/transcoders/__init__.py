@@ -1,0 +1,1 @@
+"""Cross-layer transcoders: sparse stand-ins for all of a model's MLPs."""

@@ -1,0 +1,38 @@
+"""From what a user writes for some blocks to their numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vitscope.errors import InputError
+from vitscope.models.model import Model
+
+Layers = str | int | Sequence[int] | None
+
+
+def choose_layers(model: Model, layers: Layers) -> list[int]:
+    """From a number, a list, or text such as "2,6,10" or "8-11". None is every block."""
+    count = len(model.blocks)
+    if layers is None or layers == "all":
+        return list(range(count))
+    chosen: list[Any] = []
+    for part in layers.split(",") if isinstance(layers, str) else [layers] if isinstance(layers, int) else layers:
+        ends = str(part).strip().split("-")
+        known = len(ends) < 3 and all(end.isdecimal() and int(end) < count for end in ends)
+        if not known or int(ends[0]) > int(ends[-1]):
+            raise InputError(
+                f"{model.name} has no block {part}. Give layers from 0 to {count - 1}, as in 0,{count - 1}."
+            )
+        chosen += range(int(ends[0]), int(ends[-1]) + 1)
+    if not chosen:
+        raise InputError("The list of layers is empty. Name at least one.")
+    return sorted(set(chosen))
+
+
+def choose_window(model: Model, layers: Layers) -> range:
+    """The same for blocks that follow each other. An empty list is an empty window."""
+    if isinstance(layers, Sequence) and not isinstance(layers, str) and not layers:
+        return range(0)
+    chosen = choose_layers(model, layers)
+    if len(chosen) != chosen[-1] + 1 - chosen[0]:
+        raise InputError(f"The blocks {chosen} have a gap. Give one window, as in {chosen[0]}-{chosen[-1]}.")
+    return range(chosen[0], chosen[-1] + 1)

@@ -1,0 +1,116 @@
+"""The blocks' MLPs: what goes into them, what comes out, and how that enters the stream."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscope.errors import InputError
+from vitscope.models.families import part
+from vitscope.models.hooks import Finished, Hooks, stream_in, stream_out, with_stream_out
+from vitscope.models.model import Model, differentiable
+from vitscope.models.twins import rewired, with_parts
+
+
+def mlps_of(model: Model) -> list[nn.Module]:
+    if model.family.windowed:
+        raise InputError(
+            f"The width and the tokens of {model.name} change with depth, so one layer cannot write into another's "
+            "MLP. Give a plain ViT, or use 'vitscope features train'."
+        )
+    found = [mlp for block in model.blocks if (mlp := part(block, model.family.mlp)) is not None]
+    if len(found) < len(model.blocks):
+        raise InputError(f"The Family record of {model.name} names no MLP for its blocks. Give it one, as mlp=.")
+    return found
+
+
+def watch_mlps(model: Model, hooks: Hooks, layers: Sequence[int]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Two dicts that a pass fills with these blocks' MLP inputs and outputs."""
+    inputs: dict[int, Tensor] = {}
+    outputs: dict[int, Tensor] = {}
+    mlps = mlps_of(model)
+    for layer in layers:
+        hooks.before(mlps[layer], partial(lambda at, *call: inputs.update({at: stream_in(*call).clone()}), layer))
+        hooks.after(mlps[layer], partial(lambda at, output: outputs.update({at: output.clone()}), layer))
+    return inputs, outputs
+
+
+def mlp_inputs(model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
+    return {layer: pair.chunk(2, dim=-1)[0] for layer, pair in mlp_pairs(model, pixels, layers).items()}
+
+
+def mlp_pairs(model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
+    """Each MLP's input and output side by side, as (images, tokens, 2 × width)."""
+    with Hooks() as hooks:
+        inputs, outputs = watch_mlps(model, hooks, layers)
+        model.streams(pixels, [max(layers)])
+    return {layer: torch.cat([inputs[layer], outputs[layer]], dim=-1) for layer in layers}
+
+
+def mlp_gains(model: Model) -> list[Tensor]:
+    """The factor on each channel of an MLP's output as its block adds it to the stream: LayerScale, or ones."""
+    leaves: list[Tensor] = []
+    gains: list[Tensor] = []
+
+    def cut(output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    def measure(output: Any) -> Any:
+        tokens = stream_out(output)
+        signs = torch.randn(tokens.shape, generator=torch.Generator().manual_seed(0)).sign().to(tokens)
+        gain = (signs * torch.autograd.grad(tokens, leaves[-1], signs)[0]).flatten(0, -2).float()
+        if (gain - gain[0]).abs().max() > 1e-2 * gain.abs().max():
+            raise InputError(
+                f"The blocks of {model.name} do not simply add their MLP's output to the stream, as pre-norm "
+                "blocks do. Use 'vitscope features train' for it."
+            )
+        gains.append(gain[0])
+        return with_stream_out(output, tokens.detach())
+
+    with Hooks() as hooks, differentiable():
+        for block, mlp in zip(model.blocks, mlps_of(model), strict=True):
+            hooks.after(mlp, cut)
+            hooks.after(block, measure)
+        model(torch.zeros(1, 3, *model.preprocess.size), all_tokens=True)
+    if len({len(gain) for gain in gains}) > 1:
+        raise InputError(f"The width of {model.name} changes with depth. Use 'vitscope features train' for it.")
+    return gains
+
+
+def mlp_neurons(model: Model, width: int) -> list[Tensor]:
+    """Each MLP's first linear map, as (neurons, width + 1) with the bias last; no rows where it has none."""
+    found = []
+    for mlp in mlps_of(model):
+        first = next((own for own in mlp.modules() if isinstance(own, nn.Linear) and own.in_features == width), None)
+        rows = F.pad(first.weight.detach().float(), (0, 1)) if first else torch.zeros(0, width + 1)
+        if first and first.bias is not None:
+            rows[:, -1] = first.bias.detach()
+        found.append(rows.to(model.device))
+    return found
+
+
+def ending_at_mlp(model: Model, layer: int) -> Model:
+    """A twin in which this block returns its MLP's input, for an `InnerModel` to read."""
+    block = rewired(model.blocks[layer], _up_to_mlp)
+    vars(block)["mlp_path"], vars(block)["result_form"] = model.family.mlp, model.block_result
+    twin = with_parts(model, {model.blocks[layer]: block}, f"{model.key} mlp", "")
+    twin.name, twin.announced = model.name, model.announced
+    return twin
+
+
+def _up_to_mlp(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+    found = []
+
+    def keep(*call: Any) -> None:
+        found.append(stream_in(*call))
+        raise Finished
+
+    with Hooks() as hooks, suppress(Finished):
+        hooks.before(block.get_submodule(block.mlp_path), keep)
+        forward(block, *args, **kwargs)
+    return with_stream_out(block.result_form, found[0])

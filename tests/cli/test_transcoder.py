@@ -1,0 +1,162 @@
+import json
+
+import pytest
+import torch
+import zoo
+from helpers import draw_photos, same_weights, torchrun
+
+import vitscope
+from vitscope.api.evaluate_transcoder import evaluate_transcoder
+from vitscope.api.inspect_transcoder import inspect_transcoder
+from vitscope.data.dataset import read_data
+from vitscope.features import trainer
+from vitscope.features.activations import Activations
+from vitscope.features.learner import Learner
+from vitscope.models.hooks import Hooks
+from vitscope.models.mlps import mlp_pairs, mlps_of
+
+SMALL = {"features": 48, "k": 6, "steps": 12, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def transcoder(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("transcoder")
+    return vitscope.train_transcoder(tiny, draw_photos(folder), folder / "out", **SMALL | {"steps": 60, "k": 16})
+
+
+def test_it_states_its_memory_and_what_is_saved_is_what_was_trained(run, tiny, tiny_folder, photos):
+    code, out, err = run("transcoder", "train", photos, "--model", tiny_folder, "--features=48", "--k=6", "--steps=12")
+    assert code == 0 and "GB of memory" in err and "mean R²" in out
+    saved, trained = (
+        vitscope.load_transcoder("vitscope-out/transcoder"),
+        vitscope.train_transcoder(tiny, photos, **SMALL),
+    )
+    same_weights(saved, trained, 1e-3)
+    assert torch.allclose(saved[2].usual_outputs, trained[2].usual_outputs, atol=1e-3) and saved[2].gain.eq(1).all()
+
+
+@pytest.mark.parametrize("activation", ["relu-topk", "jumprelu"])
+def test_two_processes_match_one(tiny, tiny_folder, photos, tmp_path, activation):
+    options = f"--features=48 --k=6 --steps=12 --activation={activation} --device=cpu --json".split()
+    out = torchrun("transcoder", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options)
+    assert json.loads(out)["steps"] == 12
+    alone = vitscope.train_transcoder(tiny, photos, activation=activation, **SMALL)
+    same_weights(vitscope.load_transcoder(tmp_path / "two"), alone, 5e-3)
+
+
+def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
+    options, step, steps = SMALL | {"activation": "jumprelu"}, Learner.step, []
+    unbroken = vitscope.train_transcoder(tiny, photos, **options)
+
+    def counted(learner, tokens):
+        steps.append(learner.done)
+        if len(steps) == 6:
+            raise KeyboardInterrupt
+        step(learner, tokens)
+
+    monkeypatch.setattr(trainer, "SAVE_EVERY", -1)
+    monkeypatch.setattr(Learner, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        vitscope.train_transcoder(tiny, photos, tmp_path, **options)
+    same_weights(vitscope.train_transcoder(tiny, photos, tmp_path, **options), unbroken)
+    assert steps[6] == 5
+
+
+@pytest.mark.parametrize("weight", [1, 16])
+def test_the_class_token_is_served_as_often_as_its_weight(tiny, weight):
+    def marked(model, pixels, layers):
+        return {0: torch.cat([torch.ones(len(pixels), 1, 2), -torch.ones(len(pixels), 16, 2)], dim=1)}
+
+    source = Activations(tiny, read_data(list(zoo.pixels(256))), [0], 64, marked)
+    batch = next(trainer.Feed(source, range(256), 0, trainer.Team(), weight).batches(0))
+    assert (batch[0].values > 0).float().mean().item() == pytest.approx(weight / (weight + 16), abs=0.02)
+
+
+def test_the_report_agrees_with_the_replacement_models_and_resumes(transcoder, tiny, photos, tmp_path, monkeypatch):
+    result = evaluate_transcoder(transcoder, photos, tmp_path, windows=["1-2", []], batch_size=5, progress=False)
+    pixels = torch.stack([example.read(tiny.preprocess).pixels for example in read_data(photos)])
+    p, q = (own.predict(pixels).log_softmax(1) for own in (tiny, transcoder.replacement(tiny, "1-2", "patches")))
+    rows = {(row["window"], row["tokens"], row["by"]): row for row in result["replacements"]}
+    own = rows["1-2", "patches", "transcoder"]
+    assert own["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-2)
+    assert own["agreement"] == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item())
+    assert own["accuracy"] == pytest.approx((q.argmax(1) == torch.tensor([4] * 6 + [3] * 6)).float().mean().item())
+    assert rows["1-2", "all", "transcoder"]["kl"] < rows["1-2", "all", "mean"]["kl"]
+    assert rows["none", "all", "transcoder"]["kl"] < 1e-9 and result["fit"]["all"]["mean"]["r2"] > 0.5
+
+    codes = [transcoder[i].codes(pair[..., :32]) for i, pair in mlp_pairs(tiny, pixels, [0, 1, 2]).items()]
+    with Hooks() as hooks, torch.no_grad():
+        hooks.after(mlps_of(tiny)[2], lambda y: transcoder[2].decode(codes).view(y.shape))
+        q = tiny(pixels, all_tokens=True).log_softmax(1)
+    assert result["ablations"]["all sources"]["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-2)
+    assert result["ablations"]["keep top 4"] == result["ablations"]["all sources"] != result["ablations"]["drop top 1"]
+
+    monkeypatch.setattr("vitscope.api.evaluate_transcoder._batch", lambda *_: pytest.fail("computed again"))
+    assert evaluate_transcoder(transcoder, photos, tmp_path, windows=["1-2", []], batch_size=5) == result
+
+
+def test_an_images_shares_sum_to_one_and_it_is_its_own_nearest(transcoder, tiny, photos):
+    image = photos / "teapot/2.png"
+    result = inspect_transcoder(transcoder, image, data=photos, top=1000, progress=False)
+    assert sum(result["layers"]) + sum(result["rest"].values()) == pytest.approx(1)
+    assert sum(row["share"] for row in result["features"]) == pytest.approx(sum(result["layers"]), abs=1e-5)
+    assert {row[0]["image"] for row in result["nearest"].values()} == {"teapot/2.png"}
+    pixels = read_data(image)[0].read(tiny.preprocess).pixels[None]
+    h, pair = tiny.streams(pixels, [2])[2][0, 0], mlp_pairs(tiny, pixels, [1])[1][0, 0]
+    written = transcoder[1].encode(pair[:32]) @ (transcoder[1].decoders[1] + transcoder[2].decoders[1])
+    assert result["layers"][1] == pytest.approx((written @ h / (h @ h)).item(), abs=1e-5)
+
+
+def test_the_other_commands_take_a_transcoder_or_its_model(run, transcoder, tiny, photos, tmp_path):
+    folder, image = transcoder.folder, photos / "teapot/0.png"
+    code, out, _ = run("transcoder", "inspect", folder, image, "--json")
+    feature = json.loads(out)["features"][0]["id"]
+    assert run("features", "rename", folder, feature, "<red>")[0] == 0
+    assert "<red>" in run("explain", image, "--features", folder, "--target", feature)[1]
+    assert json.loads(run("features", "atlas", folder, photos, "--json")[1])["features"] > 20
+    assert run("transcoder", "replace", folder, "--window", "1-2", "--tokens", "class", "--out", "r")[0] == 0
+    pixels = zoo.pixels(2)
+    expected = transcoder.replacement(tiny, "1-2", "class").predict(pixels)
+    zoo.assert_same(vitscope.load("r", device="cpu").predict(pixels), expected)
+    assert run("probe", photos, "--model", "r", "--out", "p")[0] == run("explain", image, "--model", "p")[0] == 0
+    code, _, err = run("circuit", image, "--features", folder)
+    assert code == 2 and "features train" in err
+
+
+def test_the_pages_show_their_pictures(run, browser, transcoder, photos, tmp_path):
+    (photos / "teapot/0.png").rename(photos / "teapot/<img src=x onerror=document.title='ran'>.png")
+    assert run("transcoder", "evaluate", transcoder.folder, photos, "--out", "e")[0] == 0
+    assert browser(tmp_path / "e/report.html", "return [drawn(), $$('#replacements tr').length]") == [[True] * 2, 11]
+    assert (
+        run("transcoder", "inspect", transcoder.folder, photos / "teapot/1.png", "--data", photos, "--out", "i")[0] == 0
+    )
+    assert browser(tmp_path / "i/image.html", "return drawn()") == [True] * (2 + 20 + 3 * 5)
+
+
+def test_a_model_with_no_class_token_and_no_classes_is_scored_by_its_features(photos):
+    model = zoo.model("siglip")
+    result = evaluate_transcoder(vitscope.train_transcoder(model, photos, **SMALL), photos, progress=False)
+    assert list(result["contributions"]) == ["patches"] and list(result["original"]) == ["output_cosine"]
+    with pytest.raises(vitscope.InputError, match="no class token"):
+        vitscope.train_transcoder(model, photos, **SMALL).replacement(model, tokens="class")
+
+
+def test_bad_input_gets_one_line(run, transcoder, tiny_folder, tiny_features, photos, tmp_path):
+    zoo.module("swin").save_pretrained(tmp_path / "swin")
+    zoo.shaken(zoo.module("vit"), seed=5).save_pretrained(tmp_path / "other")
+    train, evaluate = ("train", photos, "--model"), ("evaluate", transcoder.folder, photos)
+    for words, args in {
+        "change with depth": (*train, "swin"),
+        "GB is free": (*train, tiny_folder, "--features", 10**10),
+        "Did you mean 'jumprelu'": (*train, tiny_folder, "--activation", "jump-relu"),
+        "smaller --k": (*train, tiny_folder, "--features", 8, "--k", 9),
+        "another kind": (*train, tiny_folder, "--out", tiny_features.folder),
+        "no block 1-3": (*evaluate, "--window", "1-3"),
+        "other weights": (*evaluate, "--model", "other"),
+        "Train it with --diagonal": (*evaluate, "--diagonal", transcoder.folder),
+        "no tokens 'cls'": (*evaluate, "--tokens", "cls"),
+        "have a gap": ("replace", transcoder.folder, "--window", "0,2"),
+        "transcoder train": ("evaluate", tiny_features.folder, photos),
+    }.items():
+        code, _, err = run("transcoder", *args)
+        assert code == 2 and words in err.splitlines()[-1], err

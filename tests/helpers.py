@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import numpy as np
+from PIL import Image
+from zoo import assert_same
+
+
+def draw_photos(tmp_path):
+    """Two class folders of six noisy photos: teapots are red and goldfish blue."""
+    generator = np.random.default_rng(0)
+    for label, channel in (("teapot", 0), ("goldfish", 2)):
+        (tmp_path / "photos" / label).mkdir(parents=True)
+        for number in range(6):
+            colours = generator.integers(0, 100, (48, 60, 3), dtype=np.uint8)
+            colours[..., channel] += 150
+            Image.fromarray(colours).save(tmp_path / "photos" / label / f"{number}.png")
+    return tmp_path / "photos"
+
+
+def same_weights(first, second, tolerance=0.0):
+    assert list(first) == list(second)
+    for layer in first:
+        assert first[layer].k == second[layer].k
+        for ours, theirs in zip(first[layer].parameters(), second[layer].parameters(), strict=True):
+            assert_same(ours, theirs, tolerance)
+
+
+def torchrun(*args):
+    """Run the command line in two processes, and return its stdout."""
+    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m vitscope"
+    ran = subprocess.run([sys.executable, *launch.split(), *map(str, args)], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
