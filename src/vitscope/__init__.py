@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vitscope.api.circuit import circuit
+    from vitscope.api.compact_train import train_compact
     from vitscope.api.diagnose import diagnose
     from vitscope.api.edit import edit
     from vitscope.api.evaluate import evaluate
@@ -41,6 +42,7 @@ __all__ = [
     "load_transcoder",
     "methods",
     "register_family",
+    "train_compact",
     "train_features",
     "train_transcoder",
 ]  # fmt: skip
@@ -64,6 +66,7 @@ _HOMES = {
     "train_features": "api.train_features",
     "load_transcoder": "api.features",
     "train_transcoder": "api.train_transcoder",
+    "train_compact": "api.compact_train",
     "methods": "api.methods",
     "register_family": "models.families",
 }

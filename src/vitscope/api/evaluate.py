@@ -37,7 +37,7 @@ from vitscope.models.model import Model
 from vitscope.models.targets import Target, TargetLike, Targets
 from vitscope.progress import duration, progress_bar, say
 
-USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "random")
+USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "evidence", "random")
 
 
 def evaluate(

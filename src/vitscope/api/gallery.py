@@ -1,10 +1,9 @@
 """`explain_to_folder`: a picture for each of many images, with flat memory."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from vitscope.api.answer import explain_answer, save_answers
@@ -17,11 +16,11 @@ from vitscope.attribution.registry import MethodLike
 from vitscope.data.dataset import batches, read_data, sample
 from vitscope.data.example import Example, Input
 from vitscope.data.files import make_folder
+from vitscope.data.outputs import picture_paths
 from vitscope.errors import InputError
 from vitscope.models.language.model import Question
 from vitscope.models.targets import Target, TargetLike, Targets
 from vitscope.progress import progress_bar, say
-from vitscope.report.figures import FORMATS
 
 NO_QUESTION = Question()
 
@@ -67,7 +66,9 @@ def explain_to_folder(
     rows = [(model, Target())] if asks else resolve_each(model, targets, features)
     chosen = [[method_for(reader, method, layer) for method in methods] for reader, _ in rows]
     page = asks and Path(out).suffix.lower() == ".html"
-    pictures = _picture_paths(examples, Path(out).with_suffix(".png") if page else Path(out))
+    pictures = picture_paths(
+        [(e.name, e.source) for e in examples], Path(out).with_suffix(".png") if page else Path(out)
+    )
     make_folder(pictures[0].parent)
     gallery = Gallery()
 
@@ -121,32 +122,3 @@ def explain_to_folder(
                 save_grid(grid, pictures[position])
                 record(position, [explanation for row in grid for explanation in row])
     return gallery
-
-
-def _picture_paths(examples: Sequence[Example], out: Path) -> list[Path]:
-    """A path for each image that is no other image's, and no input's."""
-    taken = {_identity(example.source) for example in examples if isinstance(example.source, str | Path)}
-    if _identity(out) in {os.path.dirname(source) for source in taken}:  # any picture here may be the user's own
-        taken.update(map(_identity, out.iterdir()))
-    if out.suffix.lower() in FORMATS and not out.is_dir():
-        if len(examples) > 1:
-            raise InputError(f"{out} is one file, and there are {len(examples)} images. Give --out a folder.")
-        if _identity(out) in taken:
-            raise InputError(f"{out} is the input image. Choose another --out.")
-        return [out]
-    paths = []
-    for example in examples:
-        name = PurePosixPath(example.name)
-        folder = () if example.name == str(example.source) else name.parts[-2:-1]  # a class folder, within DATA
-        stem = re.sub(r"[^\w. -]", "_", "-".join([*folder, name.stem])).lstrip("./_-")[-60:] or "image"
-        path, copies = out / f"{stem}.png", 1
-        while _identity(path) in taken:
-            copies += 1
-            path = out / f"{stem}-{copies}.png"
-        taken.add(_identity(path))
-        paths.append(path)
-    return paths
-
-
-def _identity(path: str | Path) -> str:
-    return os.path.realpath(path).casefold()  # macOS and Windows ignore case

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 
 from vitscope.circuits import edits
+from vitscope.compact import stored as compacts
+from vitscope.compact.model import PREPROCESS, CompactModel
+from vitscope.compact.network import ZachViT
 from vitscope.data.preprocess import Preprocess, as_size
 from vitscope.errors import InputError
 from vitscope.features.owner import Owner
@@ -27,7 +30,7 @@ from vitscope.models.targets import zero_shot
 from vitscope.models.text import TEMPLATE, TextEncoder
 from vitscope.progress import say
 
-ModelLike = str | os.PathLike[str] | nn.Module | Model
+ModelLike = str | os.PathLike[str] | nn.Module | Model | compacts.Compact
 
 
 def load(
@@ -48,8 +51,8 @@ def load(
 ) -> Model:
     """Load a Vision Transformer with its own preprocessing and labels.
 
-    model:      a hub id, a folder (from `save_pretrained`, `probe`, `edit` or `transcoder replace`), "timm/NAME",
-                "torchvision/NAME", "open_clip/NAME/TAG" or a live module. A live module is never changed.
+    model:      a hub id, "timm/NAME", "torchvision/NAME", "open_clip/NAME/TAG", a live module, which is never changed,
+                or a folder from `save_pretrained`, `probe`, `edit`, `transcoder replace` or `compact train`.
     weights:    your own state dict or checkpoint for that architecture.
     labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier,
                 with each label set in `template`.
@@ -66,6 +69,15 @@ def load(
         if any(option is not None for option in (weights, size, mean, std, resize, resample, device, dtype, tokenizer)):
             raise InputError("This model is loaded already. Only its labels can change; load it again for the rest.")
         return model if names is None else _labelled(copy.copy(model), names, template)
+
+    if compact := _compact(model):
+        if weights is not None:
+            raise InputError("A compact model has its own weights. Leave out --weights.")
+        network, own, name = compact
+        device = device if isinstance(model, nn.Module | compacts.Compact) else pick_device(device)
+        preprocess = PREPROCESS.overridden(size, mean, std, resize, resample)
+        loaded: Model = CompactModel(placed_copy(network, device, dtype), preprocess, name, own)  # type: ignore[arg-type]
+        return loaded if names is None else _labelled(loaded, names, template)
 
     stored: dict[str, Any] = {}
     recipe: dict[str, Any] = {}
@@ -127,6 +139,16 @@ def load(
     return loaded if names is None else _labelled(loaded, names, template)
 
 
+def _compact(model: Any) -> tuple[ZachViT, list[str] | None, str] | None:
+    """The network, its labels and a name, if it is a compact model in any form."""
+    if isinstance(model, ZachViT):
+        return model, None, "ZachViT"
+    if isinstance(model, str | os.PathLike) and (Path(model).expanduser() / compacts.CONFIG).is_file():
+        compact = compacts.Compact.read(Path(model).expanduser())
+        return compact.network, compact.classes.labels, str(model)
+    return (model.network, model.classes.labels, "ZachViT") if isinstance(model, compacts.Compact) else None
+
+
 def _read_edit(folder: Path) -> tuple[Owner, Callable[[Model], Model]]:
     owner, changes = edits.read_edits(folder)
     return owner, lambda model: edits.with_edits(model, changes)
@@ -134,6 +156,7 @@ def _read_edit(folder: Path) -> tuple[Owner, Callable[[Model], Model]]:
 
 # Folders that hold a change to another model: their index, and what reads that model's description and the change.
 _CHANGES = {edits.CONFIG: _read_edit, replacements.CONFIG: replacements.read_replacement}
+MODEL_INDEXES = {*_CHANGES, probe.CONFIG, compacts.CONFIG, "config.json"}
 
 
 def change_in(folder: str | Path) -> str | None:
@@ -176,17 +199,16 @@ def check_model_folder(out: Path, original: Model, index: str) -> None:
     """A change to `original` may replace an earlier one with the same `index`, and no other model."""
     if not original.arguments:
         raise InputError("The folder must name its model, and a live module has no name. Load it from a folder.")
-    others = {*_CHANGES, probe.CONFIG, "config.json"} - {index}
+    others = MODEL_INDEXES - {index}
     if out.resolve() in source_folders(original) or any((out / name).exists() for name in others):
         raise InputError(f"{out} holds a model that the edit would hide. Choose another --out.")
 
 
 def vision_only(model: Model) -> Model:
-    """For the commands that need a model of images alone."""
-    if model.language_blocks:
-        raise InputError(
-            f"{model.name} is a vision-language model, which only explain, evaluate and diagnose take. Give a ViT."
-        )
+    """For the commands that need a plain ViT."""
+    if model.language_blocks or isinstance(model, CompactModel):
+        kind = "vision-language" if model.language_blocks else "compact"
+        raise InputError(f"{model.name} is a {kind} model, which only explain, evaluate and diagnose take. Give a ViT.")
     return model
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request, times_input
 from vitscope.models.inner import InnerModel
@@ -87,9 +88,20 @@ def activation_map(request: Request) -> Attribution:
     assert isinstance(model, InnerModel)
     layer = len(model.blocks) - 1
     values = model.read(model.streams(request.pixels, [layer])[layer])
-    targets = request.targets.bind(values.sum(1))
-    maps = [Targets([target])(tokens) for target, tokens in zip(targets, values, strict=True)]
-    return request.from_tokens(torch.stack(maps), values.sum(1))
+    return request.from_tokens(_on_tokens(request, values, values.sum(1)), values.sum(1))
+
+
+def evidence(request: Request) -> Attribution:
+    """A self-explaining model's own part of the target on each patch."""
+    found = request.model.evidence(request.pixels)
+    outputs = found.sum((2, 3))
+    return request.from_tokens(_on_tokens(request, found.flatten(2).mT, outputs), outputs)
+
+
+def _on_tokens(request: Request, values: Tensor, outputs: Tensor) -> Tensor:
+    """Each image's target, applied to each of its (tokens, outputs)."""
+    targets = request.targets.bind(outputs)
+    return torch.stack([Targets([target])(tokens) for target, tokens in zip(targets, values, strict=True)])
 
 
 def random(request: Request) -> Attribution:

@@ -50,6 +50,15 @@ def _needs_one_grid(model: Model) -> str | None:
     )
 
 
+def _needs_one_width(model: Model) -> str | None:
+    reason = None if model.reads_every_block else "it reads every block with the head, and they differ in width"
+    return _needs_one_grid(model) or reason
+
+
+def _needs_evidence(model: Model) -> str | None:
+    return None if model.has_evidence else "it is built into the models of 'vitscope compact train' alone"
+
+
 def _needs_a_feature(model: Model) -> str | None:
     return None if isinstance(model, InnerModel) else "it shows a feature, so the target must be one, as in L6#123"
 
@@ -63,7 +72,7 @@ METHODS = {
         Method("reslrp+", reslrp_plus, "ResLRP, averaged over four shifted inputs"),
         Method("attnlrp", partial(lrp, ATTNLRP), "LRP through the attention weights", has_layers=True),
         Method("cp-lrp", partial(lrp, CP_LRP), "LRP with attention held constant", has_layers=True),
-        Method("legrad", attention.legrad, "Attention gradients of each block's read-out", _needs_one_grid),
+        Method("legrad", attention.legrad, "Attention gradients of each block's read-out", _needs_one_width),
         Method("libra-fullgrad+", libra_fullgrad_plus, "Block inputs and biases under LibraGrad", _needs_one_grid),
         Method("chefer-lrp", attention.chefer_lrp, "Rollout of gradient × attention's relevance", _needs_one_grid),
         Method("chefer-rollout", attention.chefer_rollout, "Rollout of gradient × attention", _needs_one_grid),
@@ -77,6 +86,7 @@ METHODS = {
         Method("grad-cam", baselines.grad_cam, "Last tokens, weighted by their mean gradient"),
         Method("rise", baselines.rise, "500 forward passes under random masks"),
         Method("activation-map", baselines.activation_map, "Where a feature fires", _needs_a_feature),
+        Method("evidence", baselines.evidence, "A compact model's own map; it sums to the logit", _needs_evidence),
         Method("random", baselines.random, "Noise: the chance level"),
     )
 }

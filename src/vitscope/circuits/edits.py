@@ -17,7 +17,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from vitscope.circuits.nodes import baseline_for, check_tokens
-from vitscope.data.files import check_version, read_json, read_tensors, write_json, write_tensors
+from vitscope.data.files import check_version, read_json, read_tensors, remove_other_tensors, write_json, write_tensors
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.features import sparse
@@ -109,9 +109,7 @@ def save_edits(folder: Path, owner: Owner, edits: Mapping[int, Edit], scales: Ma
         folder / CONFIG,
         {"format_version": FORMAT_VERSION, "model": owner.to_json(), "scales": scaled, "file": name, "layers": layers},
     )
-    for older in folder.glob(f"edit-{'[0-9a-f]' * 16}.safetensors"):
-        if older.name != name:
-            older.unlink()
+    remove_other_tensors(folder, "edit", name)
 
 
 def read_edits(folder: Path) -> tuple[Owner, dict[int, Edit]]:

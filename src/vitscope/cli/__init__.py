@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from vitscope import __version__
-from vitscope.cli import circuit, diagnose, edit, evaluate, explain, features, methods, probe, transcoder
+from vitscope.cli import circuit, compact, diagnose, edit, evaluate, explain, features, methods, probe, transcoder
 from vitscope.errors import InputError, first_line
 from vitscope.progress import say
 
@@ -21,6 +21,7 @@ for command in _COMMANDS:
     app.command()(command)
 app.add_typer(features.app, name="features")
 app.add_typer(transcoder.app, name="transcoder")
+app.add_typer(compact.app, name="compact")
 
 
 def _show_version(asked: bool) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import random
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,23 +13,26 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from vitscope.data.example import Example, Input, Region
+from vitscope.data.folders import is_passed_over, list_images
 from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
-from vitscope.data.images import SUFFIXES, is_url
+from vitscope.data.images import is_url
+from vitscope.data.medmnist import read_npz, splits_of
 from vitscope.data.preprocess import Preprocess
 from vitscope.data.tables import read_table
-from vitscope.errors import InputError, first_line
+from vitscope.errors import InputError
 from vitscope.progress import progress_bar
 
 T = TypeVar("T")
 SPLITS = ("val", "validation", "valid", "test", "train")
 
 
-def read_data(data: Any, limit: int | None = None, seed: int = 0, split: str = "test") -> list[Example]:
+def read_data(data: Any, limit: int | None = None, seed: int = 0, split: str | None = None) -> list[Example]:
     """List a folder, class folders, ImageNet-S, FunnyBirds, a CSV, a MedMNIST .npz, a Dataset or a list of images.
 
     `limit` takes a seeded random sample, so that a sorted folder does not yield one class.
-    `split` is the part to read of an .npz, or of a folder that holds train/ and val/.
+    `split` is the part to read of an .npz, or of a folder that holds train/ and val/. By default it is the
+    test part of an .npz, and val/ before test/.
     """
     if isinstance(data, Dataset):
         examples = _from_dataset(data)
@@ -102,33 +104,39 @@ def _single(source: Any, fallback_name: str) -> Example:
     return Example(str(source) if isinstance(source, str | os.PathLike) else fallback_name, source)
 
 
-def _from_path(path: Path, split: str) -> list[Example]:
+def _from_path(path: Path, split: str | None) -> list[Example]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir():
         if is_funnybirds(path):
             return read_funnybirds(path)
         segmented = find_split(path)
-        return read_imagenet_s(segmented) if segmented else _from_folder(_split_folder(path, split))
+        return read_imagenet_s(segmented) if segmented else _from_folder(path, split or "val")
     if path.suffix.lower() in (".csv", ".tsv"):
         return _from_csv(path)
-    return _from_npz(path, split) if path.suffix.lower() == ".npz" else [Example(str(path), path)]
+    return read_npz(path, split or "test") if path.suffix.lower() == ".npz" else [Example(str(path), path)]
 
 
-def _split_folder(root: Path, split: str) -> Path:
-    """Of a root that holds only train/, val/ and the like, the part to read: these are not classes."""
-    present = {path.name.lower(): path for path in root.iterdir() if path.is_dir() and not path.name.startswith(".")}
-    if not present or not present.keys() <= set(SPLITS):
-        return root
-    return next(present[name] for name in (SPLITS[::-1] if split == "train" else SPLITS) if name in present)
+def named_splits(data: Any) -> set[str]:
+    """Which of "train", "val" and "test" the data has of its own, besides a part to train on."""
+    if not isinstance(data, str | os.PathLike) or not (path := Path(data)).exists():
+        return set()
+    present = (
+        set(_split_folders(path)) if path.is_dir() else splits_of(path) if path.suffix.lower() == ".npz" else set()
+    )
+    return {"val" if name.startswith("val") else name for name in present} if "train" in present else set()
 
 
-def _from_folder(root: Path) -> list[Example]:
-    found = []
-    for folder, subfolders, files in os.walk(root, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX", "vitscope-out"))]
-        found += [Path(folder, name) for name in files if name[0] != "." and Path(name).suffix.lower() in SUFFIXES]
-    names = sorted(path.relative_to(root) for path in found)
+def _split_folders(root: Path) -> dict[str, Path]:
+    """Those of a root that holds only train/, val/ and the like: these are not classes."""
+    present = {path.name.lower(): path for path in root.iterdir() if path.is_dir() and not is_passed_over(path.name)}
+    return present if present.keys() <= set(SPLITS) else {}
+
+
+def _from_folder(root: Path, split: str) -> list[Example]:
+    present, order = _split_folders(root), SPLITS[::-1] if split == "train" else SPLITS
+    root = next((present[name] for name in (split, *order) if name in present), root)
+    names = list_images(root)
     return [Example(name.as_posix(), root / name, name.parts[0] if len(name.parts) > 1 else None) for name in names]
 
 
@@ -154,19 +162,6 @@ def _region(path: Path, line: int, row: dict[str, str]) -> Region:
         )
     label = row.get("label") or row.get("category") or None
     return Region(path.parent / row["mask"].replace("\\", "/"), label, tuple(map(int, classes)))
-
-
-def _from_npz(path: Path, split: str) -> list[Example]:
-    try:
-        with np.load(path) as arrays:
-            images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"]
-    except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{path} is not a MedMNIST file ({first_line(error)}). It needs {split}_images and {split}_labels."
-        ) from error
-    if labels.size != len(images) or not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3))):
-        raise InputError(f"{path} has 3-D images or several labels for each. Use a 2-D set with one label for each.")
-    return [Example(f"{split}_{i}", image, str(labels.flat[i])) for i, image in enumerate(images)]
 
 
 def _from_dataset(dataset: Any) -> list[Example]:

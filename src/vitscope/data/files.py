@@ -39,6 +39,11 @@ def check_disk(folder: Path, needed: int, remedy: str) -> None:
         raise InputError(f"This needs {needed / 1e9:.3g} GB in {folder}, and {free / 1e9:.3g} GB is free. {remedy}")
 
 
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="replace", newline="")  # a file name may be no text
@@ -51,9 +56,15 @@ def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
 def write_tensors(folder: Path, prefix: str, content: bytes) -> str:
     """Write a safetensors file under a name that ends in the hash of its contents, and return that name."""
     name = f"{prefix}-{_short_hash(content)}.safetensors"
-    with replacing(folder / name) as temporary:
-        temporary.write_bytes(content)
+    write_bytes(folder / name, content)
     return name
+
+
+def remove_other_tensors(folder: Path, prefix: str, name: str) -> None:
+    """Once an index names the new file."""
+    for older in folder.glob(f"{prefix}-{'[0-9a-f]' * 16}.safetensors"):
+        if older.name != name:
+            older.unlink(missing_ok=True)
 
 
 def read_tensors(folder: Path, name: str, remedy: str) -> bytes:

@@ -6,9 +6,7 @@
 4. A step's batch follows from the seed alone, so a run that resumes ends exactly as an unbroken one.
 """
 
-import io
 import math
-import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitscope.data.files import replacing
+from vitscope.data.checkpoints import read_checkpoint, write_checkpoint
 from vitscope.features.activations import Activations, Packed
 from vitscope.features.learner import BATCH, Learner
 from vitscope.team import Team
@@ -78,11 +76,7 @@ class Feed:
 
 def resume(learners: Sequence[Learner], checkpoint: Path) -> int:
     """Restore the learners if there is a checkpoint, and give the number of steps that are done."""
-    if checkpoint.exists():
-        try:
-            states = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
-            return 0  # it was damaged after it was written; training makes it again
+    if states := read_checkpoint(checkpoint):
         for learner, state in zip(learners, states, strict=True):
             learner.restore(state)
     return learners[0].done
@@ -97,10 +91,6 @@ def train(learners: Sequence[Learner], feed: Feed, checkpoint: Path, advance: Ca
             learner.step(learner.read(batch))
         if feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
             started = time.monotonic()
-            content = io.BytesIO()  # given a file, torch would hide that the disk is full
-            torch.save([learner.state() for learner in learners], content)
-            with replacing(checkpoint) as temporary:
-                temporary.write_bytes(content.getbuffer())
-            del content
+            write_checkpoint(checkpoint, [learner.state() for learner in learners])
             due = time.monotonic() + SAVE_EVERY * max((time.monotonic() - started) / 3, 1)
         advance(1)

@@ -72,7 +72,7 @@ class Plain(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         outputs = call_module(self.network, pixels).values
-        return outputs if self.head is None else self.head(outputs.to(next(self.head.parameters()).dtype))
+        return outputs if self.head is None else self.head(outputs.to(next(self.head.parameters(), outputs).dtype))
 
 
 def _call_transformers(module: Any, pixels: Tensor) -> Output:

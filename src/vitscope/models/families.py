@@ -85,6 +85,7 @@ _families = [
     Family(
         "torchvision-vit", "torchvision.VisionTransformer", "encoder.layers", "self_attention", "mlp", ("out_proj",)
     ),
+    Family("zach-vit", "vitscope.ZachViT", "blocks", "attention"),
     Family(
         "open-clip",
         "open_clip.VisionTransformer",

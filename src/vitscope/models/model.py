@@ -62,6 +62,8 @@ class Model:
     language_blocks: Sequence[nn.Module] = ()  # a vision-language model's, which follow its `blocks`
     key: str | None = None  # tells stored results apart where the weights cannot, as for an edited model
     looks_back_until = -1  # the last block that reads more of earlier blocks than their stream
+    reads_every_block = True  # whether the head fits the tokens of any block
+    has_evidence = False
 
     def __init__(self, module: nn.Module, preprocess: Preprocess, name: str, text: TextEncoder | None = None) -> None:
         self.module, self.preprocess, self.name, self.text = module, preprocess, name, text
@@ -145,6 +147,10 @@ class Model:
                 hooks.after(self.blocks[layer], partial(keep, layer))
             self._call(self.module, pixels, None)
         return found
+
+    def evidence(self, pixels: Tensor) -> Tensor:
+        """(images, outputs, rows, columns), which sums to the outputs. Only if `has_evidence`."""
+        raise InputError(f"{self.name} has no evidence of its own. Train a model that has, with 'vitscope compact'.")
 
     def as_module(self) -> nn.Module:
         """A plain module from preprocessed pixels to the outputs, with any probe's head and any edit."""

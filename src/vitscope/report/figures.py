@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from vitscope.data.files import replacing
+from vitscope.data.outputs import FORMATS
 from vitscope.errors import InputError
 
 INK, MUTED = "#1c2330", "#667085"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
 
 
 def line_style(index: int) -> dict[str, Any]:

@@ -33,3 +33,13 @@ def effect_cells(row: dict[str, Any]) -> list[str]:
     """What a change did to a model's outputs, in the order of EFFECTS."""
     forms = {"accuracy": ".1%", "agreement": ".1%", "kl": ".4f", "output_cosine": ".3f"}
     return [format(row[name], form) for name, form in forms.items() if name in row]
+
+
+def spread_text(own: dict[str, Any]) -> str:
+    return f"{own['mean']:.3f}" + ("" if own["deviation"] is None else f" ± {own['deviation']:.3f}")
+
+
+def difference_cells(own: dict[str, Any]) -> list[str]:
+    """The mean with its 95% interval, the pairs won, and p."""
+    interval, p = ("" if own[name] is None else f"{own[name]:.3f}" for name in ("interval", "p"))
+    return [f"{own['mean']:+.3f}" + (interval and f" ± {interval}"), f"{own['wins']} of {own['pairs']}", p]

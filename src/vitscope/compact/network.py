@@ -1,0 +1,148 @@
+"""ZACH-ViT and qZACH-ViT (Angelakis, arXiv 2607.15421). There is no position embedding, class token or final norm.
+
+h_0 = ReLU(W_p·patch)        a = h + MHA(LN(h))        h' = P(a) + ReLU(W·LN(a))
+
+ZACH-ViT applies a three-layer head to the mean patch. qZACH-ViT has a head on each patch after each block, and
+logit = 0.25·mean(e¹) + 0.75·mean(e²). The form of those two heads is our reconstruction.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscope.compact.contract import PATCH
+from vitscope.compact.quantise import Projection, Quantiser
+
+HEADS = 8
+EPSILON = 1e-6
+STAGE_WEIGHTS = 0.25, 0.75
+
+
+class Conditioning(NamedTuple):
+    """Our fixed map of each colour of each patch: detail·(pixel − its mean) + level·(that mean − the image's mean)."""
+
+    detail: float
+    level: float
+
+    def __call__(self, patches: Tensor) -> Tensor:
+        colours = patches.unflatten(2, (3, -1))
+        means = colours.mean(3, keepdim=True)
+        offset = means * (self.level - self.detail) - means.mean((1, 2), keepdim=True) * self.level
+        return (colours * self.detail + offset).flatten(2)
+
+
+class Dropout(nn.Module):
+    """Draws from the network's own generator, so that training resumes exactly and leaves the global one alone."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.generator: torch.Generator | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return x
+        return x * torch.empty_like(x).bernoulli_(1 - self.rate, generator=self.generator).div_(1 - self.rate)
+
+
+class Dense(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.quantiser, self.projection = Quantiser(), Projection(inputs, outputs)
+
+    def forward(self, x: Tensor, quantised: bool) -> Tensor:
+        y: Tensor = self.projection(self.quantiser(x, quantised))
+        return y
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, inner: int, dropout: float) -> None:
+        super().__init__()
+        self.quantiser, self.drop = Quantiser(), Dropout(dropout)
+        self.query, self.key, self.value = (Projection(width, inner) for _ in range(3))
+        self.out = Dense(inner, width)
+
+    def forward(self, x: Tensor, quantised: bool) -> Tensor:
+        shared = self.quantiser(x, quantised)
+        q, k, v = (own(shared).unflatten(2, (HEADS, -1)).transpose(1, 2) for own in (self.query, self.key, self.value))
+        if self.training and self.drop.rate:
+            mixed = self.drop((q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1)) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        y: Tensor = self.out(mixed.transpose(1, 2).flatten(2), quantised)
+        return y
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, out: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm, self.norm = nn.LayerNorm(width, EPSILON), nn.LayerNorm(width, EPSILON)
+        self.attention, self.drop = SelfAttention(width, out, dropout), Dropout(dropout)
+        self.dense, self.activation = Dense(width, out), nn.ReLU()
+        self.shortcut = Dense(width, out) if out != width else None
+
+    def forward(self, h: Tensor, quantised: bool) -> Tensor:
+        a = h + self.drop(self.attention(self.attention_norm(h), quantised))
+        update: Tensor = self.drop(self.activation(self.dense(self.norm(a), quantised)))
+        return (self.shortcut(a, quantised) if self.shortcut else a) + update
+
+
+class ZachViT(nn.Module):
+    """From (N, 3, 224, 224) in [0, 1] to (N, outputs). With `explains` it is qZACH-ViT. Two classes have one logit."""
+
+    def __init__(
+        self, outputs: int, explains: bool = True, dropout: float = 0.1, conditioning: Conditioning | None = None,
+        seed: int = 0,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.outputs, self.explains, self.conditioning = outputs, explains, conditioning
+        self.patch_embedding = Dense(3 * PATCH**2, 128)
+        self.blocks = nn.ModuleList([Block(128, 128, dropout), Block(128, 64, dropout)])
+        self.head, self.drop = nn.ModuleList([Dense(64, 128), Dense(128, 64), Dense(64, outputs)]), Dropout(dropout)
+        self.early_head = Dense(128, outputs) if explains else None
+        generator = torch.Generator().manual_seed(seed)
+        for module in self.modules():
+            if isinstance(module, Projection):
+                module.reset_parameters(generator)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return fused(self.stages(self.patches(image), self.explains)).sum(1)
+
+    def evidence(self, image: Tensor) -> Tensor:
+        """(N, outputs, 14, 14), which sums to the logits."""
+        return fused(self.stages(self.patches(image), True)).mT.unflatten(2, (-1, image.shape[3] // PATCH))
+
+    def patches(self, image: Tensor) -> Tensor:
+        """(N, patches, 768), in reading order, each as (colour, row, column)."""
+        grid = image.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
+        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(image), -1, 3 * PATCH**2)
+        return self.conditioning(patches) if self.conditioning else patches
+
+    def stages(self, patches: Tensor, quantised: bool) -> list[Tensor]:
+        """e¹ and e², each (N, patches, outputs). For ZACH-ViT, the logits alone, as one patch."""
+        first = self.blocks[0](self.patch_embedding(patches, quantised).relu(), quantised)
+        second = self.blocks[1](first, quantised)
+        if self.early_head is None:
+            return [self.late_head(second.mean(1, keepdim=True), quantised)]
+        return [self.early_head(first, quantised), self.late_head(second, quantised)]
+
+    def late_head(self, x: Tensor, quantised: bool) -> Tensor:
+        for layer in self.head[:-1]:
+            x = self.drop(layer(x, quantised).relu())
+        y: Tensor = self.head[-1](x, quantised)
+        return y
+
+    def draw_from(self, generator: torch.Generator | None) -> None:
+        for module in self.modules():
+            if isinstance(module, Dropout):
+                module.generator = generator
+
+
+def fused(stages: list[Tensor]) -> Tensor:
+    """Each patch's part of each logit."""
+    if len(stages) == 1:
+        return stages[0]
+    first, second = (stage * (weight / stage.shape[1]) for stage, weight in zip(stages, STAGE_WEIGHTS, strict=True))
+    return first + second

@@ -1,0 +1,68 @@
+"""W8A8 quantisation-aware training, written as the deployed graph computes it.
+
+y = (q(x/s_x)·q(W/s_W)ᵀ)·(s_x·s_W) + b        q rounds half to even and clamps to [−128, 127]
+
+s_x is one static scale, so an image's result does not depend on its batch, and s_W has one for each output channel.
+The integer sums stay under 2²⁴, so float32 holds them exactly.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+MOMENTUM = 0.1
+
+
+class Quantised(NamedTuple):
+    values: Tensor
+    scale: Tensor | None  # None where the values are not quantised
+
+
+def integers(x: Tensor, scale: Tensor) -> Tensor:
+    """Whole numbers, with the straight-through gradient. It divides, as QuantizeLinear does."""
+    scaled = x / scale
+    whole = scaled.detach().round().clamp_(-128, 127)
+    return whole + (scaled - scaled.detach()) if scaled.requires_grad else whole
+
+
+class Quantiser(nn.Module):
+    """For an activation. In training its range follows each batch's largest magnitude."""
+
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("largest", torch.zeros(()))
+
+    @property
+    def scale(self) -> Tensor:
+        return self.largest.float().clamp_min(1e-8) / 127
+
+    def forward(self, x: Tensor, quantised: bool) -> Quantised:
+        if not quantised:
+            return Quantised(x, None)
+        if self.training:
+            seen = torch.stack(torch.aminmax(x.detach())).abs().max()
+            self.largest.copy_(torch.where(self.largest > 0, self.largest.lerp(seen, MOMENTUM), seen))
+        scale = self.scale
+        return Quantised(integers(x, scale), scale)
+
+
+class Projection(nn.Linear):
+    """A linear map of what a `Quantiser` returns. Weights start Glorot-uniform and biases at zero."""
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        nn.init.xavier_uniform_(self.weight, generator=generator or torch.Generator())
+        nn.init.zeros_(self.bias)
+
+    def integer_weight(self) -> tuple[Tensor, Tensor]:
+        scales = self.weight.detach().abs().amax(1).clamp_min(1e-8) / 127
+        return integers(self.weight, scales[:, None]), scales
+
+    def forward(self, x: Quantised) -> Tensor:  # type: ignore[override]
+        if x.scale is None:
+            return F.linear(x.values, self.weight, self.bias)
+        weight, scales = self.integer_weight()
+        return F.linear(x.values, weight) * (x.scale * scales).to(weight) + self.bias

@@ -1,0 +1,39 @@
+"""RASO: add a second loss's gradient at the first one's size, and never against it.
+
+u = g_a·‖g_c‖/(‖g_a‖ + ε)        if ⟨u, g_c⟩ < 0:  u ← u − g_c·⟨u, g_c⟩/‖g_c‖²        step on g_c + λ·u
+"""
+
+import torch
+from torch import Tensor
+
+WEIGHT = 0.3  # λ; the paper's value is not known to us
+EPSILON = 1e-30
+
+
+class RASO:
+    """Wraps any optimiser. Call `step(primary, auxiliary)` with two losses, in place of `backward` and `step`."""
+
+    def __init__(self, optimiser: torch.optim.Optimizer, weight: float = WEIGHT) -> None:
+        self.optimiser, self.weight = optimiser, weight
+
+    def step(self, primary: Tensor, auxiliary: Tensor) -> bool:
+        """Returns whether the two gradients were in conflict. A weight that neither loss reaches is left alone."""
+        weights = [p for group in self.optimiser.param_groups for p in group["params"] if p.requires_grad]
+        both = [
+            torch.autograd.grad(loss, weights, retain_graph=keep, allow_unused=True)
+            for loss, keep in ((primary, True), (auxiliary, False))
+        ]
+        g, u = (_flat(weights, found) for found in both)
+        u = u * (g.norm() / (u.norm() + EPSILON))
+        overlap = u @ g
+        total = g + self.weight * (u - g * (overlap.clamp_max(0) / (g @ g + EPSILON)))
+        for p, own, *reached in zip(weights, total.split([p.numel() for p in weights]), *both, strict=True):
+            p.grad = None if all(found is None for found in reached) else own.view_as(p).to(p.dtype)
+        self.optimiser.step()
+        return bool(overlap < 0)
+
+
+def _flat(weights: list[Tensor], gradients: tuple[Tensor | None, ...]) -> Tensor:
+    parts = (torch.zeros_like(p) if own is None else own for p, own in zip(weights, gradients, strict=True))
+    flat = torch.cat([part.flatten() for part in parts])
+    return flat.float() if flat.is_mps else flat.double()

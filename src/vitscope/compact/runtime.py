@@ -1,0 +1,61 @@
+"""Running an exported graph. It imports no torch."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from vitscope.compact.contract import GRAPH_VERSION, SIDE, unit
+from vitscope.data.files import check_version
+from vitscope.errors import InputError, first_line
+from vitscope.extras import require
+
+
+class Deployed:
+    """Call it on (N, 3, 224, 224) uint8 to get the logits and the evidence."""
+
+    def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
+        self.name = str(graph) if isinstance(graph, Path) else "The graph"
+        try:
+            self.content = graph.read_bytes() if isinstance(graph, Path) else graph
+        except OSError as error:
+            raise InputError(f"Cannot read {graph}: {error.strerror}. Give a file from 'compact export'.") from error
+        self.session = self._open(threads)
+        self.metadata: dict[str, Any] = {}
+        for name, text in self.session.get_modelmeta().custom_metadata_map.items():
+            with suppress(ValueError):  # another program's entry
+                self.metadata[name] = json.loads(text)
+        if not {"labels", "key", "arithmetic"} <= self.metadata.keys():
+            raise InputError(f"{self.name} was not written by vitscope. Give a file from 'vitscope compact export'.")
+        check_version(self.metadata, GRAPH_VERSION, Path(self.name))
+        self.labels: list[str] = self.metadata["labels"]
+
+    def __call__(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logits, evidence = self.session.run(["logits", "evidence"], {"image": unit(images)})
+        return logits, evidence
+
+    def integer_products(self) -> int:
+        """How many MatMulInteger kernels onnxruntime's profile shows in one run, after all its optimisations."""
+        with TemporaryDirectory() as folder:
+            session = self._open(1, Path(folder) / "profile")
+            session.run(None, {"image": np.zeros((1, 3, SIDE, SIDE), np.float32)})
+            events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+        kernels = (event for event in events if event["name"].endswith("_kernel_time"))
+        return sum(event["args"]["op_name"] == "MatMulInteger" for event in kernels)
+
+    def _open(self, threads: int | None, profile: Path | None = None) -> Any:
+        runtime = require("onnxruntime", "onnx", "Running an exported model")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        try:
+            return runtime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no narrower class
+            raise InputError(
+                f"{self.name} is not a whole ONNX model ({first_line(error)}). Export it again."
+            ) from error

@@ -1,0 +1,119 @@
+"""A few images of each class to train on, and others to score on."""
+
+import os
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from vitscope.compact.contract import resized
+from vitscope.data.dataset import check_labels, named_splits, read_data, sample
+from vitscope.data.example import Example
+from vitscope.data.images import read_image
+from vitscope.errors import InputError, check_counts
+
+MOST_VALIDATION = 128  # images; they only draw the learning curves
+
+
+class Known(NamedTuple):
+    metric: str
+    labels: str
+
+
+# The paper's seven sets, with the classes of MedMNIST v2 (Yang et al.) in their order.
+MEDMNIST = {
+    "breast": Known("balanced_accuracy", "malignant,normal or benign"),
+    "pneumonia": Known("balanced_accuracy", "normal,pneumonia"),
+    "blood": Known(
+        "macro_f1", "basophil,eosinophil,erythroblast,immature granulocyte,lymphocyte,monocyte,neutrophil,platelet"
+    ),
+    "path": Known(
+        "macro_f1",
+        "adipose,background,debris,lymphocytes,mucus,smooth muscle,normal colon mucosa,cancer-associated stroma,"
+        "colorectal adenocarcinoma epithelium",
+    ),
+    "derma": Known(
+        "macro_f1",
+        "actinic keratosis,basal cell carcinoma,benign keratosis,dermatofibroma,melanoma,melanocytic nevus,"
+        "vascular lesion",
+    ),
+    "oct": Known("macro_f1", "choroidal neovascularization,diabetic macular edema,drusen,normal"),
+    "organa": Known(
+        "macro_f1",
+        "bladder,femur-left,femur-right,heart,kidney-left,kidney-right,liver,lung-left,lung-right,pancreas,spleen",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`keys` are the labels as the data spells them, and `labels` their names."""
+
+    keys: list[str]
+    labels: list[str]
+    metric: str
+
+    def of(self, examples: list[Example]) -> np.ndarray:
+        check_labels(examples)
+        index = {key: i for names in (self.labels, self.keys) for i, key in enumerate(names)}
+        if unknown := [example for example in examples if str(example.label) not in index]:
+            raise InputError(
+                f"{unknown[0].name} has the label {unknown[0].label!r}, which training has not. Correct or remove it."
+            )
+        return np.array([index[str(example.label)] for example in examples], dtype=np.int64)
+
+
+class Splits(NamedTuple):
+    classes: Classes
+    train: list[Example]
+    validation: list[Example]
+    test: list[Example]
+
+
+def read_splits(data: Any, shots: int, seed: int, limit: int | None = None) -> Splits:
+    """Where the data has no test part of its own, the images left after the shots make one."""
+    check_counts(shots=shots)
+    parts, pool = named_splits(data), read_data(data, split="train")
+    check_labels(pool)
+    classes = _classes(data, pool)
+    counts = Counter(str(example.label) for example in pool)
+    if counts[rarest := min(classes.keys, key=counts.__getitem__)] < shots:
+        raise InputError(
+            f"The class {classes.labels[classes.keys.index(rarest)]!r} has {counts[rarest]} training images, and "
+            f"--shots is {shots}. Give --shots {counts[rarest]} or fewer, or more images."
+        )
+    train, rest, taken = [], [], Counter[str]()
+    for example in random.Random(seed).sample(pool, len(pool)):
+        taken[str(example.label)] += 1
+        (train if taken[str(example.label)] <= shots else rest).append(example)
+    held = [read_data(data, split=name) for name in ("val", "test") if name in parts]
+    if not held and counts[rarest] == shots:
+        raise InputError(
+            f"--shots {shots} leaves no image of {rarest!r} to test on. Give fewer, or train/ and test/ folders."
+        )
+    test = held[-1] if held else rest
+    classes.of([example for part in held for example in part])
+    validation = sample(held[0], MOST_VALIDATION, 0) if len(held) == 2 else []
+    return Splits(classes, train, validation, sample(test, limit, seed))
+
+
+def _classes(data: Any, pool: list[Example]) -> Classes:
+    keys = sorted({str(e.label) for e in pool}, key=lambda key: (int(key), "") if key.isdecimal() else (np.inf, key))
+    if len(keys) < 2:
+        raise InputError(f"The data has only the class {keys[0]!r}. Give images of two classes or more.")
+    named = isinstance(data, str | os.PathLike) and re.match(r"([a-z]+)mnist(?![a-z0-9])", Path(data).name.lower())
+    known = MEDMNIST.get(named[1]) if named else None
+    if known and keys == [str(index) for index in range(known.labels.count(",") + 1)]:
+        return Classes(keys, known.labels.split(","), known.metric)
+    return Classes(keys, keys, "balanced_accuracy" if len(keys) == 2 else "macro_f1")
+
+
+def images_of(examples: list[Example]) -> np.ndarray:
+    """(images, 3, 224, 224) uint8."""
+    sources = (example.source() if callable(example.source) else example.source for example in examples)
+    return np.stack([resized(read_image(own.numpy() if isinstance(own, Tensor) else own)) for own in sources])

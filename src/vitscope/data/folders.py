@@ -1,0 +1,22 @@
+"""The images in a folder. It imports no torch."""
+
+import os
+from pathlib import Path
+
+from vitscope.data.images import SUFFIXES
+
+
+def is_passed_over(folder: str) -> bool:
+    return folder.startswith((".", "__MACOSX", "vitscope-out"))
+
+
+def list_images(root: Path) -> list[Path]:
+    """Sorted, and relative to `root`. Links to folders are followed, except one that leads back up."""
+    found = []
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        above = {own.resolve() for own in (Path(folder), *Path(folder).parents)}
+        subfolders[:] = [
+            name for name in subfolders if not is_passed_over(name) and Path(folder, name).resolve() not in above
+        ]
+        found += [Path(folder, name) for name in files if name[0] != "." and Path(name).suffix.lower() in SUFFIXES]
+    return sorted(path.relative_to(root) for path in found)

@@ -1,0 +1,40 @@
+"""Where each image's picture goes. It imports no torch."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vitscope.errors import InputError
+
+FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
+
+
+def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
+    """A path for each (name, source) that is no other image's, and no input's."""
+    taken = {_identity(source) for _, source in images if isinstance(source, str | Path)}
+    if _identity(out) in {os.path.dirname(source) for source in taken}:  # any picture here may be the user's own
+        taken.update(map(_identity, out.iterdir()))
+    if out.suffix.lower() in FORMATS and not out.is_dir():
+        if len(images) > 1:
+            raise InputError(f"{out} is one file, and there are {len(images)} images. Give --out a folder.")
+        if _identity(out) in taken:
+            raise InputError(f"{out} is the input image. Choose another --out.")
+        return [out]
+    paths = []
+    for given, source in images:
+        name = PurePosixPath(given)
+        folder = () if given == str(source) else name.parts[-2:-1]  # a class folder, within DATA
+        stem = re.sub(r"[^\w. -]", "_", "-".join([*folder, name.stem])).lstrip("./_-")[-60:] or "image"
+        path, copies = out / f"{stem}.png", 1
+        while _identity(path) in taken:
+            copies += 1
+            path = out / f"{stem}-{copies}.png"
+        taken.add(_identity(path))
+        paths.append(path)
+    return paths
+
+
+def _identity(path: str | Path) -> str:
+    return os.path.realpath(path).casefold()  # macOS and Windows ignore case

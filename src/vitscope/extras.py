@@ -1,0 +1,15 @@
+"""Optional dependencies."""
+
+from importlib import import_module
+from typing import Any
+
+from vitscope.errors import InputError
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs vitscope's '{extra}' extra. Install it: pip install '.[{extra}]' in vitscope's folder."
+        ) from error

@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import draw_photos
+from PIL import Image
+from zoo import assert_same
+
+import vitscope
+from vitscope.api import compact_study, compact_train
+from vitscope.api.compact_predict import predict_compact
+from vitscope.api.compact_train import export_compact, load_compact
+from vitscope.compact import summary
+from vitscope.compact.recipe import PAPER, SEEDS, Recipe
+from vitscope.compact.splits import MEDMNIST, images_of, read_splits
+from vitscope.compact.training import Trainer
+from vitscope.data.dataset import read_data
+
+
+def medmnist(path, classes=2, side=28, each=4, **changes):
+    """Class c has stripes whose height grows with c."""
+    generator, arrays = np.random.default_rng(0), {}
+    for split in ("train", "val", "test"):
+        labels = np.arange(classes).repeat(each)
+        stripes = np.arange(side) // (1 + 3 * labels[:, None]) % 2 * 100
+        arrays[f"{split}_images"] = (stripes[..., None] + generator.integers(0, 20, (len(labels), side, side))).astype(
+            "u1"
+        )
+        arrays[f"{split}_labels"] = labels[:, None]
+    np.savez(path, **arrays | changes)
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    home = tmp_path_factory.mktemp("compact")
+    vitscope.train_compact(draw_photos(home), home / "model", shots=4, epochs=12, progress=False)
+    export_compact(home / "model", home / "model.onnx")
+    return home
+
+
+def test_from_an_npz_to_a_verified_file(run, tmp_path):
+    data = medmnist(tmp_path / "breastmnist_64.npz", side=64)
+    code, out, _ = run("compact", "train", data, "--shots", 3, "--epochs", 15, "--out", "m", "--json")
+    result = json.loads(out)
+    assert code == 0 and result["labels"] == ["malignant", "normal or benign"] and result["images"] == 6
+    assert result["test"]["balanced_accuracy"] == 1 == result["history"][-1]["validation"]
+    assert {"curves.png", "confusion.png", "metrics.json"} <= {path.name for path in (tmp_path / "m").iterdir()}
+    assert run("compact", "export", "m")[0] == 0
+    code, out, _ = run("compact", "verify", "m", "m/model.onnx", data, "--at-least", "speed_over_eager=0", "--json")
+    assert code == 0 and json.loads(out)["integer_products"] == 16 and json.loads(out)["agreement"] == 1
+
+    model = onnx.load(tmp_path / "m/model.onnx")
+    last = [node for node in model.graph.node if node.op_type == "MatMulInteger"][-1]
+    weight = next(own for own in model.graph.initializer if own.name == last.input[1])
+    weight.raw_data = bytes(255 - byte for byte in weight.raw_data)
+    onnx.save(model, tmp_path / "bad.onnx")
+    code, _, err = run("compact", "verify", "m", "bad.onnx", data)
+    assert code == 1 and "agreement" in err and "map_cosine" in err
+
+
+def test_predict_imports_no_torch_and_agrees_with_the_trained_model(trained, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from vitscope.cli import main; main()"
+    command = ["compact", "predict", trained / "model.onnx", trained / "photos/teapot", "--out", tmp_path, "--json"]
+    ran = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    rows = json.loads(ran.stdout)
+    assert {row["label"] for row in rows} == {"teapot"} and Image.open(rows[5]["picture"]).width > 500
+    own = vitscope.explain(trained / "model", trained / "photos/teapot/0.png", method="evidence")
+    assert own.label == "teapot" and own.probability == pytest.approx(rows[0]["probabilities"]["teapot"], abs=1e-3)
+    assert_same(own.patches, torch.tensor(rows[0]["evidence"]), 0.05)
+    other = predict_compact(trained / "model.onnx", trained / "photos/goldfish/0.png", progress=False)[0]
+    assert other["label"] == "goldfish" and np.sum(other["evidence"]) == pytest.approx(other["logit"], rel=1e-4)
+
+
+@pytest.mark.parametrize("condition", ["baseline", "raso"])
+def test_a_trained_model_works_with_explain_and_evaluate(trained, condition):
+    photos = trained / "photos"
+    compact = vitscope.train_compact(photos, shots=2, epochs=2, condition=condition, progress=False)
+    model, examples = vitscope.load(compact), read_data(photos, 1)
+    logit = compact(images_of(examples))[0].item()
+    names = {method.name for method in vitscope.methods(model) if not method.why_not}
+    assert ("evidence" in names) == (condition == "raso") and {"gated-reslrp", "grad-rollout"} <= names
+    for name in names - {"rise", "integrated-gradients"}:
+        found = vitscope.explain(model, examples[0].source, "goldfish", name)
+        assert found.score == pytest.approx(-logit, abs=5e-3) and (found.relevance.any() or name == "grad-cam"), name
+    assert vitscope.evaluate(model, photos, limit=1, steps=2, progress=False).summary()["images"] == 1
+    with pytest.raises(vitscope.InputError, match="compact model"):
+        vitscope.train_features(model, photos)
+
+
+def test_the_papers_protocol_and_its_data_sets(tmp_path):
+    assert Recipe(epochs=23, rate=1e-4, batch_size=16, dropout=0.1) == PAPER and sum(SEEDS) == 158
+    for name, count in {"blood": 8, "path": 9, "derma": 7, "oct": 4, "organa": 11, "breast": 2, "pneumonia": 2}.items():
+        splits = read_splits(medmnist(tmp_path / f"{name}mnist.npz", count), 3, 0)
+        assert splits.classes.labels == MEDMNIST[name].labels.split(",") and len(splits.test) == 4 * count
+        assert splits.classes.metric == ("macro_f1" if count > 2 else "balanced_accuracy")
+        assert np.bincount(splits.classes.of(splits.train)).tolist() == [3] * count
+    images, classes = images_of(splits.train), splits.classes.of(splits.train)
+    starts = [Trainer(images, classes, PAPER, name, 3, torch.device("cpu")).network for name in ("adam", "sum", "raso")]
+    assert all(
+        torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(*(n.parameters() for n in starts), strict=True)
+    )
+
+
+def test_folders_and_csvs_never_test_on_a_training_image(photos, tmp_path):
+    rows = [f"{path.relative_to(photos)},{path.parent.name}" for path in sorted(photos.glob("*/*"))]
+    (photos / "all.csv").write_text("\n".join(["image,label", *rows]))
+    for data in (photos, photos / "all.csv"):
+        splits = read_splits(data, 4, 1)
+        assert len({e.name for e in splits.train + splits.test}) == 12 and len(splits.test) == 4
+    for split in ("train", "val", "test"):
+        draw_photos(tmp_path / "parts").rename(tmp_path / "parts" / split)
+    parts = read_splits(tmp_path / "parts", 6, 0)[1:]
+    assert [{e.source.parts[-3] for e in part} for part in parts] == [{"train"}, {"val"}, {"test"}]
+
+
+def test_training_that_is_stopped_ends_as_an_unbroken_run(photos, tmp_path, monkeypatch):
+    options, epoch, done = {"shots": 2, "epochs": 4, "paper": True, "limit": 1, "progress": False}, Trainer.epoch, []
+    state, unbroken = torch.get_rng_state(), vitscope.train_compact(photos, **options)
+    assert torch.equal(state, torch.get_rng_state())
+
+    def counted(trainer):
+        done.append(len(trainer.history))
+        if len(done) == 3:
+            raise KeyboardInterrupt
+        epoch(trainer)
+
+    monkeypatch.setattr(compact_train, "SAVE_EVERY", -1)
+    monkeypatch.setattr(Trainer, "epoch", counted)
+    with pytest.raises(KeyboardInterrupt):
+        vitscope.train_compact(photos, tmp_path / "m", **options)
+    vitscope.train_compact(photos, tmp_path / "m", **options)
+    assert load_compact(tmp_path / "m").key == unbroken.key and done == [0, 1, 2, 2, 3]
+
+
+def test_a_study_pairs_its_runs_and_resumes(run, browser, tmp_path, monkeypatch):
+    options = medmnist(tmp_path / "own.npz", 3, each=2), "--seeds=1,2", "--shots=2", "--epochs=2", "--maps=1"
+    code, out, _ = run("compact", "study", *options, "--method=rollout", "--json")
+    result = json.loads(out)
+    assert code == 0 and len(result["runs"]) == 8 and result["export"]["predictions"] == 36
+    assert [row["method"] for row in result["maps"]] == ["evidence"] * 3 + ["rollout"]
+    assert browser(tmp_path / "vitscope-out/study/report.html", "return [drawn(), $$('#maps tr').length]") == [
+        [True],
+        5,
+    ]
+    monkeypatch.setattr(compact_study, "_trained", lambda *_: pytest.fail("computed again"))
+    assert run("compact", "study", *options, "--method=rollout", "--json")[1] == out
+
+
+def test_paired_differences_have_their_known_values():
+    runs = [
+        {"data": "d", "seed": seed, "condition": name, "metric": "m", "score": seed + gain, "maps": {}}
+        for seed in range(5)
+        for name, gain in (("baseline", 0), ("raso", seed + 1))
+    ]
+    found = summary.summarise(runs)["differences"]["d"]["raso − baseline"]
+    assert found == pytest.approx({"mean": 3, "interval": 1.9632, "wins": 5, "pairs": 5, "p": 0.0625}, abs=1e-4)
+
+
+def test_bad_input_gets_one_line(run, trained, tiny_folder, tmp_path, monkeypatch):
+    np.savez(tmp_path / "keys.npz", x=np.zeros(3), y=np.zeros(3))
+    photos, model = trained / "photos", trained / "model"
+    assert run("compact", "train", photos, "--shots=1", "--epochs=1", "--condition=baseline", "--out=b")[0] == 0
+    for words, args in {
+        "has 6 training images, and --shots is 50": ("train", photos),
+        "leaves no image": ("train", photos, "--shots=6"),
+        "only the class '0'": ("train", medmnist(tmp_path / "one.npz", 1)),
+        "has no label": ("train", photos / "teapot"),
+        "it holds x, y": ("train", "keys.npz"),
+        "3-D": ("train", medmnist(tmp_path / "3d.npz", train_images=np.zeros((8, 9, 9, 9), "u1"))),
+        "several labels": ("train", medmnist(tmp_path / "multi.npz", train_labels=np.zeros((8, 14)))),
+        "which training has not": ("train", medmnist(tmp_path / "new.npz", test_labels=np.arange(8)), "--shots=2"),
+        "Did you mean 'raso'": ("train", photos, "--condition=rasso"),
+        "another kind of model": ("train", photos, "--shots=2", "--out", tiny_folder),
+        "baseline has no evidence": ("export", "b"),
+        "holds no compact.json": ("export", photos),
+        "from another model": ("verify", "b", trained / "model.onnx", photos),
+        "not a whole ONNX model": ("predict", model / "compact.json", photos),
+    }.items():
+        code, _, err = run("compact", *args)
+        assert code == 2 and words in err.splitlines()[-1], err
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert "'onnx' extra" in run("compact", "export", model)[2]
