@@ -26,7 +26,7 @@ class Recipe:
 
 
 PAPER = Recipe(epochs=23, rate=1e-4)
-DEFAULT = Recipe(epochs=30, rate=1e-3, dropout=0.0, cosine=True, patches=32, shifts=True, conditioning=(60, 8))
+DEFAULT = Recipe(epochs=50, rate=1e-3, dropout=0.0, cosine=True, patches=32, shifts=True, conditioning=(60, 8))
 
 
 def choose_recipe(paper: bool, epochs: int | None, batch_size: int | None) -> Recipe:

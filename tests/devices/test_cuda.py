@@ -1,0 +1,77 @@
+"""Each command gives on a GPU what it gives on the CPU. These are skipped where there is none, in CI too."""
+
+import pytest
+import torch
+import zoo
+from zoo import assert_same
+
+import vitscope
+from vitscope.api.atlas import build_atlas
+from vitscope.api.circuit_eval import evaluate_circuits
+from vitscope.api.compact_train import export_compact
+from vitscope.api.compact_verify import verify_compact
+from vitscope.api.detectors import find_detectors
+from vitscope.api.evaluate_transcoder import evaluate_transcoder
+from vitscope.api.inspect_transcoder import inspect_transcoder
+from vitscope.api.shortcuts import find_shortcuts
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+SMALL = {"features": 48, "k": 6, "steps": 20, "progress": False}
+
+
+@pytest.fixture
+def both(tiny, tiny_folder, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return tiny, vitscope.load(tiny_folder, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "method", [own.name for own in vitscope.methods() if own.name not in ("evidence", "activation-map")]
+)
+def test_heatmaps(both, method):
+    assert_same(*(vitscope.explain(model, zoo.pixels()[0], 1, method).relevance for model in both), 0.02)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision(tiny, tiny_folder, dtype):
+    half = vitscope.load(tiny_folder, device="cuda", dtype=dtype)
+    maps = [vitscope.explain(model, zoo.pixels()[0], 1).patches.flatten() for model in (tiny, half)]
+    assert torch.cosine_similarity(*maps, dim=0) > 0.95
+
+
+def test_evaluate_diagnose_and_probe(both, photos):
+    first, second = (vitscope.evaluate(m, photos, "reslrp", "all", limit=2).scores("srg", "reslrp") for m in both)
+    assert first == pytest.approx(second, abs=1e-3)
+    first, second = (vitscope.diagnose(m, photos, limit=2).summary()["models"][0]["C"] for m in both)
+    assert first == pytest.approx(second, rel=1e-2) and vitscope.fit_probe(both[1], photos).train_accuracy == 1
+
+
+def test_features_circuits_and_edits(both, photos, tmp_path):
+    on_cpu, features = (vitscope.train_features(model, photos, **SMALL) for model in both)
+    assert features.scores[1]["fvu"] == pytest.approx(on_cpu.scores[1]["fvu"], rel=0.1)
+    found = [vitscope.circuit(features, photos / "teapot/0.png", model=model, nodes=3) for model in both]
+    assert [node["id"] for node in found[0].nodes] == [node["id"] for node in found[1].nodes]
+    assert found[1].save(tmp_path / "c").exists()
+    removed, pixels = found[0].nodes[0]["id"], zoo.pixels(2)
+    assert_same(*(vitscope.edit(features, [removed], model=model).predict(pixels).cpu() for model in both))
+    assert build_atlas(features, photos, tmp_path / "a")["features"] and find_detectors(features, photos)["layers"]
+    assert find_shortcuts(features, photos, tmp_path / "s")["classes"]
+    assert evaluate_circuits(features, photos, sizes=[2, 4], limit=2)["methods"]
+
+
+@pytest.mark.parametrize("activation", ["relu-topk", "abs-topk", "jumprelu"])
+def test_transcoders(both, photos, tmp_path, activation):
+    on_cpu, own = (vitscope.train_transcoder(model, photos, activation=activation, **SMALL) for model in both)
+    assert own.details["r2"] == pytest.approx(on_cpu.details["r2"], abs=0.05)
+    first, second = (evaluate_transcoder(own, photos, model=model) for model in both)
+    assert first["fit"]["all"]["mean"] == pytest.approx(second["fit"]["all"]["mean"], rel=1e-2)
+    assert inspect_transcoder(own, photos / "teapot/0.png", tmp_path / "i", data=photos)["nearest"]
+    assert vitscope.explain(own.replacement(both[1]), zoo.pixels()[0]).relevance.any()
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_compact_models(photos, tmp_path, paper):
+    compact = vitscope.train_compact(photos, tmp_path / "m", shots=4, epochs=12, paper=paper, device="cuda")
+    result = verify_compact(compact, export_compact(compact, tmp_path), photos)
+    assert result["agreement"] == 1 and result["map_cosine"] > 0.999
+    assert vitscope.explain(vitscope.load(tmp_path / "m", device="cuda"), photos / "teapot/0.png").relevance.any()
