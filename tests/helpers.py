@@ -1,5 +1,8 @@
+import http.server
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -32,3 +35,14 @@ def torchrun(*args):
     ran = subprocess.run([sys.executable, *launch.split(), *map(str, args)], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return ran.stdout
+
+
+@contextmanager
+def serving(handler):
+    """The address of a server on this machine."""
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -26,6 +26,11 @@ class Team:
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
+
+    def unshare(self, own: Sequence[T]) -> list[T]:
+        """From each process's results for its `share`, all of them in the items' order."""
+        shares = self.gather(own)
+        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the processes."""
@@ -62,3 +67,8 @@ def joined(device: torch.device) -> Iterator[Team]:
     finally:
         if starts:
             dist.destroy_process_group()
+
+
+def joined_if(shared: bool, device: torch.device) -> AbstractContextManager[Team]:
+    """Only on request, since a training script may well call vitscope from one of its processes alone."""
+    return joined(device) if shared else nullcontext(Team())

@@ -11,7 +11,7 @@ from PIL import Image
 from zoo import assert_same
 
 import vitscope
-from vitscope.api import compact_study, compact_train
+from vitscope.api import compact_study
 from vitscope.api.compact_predict import predict_compact
 from vitscope.api.compact_train import export_compact, load_compact
 from vitscope.compact import summary
@@ -130,7 +130,7 @@ def test_training_that_is_stopped_ends_as_an_unbroken_run(photos, tmp_path, monk
             raise KeyboardInterrupt
         epoch(trainer)
 
-    monkeypatch.setattr(compact_train, "SAVE_EVERY", -1)
+    monkeypatch.setattr("vitscope.data.checkpoints.SAVE_EVERY", -1)
     monkeypatch.setattr(Trainer, "epoch", counted)
     with pytest.raises(KeyboardInterrupt):
         vitscope.train_compact(photos, tmp_path / "m", **options)

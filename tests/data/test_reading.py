@@ -1,12 +1,12 @@
 import functools
 import http.server
 import shutil
-import threading
 
 import numpy as np
 import pytest
 import torch
 import torchvision
+from helpers import serving
 from PIL import Image
 
 from vitscope import InputError
@@ -38,13 +38,10 @@ def test_sixteen_bits_and_transparency():
 def test_a_url(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=SAMPLE.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
+    with serving(handler) as address:
         assert read_image(f"{address}/{SAMPLE.name}") == read_image(SAMPLE)
         with pytest.raises(InputError, match=r"Cannot download .*404"):
             read_image(f"{address}/missing.png")
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, m
             raise KeyboardInterrupt
         step(learner, tokens)
 
-    monkeypatch.setattr(trainer, "SAVE_EVERY", -1)
+    monkeypatch.setattr("vitscope.data.checkpoints.SAVE_EVERY", -1)
     monkeypatch.setattr(Learner, "step", counted)
     with pytest.raises(KeyboardInterrupt):
         vitscope.train_features(tiny, photos, tmp_path, **options)

@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from vitscope.api.features import FeaturesLike, load_dictionary, model_for
+from vitscope.api.judging import checkpoint_for
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.api.surveying import each_image, feature_layers, grid_of
-from vitscope.data.dataset import check_files, read_data, sample
+from vitscope.data.checkpoints import Checkpoint
+from vitscope.data.dataset import check_files, read_data, read_pixels, sample
 from vitscope.data.example import Example
+from vitscope.data.locks import writes
 from vitscope.data.synsets import short
 from vitscope.features.autoencoder import standardise
 from vitscope.features.detectors import position_scores
@@ -37,6 +40,7 @@ NAMED_ON_A_CPU = 16
 Surveys = Mapping[tuple[int, str], Survey]
 
 
+@writes
 def build_atlas(
     features: FeaturesLike,
     data: Any,
@@ -69,12 +73,18 @@ def build_atlas(
     check_files(examples, loaded.preprocess, masks=False, progress=progress)
     if progress:
         announce(loaded)
-    with atlas_files(Path(out)) as files:
-        surveys, slopes = _survey(features, loaded, examples, chosen, files, batch_size, progress)
+    checkpoint = checkpoint_for(Path(out), loaded, examples, "atlas", features.key, chosen)
+    earlier, surveys = checkpoint.read(loaded.device, [Survey]) or (None, {})
+    with atlas_files(Path(out), earlier) as files:
+        surveys = surveys if files.data.name == earlier else {}
+        _survey(features, loaded, examples, chosen, surveys, files, checkpoint, batch_size, progress)
+        slopes = _slopes(loaded, examples)
         named = {}
         if namer:
             count = name_limit or (NAMED_ON_A_CPU if namer.model.device.type == "cpu" else None)
-            named = _name(namer, surveys, files, count, seed, progress)
+            checkpoint.keep(lambda: (files.data.name, surveys), now=True)
+            embedded = checkpoint_for(Path(out), namer.model, examples, features.key, chosen, count, seed)
+            named = _name(namer, surveys, files, embedded, count, seed, progress)
             features.names.update(model_labelled={key: entry for key, entry in named.items() if "#" in key})
         rows = _write_layers(features, surveys, slopes, named | features.names.model_labelled, files, progress)
         files.write("index", {
@@ -94,12 +104,13 @@ def build_atlas(
 
 
 def _survey(
-    features: Dictionary, model: Model, examples: list[Example], layers: list[int], files: AtlasFiles, batch_size: int,
-    progress: bool,
-) -> tuple[Surveys, Tensor | None]:  # fmt: skip
-    """The one pass over the images. It writes them, and gives the surveys and the slopes of the head, if it has any."""
-    surveys: dict[tuple[int, str], Survey] = {}
-    for number, (image, streams) in enumerate(each_image(features, model, examples, layers, batch_size, progress)):
+    features: Dictionary, model: Model, examples: list[Example], layers: list[int],
+    surveys: dict[tuple[int, str], Survey], files: AtlasFiles, checkpoint: Checkpoint, batch_size: int, progress: bool,
+) -> None:  # fmt: skip
+    """The one pass over the images, from where `surveys` has got to. It writes them too."""
+    done = surveys[layers[0], "features"].images if surveys else 0
+    rest = each_image(features, model, examples[done:], layers, batch_size, progress)
+    for number, (image, streams) in enumerate(rest, done):
         size, patches = (image.height, image.width), {}
         for layer in layers:
             x = streams[layer]
@@ -110,13 +121,16 @@ def _survey(
                 surveys[layer, units].add(values)
             patches[layer] = _strongest(by_units["features"][-surveys[layer, "features"].patches :])
         files.write_image(number, image, patches)
+        checkpoint.keep(lambda: (files.data.name, surveys))
+
+
+def _slopes(model: Model, examples: list[Example]) -> Tensor | None:
+    """Of the head, if it has classes."""
     if not model.labels:
-        return surveys, None
-    last, some = len(model.blocks) - 1, sample(examples, HEAD_IMAGES, 0)
-    tokens = [model.streams(example.read(model.preprocess).pixels[None], [last])[last] for example in some]
-    mean_tokens = torch.cat(tokens).float().mean(0)
-    has_classes = model.read_out(mean_tokens[None], size).ndim == 2
-    return surveys, head_slopes(model, mean_tokens, size) if has_classes else None
+        return None
+    last, pixels = len(model.blocks) - 1, read_pixels(sample(examples, HEAD_IMAGES, 0), model.preprocess)
+    tokens = torch.cat([model.streams(part, [last])[last] for part in pixels.split(4)]).float().mean(0)
+    return head_slopes(model, tokens, pixels.shape) if model.read_out(tokens[None], pixels.shape).ndim == 2 else None
 
 
 def _strongest(values: Tensor) -> dict[str, Any]:
@@ -127,7 +141,13 @@ def _strongest(values: Tensor) -> dict[str, Any]:
 
 
 def _name(
-    namer: Namer, surveys: Surveys, files: AtlasFiles, count: int | None, seed: int, progress: bool
+    namer: Namer,
+    surveys: Surveys,
+    files: AtlasFiles,
+    checkpoint: Checkpoint,
+    count: int | None,
+    seed: int,
+    progress: bool,
 ) -> dict[str, dict[str, Any]]:
     chosen = []
     for (layer, units), survey in surveys.items():
@@ -137,12 +157,13 @@ def _name(
         )
         for unit in random.Random(seed + layer).sample(able, len(able))[:count]:
             chosen.append((f"L{layer}{UNITS[units]}{unit}", survey, unit, scores[unit].item()))
-    embeddings = []
-    with progress_bar("Naming", len(chosen), progress) as advance:
-        for _, survey, unit, _ in chosen:
+    embeddings = checkpoint.read(namer.model.device) or []
+    with progress_bar("Naming", len(chosen) - len(embeddings), progress) as advance:
+        for _, survey, unit, _ in chosen[len(embeddings) :]:
             embeddings.append(
                 namer.embed([crop(files.image(s.image), s.patch, survey.grid) for s in survey.top(unit, CROPS)])
             )
+            checkpoint.keep(lambda: embeddings)
             advance(1)
     names = namer.name(embeddings, [entry[3] for entry in chosen]) if chosen else []
     return {entry[0]: name for entry, name in zip(chosen, names, strict=True)}

@@ -24,6 +24,7 @@ from vitscope.circuits.replacement import Replacement
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.features.collection import Features
 from vitscope.features.examples import TopExamples, recall, remember
@@ -76,6 +77,7 @@ class Circuit:
                     node["measured"] = fall
                 advance(1)
 
+    @writes
     def save(
         self, out: str | os.PathLike[str], *, data: Any = None, method: MethodLike = None, batch_size: int = 8,
         progress: bool = True,
@@ -89,7 +91,7 @@ class Circuit:
         examples = {layer: recall(self._features, layer) for layer in layers}
         if data is not None:
             images = read_data(data)
-            surveys, _ = survey_features(self._features, self._model, images, layers, batch_size, progress)
+            surveys, _ = survey_features(self._features, self._model, images, layers, batch_size, progress, folder)
             examples |= (fresh := {layer: TopExamples.of(images, survey) for layer, survey in surveys.items()})
             remember(self._features, fresh)
         elif progress and self.settings["units"] == "features" and not all(examples.values()):

@@ -21,6 +21,7 @@ from vitscope.circuits.replacement import Goal, Replacement
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import write_json
 from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import writes
 from vitscope.errors import InputError, did_you_mean
 from vitscope.metrics.statistics import paired_p
 from vitscope.progress import progress_bar
@@ -42,6 +43,7 @@ VARIANTS: dict[str, tuple[Units, Method]] = {
 USUAL = "edges", "nodes", "edges-plain", "neurons", "random"
 
 
+@writes
 def evaluate_circuits(
     features: FeaturesLike,
     data: Any,

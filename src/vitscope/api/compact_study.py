@@ -22,9 +22,11 @@ from vitscope.compact.runtime import Deployed
 from vitscope.compact.scores import classification_scores
 from vitscope.compact.splits import Splits, images_of, read_splits
 from vitscope.compact.stored import CONFIG, Compact
+from vitscope.data.checkpoints import remove_checkpoints
 from vitscope.data.dataset import sample
 from vitscope.data.files import make_folder, write_bytes, write_json, write_text
 from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import writes
 from vitscope.data.tables import write_table
 from vitscope.errors import InputError
 from vitscope.extras import require
@@ -38,6 +40,7 @@ POST_HOC = ("gated-reslrp", "grad-rollout", "rollout", "input-x-grad", "random")
 METRICS = ("deletion", "insertion", "sufficiency", "saco", "stability", "randomisation")
 
 
+@writes
 def study_compact(
     data: Any,
     out: str | os.PathLike[str],
@@ -126,8 +129,7 @@ def _named(data: Any) -> dict[str, Any]:
 def _trained(splits: Splits, recipe: Recipe, condition: str, seed: int, device: torch.device, home: Path) -> Compact:
     if not (home / CONFIG).is_file():
         fit(splits, recipe, condition, seed, device, home, progress=False).save(home)
-        for checkpoint in home.glob("checkpoint-*.pt"):
-            checkpoint.unlink()
+        remove_checkpoints(home)
     compact = Compact.read(home)
     compact.network.to(device)
     return compact

@@ -1,7 +1,6 @@
 """`train_compact` and `export_compact`: a tiny classifier that shows its evidence, and its INT8 file."""
 
 import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -18,10 +17,11 @@ from vitscope.compact.scores import classification_scores
 from vitscope.compact.splits import Splits, images_of, read_splits
 from vitscope.compact.stored import Compact
 from vitscope.compact.training import Trainer
-from vitscope.data.checkpoints import read_checkpoint, write_checkpoint
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.example import Example
 from vitscope.data.files import check_version, make_folder, read_json, write_bytes, write_json
 from vitscope.data.journal import digest
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.models.model import differentiable
 from vitscope.models.placement import pick_device
@@ -30,10 +30,10 @@ from vitscope.report.compact import confusion_figure, curves_figure
 from vitscope.report.figures import save_figure
 
 CompactLike = str | os.PathLike[str] | Compact
-SAVE_EVERY = 10.0  # seconds
 VALIDATIONS = 10  # points on the validation curve
 
 
+@writes
 def train_compact(
     data: Any,
     out: str | os.PathLike[str] | None = None,
@@ -74,8 +74,6 @@ def train_compact(
         write_json(folder / "metrics.json", {"format_version": 1, "labels": splits.classes.labels, **compact.details})
         save_figure(curves_figure(compact.details["history"]), folder / "curves.png")
         save_figure(confusion_figure(scores["confusion"], splits.classes.labels), folder / "confusion.png")
-        for checkpoint in folder.glob("checkpoint-*.pt"):
-            checkpoint.unlink()
     return compact
 
 
@@ -86,12 +84,12 @@ def fit(
     key = digest(recipe, condition, seed, torch.from_numpy(images[..., ::8, ::8]), classes.tolist())
     with differentiable():
         trainer = Trainer(images, classes, recipe, condition, seed, device)
-        checkpoint = folder and folder / f"checkpoint-{key}.pt"
-        if checkpoint and (state := read_checkpoint(checkpoint)):
+        checkpoint = Checkpoint(folder, key)
+        if state := checkpoint.read():
             trainer.restore(state)
             if progress:
                 say(f"Resumed after epoch {len(trainer.history)} of {recipe.epochs}.")
-        compact, history, due = Compact(trainer.network, splits.classes), trainer.history, time.monotonic() + SAVE_EVERY
+        compact, history = Compact(trainer.network, splits.classes), trainer.history
 
         def status() -> str:
             return f"loss {history[-1]['loss']:.3f}, accuracy {history[-1]['accuracy']:.0%}"
@@ -102,9 +100,7 @@ def fit(
                 if splits.validation and (recipe.epochs - len(history)) % -(-recipe.epochs // VALIDATIONS) == 0:
                     logits, truth = logits_of(compact, splits.validation), splits.classes.of(splits.validation)
                     history[-1]["validation"] = classification_scores(logits, truth)[splits.classes.metric]
-                if checkpoint and time.monotonic() > due:
-                    write_checkpoint(checkpoint, trainer.state())
-                    due = time.monotonic() + SAVE_EVERY
+                checkpoint.keep(trainer.state)
                 advance(1)
     compact.details = {
         "condition": condition, "seed": seed, "images": len(images), "recipe": asdict(recipe), "history": history

@@ -12,6 +12,7 @@ from vitscope.api.load import ModelLike
 from vitscope.api.surveying import feature_layers, survey_features
 from vitscope.data.dataset import read_data
 from vitscope.data.files import make_folder, write_json
+from vitscope.data.locks import writes
 from vitscope.data.preprocess import Size
 from vitscope.features import detectors
 from vitscope.features.dictionary import Dictionary
@@ -25,6 +26,7 @@ from vitscope.report.figures import save_figure
 FORMAT_VERSION = 1
 
 
+@writes
 def find_detectors(
     features: FeaturesLike,
     data: Any,
@@ -46,7 +48,7 @@ def find_detectors(
     loaded = model_for(features, model)
     chosen = feature_layers(features, loaded, layers)
     folder = None if out is None else make_folder(out)
-    surveys, size = survey_features(features, loaded, examples, chosen, batch_size, progress)
+    surveys, size = survey_features(features, loaded, examples, chosen, batch_size, progress, folder)
     tunings: dict[int, detectors.Tuning] = {}
     for grid in {survey.grid for survey in surveys.values()}:
         own = [layer for layer in chosen if surveys[layer].grid == grid]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,15 +14,17 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.api.evaluate import evaluate
-from vitscope.api.judging import ask_about
+from vitscope.api.judging import ask_about, checkpoint_for
 from vitscope.api.load import ModelLike, announce, load
 from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.lrp import ruled_pass
 from vitscope.attribution.registry import Method
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import batches, check_files, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json
 from vitscope.data.journal import digest
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.metrics.cancellation import Sums, channel_gammas, measure
 from vitscope.models.language.model import Question
@@ -63,6 +66,7 @@ class Diagnosis:
         save_figure(cancellation_figure(self.maps), Path(out) / "cancellation-map.png")
 
 
+@writes
 def diagnose(
     model: ModelLike | Sequence[ModelLike],
     data: Any,
@@ -113,11 +117,12 @@ def diagnose(
         if progress:
             announce(loaded)
         with progress_bar(f"Diagnosing {loaded.name}", len(examples), progress) as advance:
-            parts = [
-                _measure(_requests(loaded, part, question, wanted, batch_size), advance)
-                for part in (ranking, scoring)
-                if part
-            ]
+            parts = []
+            for part in filter(None, (ranking, scoring)):
+                settings = "diagnosis", question, wanted, [example.label for example in part]
+                checkpoint = checkpoint_for(None if out is None else Path(out), loaded, part, *settings)
+                requests = partial(_requests, loaded, question=question, target=wanted, batch_size=batch_size)
+                parts.append(_measure(requests, part, checkpoint, advance))
         plain, ruled = _total([part.plain for part in parts]), _total([part.ruled for part in parts])
         report, *others = _reports(loaded, len(examples), plain, ruled)
         image = loaded.preprocess.restore(ranking[0].read(loaded.preprocess).pixels)
@@ -165,13 +170,17 @@ def _requests(
             yield Request(model, torch.stack([seen.pixels for _, seen in batch]), Targets([target] * len(batch)))
 
 
-def _measure(requests: Iterator[Request], advance: Callable[[int], None]) -> _Measured:
-    plain: list[Sums] = []
-    ruled: list[Sums] = []
-    first: list[Tensor] = []
-    for request in requests:
+def _measure(
+    requests: Callable[[list[Example]], Iterator[Request]], examples: list[Example], checkpoint: Checkpoint,
+    advance: Callable[[int], None],
+) -> _Measured:  # fmt: skip
+    done, plain, ruled, first = checkpoint.read(kinds=[Sums]) or (0, [], [], [])
+    advance(done)
+    for request in requests(examples[done:]):
         sums, maps = measure(request, ATTNLRP)
         plain, ruled, first = _total([plain, sums]), _total([ruled, measure(request, RESLRP)[0]]), first or maps
+        done += len(request.pixels)
+        checkpoint.keep(partial(tuple, (done, plain, ruled, first)), now=done == len(examples))
         advance(len(request.pixels))
     return _Measured(plain, ruled, first)
 

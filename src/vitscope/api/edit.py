@@ -11,6 +11,7 @@ from vitscope.api.judging import classes_of, predict
 from vitscope.api.load import ModelLike, check_model_folder, load
 from vitscope.circuits import edits
 from vitscope.data.dataset import read_data
+from vitscope.data.locks import writes
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
 from vitscope.features.ids import FeatureId
@@ -20,6 +21,7 @@ from vitscope.models.model import Model
 from vitscope.models.targets import class_index
 
 
+@writes
 def edit(
     features: FeaturesLike,
     remove: str | os.PathLike[str] | Iterable[str] = (),

@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from vitscope.api.evaluation import Evaluation, Scored
+from vitscope.api.evaluation import Evaluation, Scored, check_replaceable
 from vitscope.api.features import FeaturesLike
 from vitscope.api.judging import (
     Contender,
@@ -27,6 +27,7 @@ from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import Example, Input
 from vitscope.data.funnybirds import Bird
 from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.metrics.catalogue import METRICS, Case, Trial, metric_name, scale_curves
 from vitscope.metrics.robustness import randomised
@@ -36,10 +37,12 @@ from vitscope.models.language.model import Dialogue, Question
 from vitscope.models.model import Model
 from vitscope.models.targets import Target, TargetLike, Targets
 from vitscope.progress import duration, progress_bar, say
+from vitscope.team import is_follower, joined_if
 
 USUAL_METHODS = ("gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "evidence", "random")
 
 
+@writes
 def evaluate(
     model: ModelLike,
     data: Any,
@@ -58,6 +61,7 @@ def evaluate(
     tiles: bool = True,
     checkpoint: bool | None = None,
     features: FeaturesLike | None = None,
+    shared: bool = False,
 ) -> Evaluation:
     """Score attribution methods on a model and its data.
 
@@ -70,10 +74,13 @@ def evaluate(
     features: makes a target such as "L6#123" a feature. Its curves are shares of their largest value on each image.
     prompt:   for a vision-language model, with `answer`, `tiles` and `checkpoint` as in `explain`. The target is the
               whole answer or words from it. A {} in `answer` stands for each image's labels, which become the targets.
+    shared:   under torchrun, share the images among the processes. All must call it, and each gets the whole result.
     """
     if steps < 2:
         raise InputError(f"steps is {steps}. Give 2 or more.")
-    examples = read_data(data, limit, seed)
+    if out is not None:
+        check_replaceable(Path(out))
+    examples, progress = read_data(data, limit, seed), progress and not (shared and is_follower())
     chosen = _choose_metrics(metrics, examples)
     model, question = load(model), Question(prompt, answer, tiles, checkpoint=checkpoint)
     fixed = None
@@ -87,41 +94,46 @@ def evaluate(
     _check(model, examples, masked, use_labels=fixed is None and not asks)
     for example in examples:
         named_labels(question, example)
-    check_files(examples, model.preprocess, masked, progress)
-    if progress:
-        announce(model)
-
     settings = digest(model_digest(model), steps, seed)
     journal = Journal(None if out is None else Path(out) / "progress" / f"{settings}.jsonl")
     twin = cache(partial(randomised, model, seed))
     measures = list(dict.fromkeys(METRICS[name].measure for name in chosen))
     result = Evaluation(model, examples, chosen, [contender.name for contender in field], steps)
     keys: list[str] = []
+    rows: list[Scored] = []
     estimated = not progress
-    with progress_bar("Evaluating", len(examples), progress) as advance:
-        for position, example in enumerate(examples):
-            started = time.perf_counter()
-            if asks:
-                case = _dialogue_case(model, example, question, target, masked, twin, steps, seed)
-            else:
-                case = _case(model, example, fixed, masked, twin, steps, batch_size, seed)
-            keys = keys or [contender.identity(case.model, case.pixels, case.target) for contender in field]
-            before = journal.computed
-            for contender, key in zip(field, keys, strict=True):
-                result.scored.append(_score(journal, example, case, contender, key, measures))
-            if isinstance(model, InnerModel):
-                scale_curves([row.values for row in result.scored[-len(field) :]])
-            advance(1)
-            if not estimated and journal.computed > before and position + 1 < len(examples):
-                estimated = True
-                left = len(examples) - position - 1
-                resumed = f"Resumed after {position} images. " if position else ""
-                seconds = left * (time.perf_counter() - started)
-                say(f"{resumed}The rest, {left} of {len(examples)}, will take about {duration(seconds)}.")
+    with joined_if(shared, model.device) as team:
+        own = team.share(examples)
+        check_files(own, model.preprocess, masked, progress)
+        if progress:
+            announce(model)
+        with progress_bar("Evaluating", len(own), progress) as advance:
+            for position, example in enumerate(own):
+                started = time.perf_counter()
+                if asks:
+                    case = _dialogue_case(model, example, question, target, masked, twin, steps, seed)
+                else:
+                    case = _case(model, example, fixed, masked, twin, steps, batch_size, seed)
+                keys = keys or [contender.identity(case.model, case.pixels, case.target) for contender in field]
+                before = journal.computed
+                for contender, key in zip(field, keys, strict=True):
+                    rows.append(_score(journal, example, case, contender, key, measures))
+                if isinstance(model, InnerModel):
+                    scale_curves([row.values for row in rows[-len(field) :]])
+                advance(1)
+                if not estimated and journal.computed > before and position + 1 < len(own):
+                    estimated = True
+                    left = len(own) - position - 1
+                    resumed = f"Resumed after {position} images. " if position else ""
+                    seconds = left * (time.perf_counter() - started)
+                    say(f"{resumed}The rest, {left} of {len(own)}, will take about {duration(seconds)}.")
+        by_image = [[row[1:] for row in rows[i : i + len(field)]] for i in range(0, len(rows), len(field))]
+        for example, scores in zip(examples, team.unshare(by_image), strict=True):
+            result.scored += [Scored(example, *row) for row in scores]
     for finish in filter(None, (METRICS[name].finish for name in chosen)):
         for method in result.methods:
             finish([row.values for row in result.scored if row.method == method])
-    if out is not None:
+    if out is not None and team.leads:
         result.save(out)
     return result
 

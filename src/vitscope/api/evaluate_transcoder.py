@@ -18,6 +18,7 @@ from vitscope.data.dataset import check_files, read_data, read_pixels
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json, write_text
 from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import writes
 from vitscope.errors import InputError, check_counts
 from vitscope.features.activations import data_key
 from vitscope.features.transcoders import contributions
@@ -36,6 +37,7 @@ CONTROLS = ("mean", "diagonal")
 Case = tuple[str, str, str]  # the window, the tokens, and what stands in: the transcoder or a control
 
 
+@writes
 def evaluate_transcoder(
     transcoder: TranscoderLike,
     data: Any,

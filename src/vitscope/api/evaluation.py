@@ -10,6 +10,7 @@ from vitscope.data.example import Example
 from vitscope.data.files import write_json, write_text
 from vitscope.data.synsets import short
 from vitscope.data.tables import write_table
+from vitscope.errors import InputError
 from vitscope.metrics.catalogue import METRICS, Column
 from vitscope.metrics.statistics import Summary, summarise
 from vitscope.models.model import Model
@@ -26,6 +27,11 @@ class Scored(NamedTuple):
     method: str
     target: str
     values: dict[str, Any]
+
+
+def check_replaceable(folder: Path) -> None:
+    if (path := folder / "scores.csv").is_file() and not path.read_bytes().startswith(b"image,method,target,"):
+        raise InputError(f"{path} is not from vitscope, and would be overwritten. Choose another --out.")
 
 
 @dataclass
@@ -95,6 +101,7 @@ class Evaluation:
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write scores.csv, summary.json and report.html."""
         folder, names = Path(out), [column.name for column in self.columns]
+        check_replaceable(folder)
         rows = (
             [row.example.name, row.method, row.target, *(row.values.get(name, "") for name in (*names, "seconds"))]
             for row in self.scored

@@ -13,6 +13,7 @@ from vitscope.api.features import FeaturesLike, load_features, one_size
 from vitscope.api.load import ModelLike, announce, load, vision_only
 from vitscope.api.train_features import measure
 from vitscope.data.dataset import read_data
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.features.activations import Activations
 from vitscope.features.collection import Features
@@ -23,6 +24,7 @@ from vitscope.models.layers import choose_layers
 PathLike = str | os.PathLike[str]
 
 
+@writes
 def import_features(
     paths: PathLike | Sequence[PathLike],
     model: ModelLike,
@@ -74,6 +76,7 @@ def import_features(
     return features
 
 
+@writes
 def export_features(features: FeaturesLike, out: PathLike) -> list[Path]:
     """Write a SAELens folder for each layer, and return their paths."""
     features = load_features(features)

@@ -14,6 +14,7 @@ from vitscope.api.surveying import each_image
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import Example, prepare
 from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.locks import writes
 from vitscope.errors import check_counts
 from vitscope.features.ids import FeatureId
 from vitscope.features.transcoders.cascade import token_range, usual
@@ -26,6 +27,7 @@ from vitscope.report.transcoder import image_page
 FORMAT_VERSION = 1
 
 
+@writes
 def inspect_transcoder(
     transcoder: TranscoderLike,
     image: Any,

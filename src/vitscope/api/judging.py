@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor
 from vitscope import __version__
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import Method, choose_method
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import batches, check_labels
 from vitscope.data.example import INSIDE, Example, Input, Region
 from vitscope.data.journal import digest
 from vitscope.data.synsets import readable, short
 from vitscope.errors import InputError
+from vitscope.features.activations import data_key
 from vitscope.metrics.catalogue import Heatmapper, Object
 from vitscope.models.geometry import spread
 from vitscope.models.language.model import Dialogue, Question
@@ -186,10 +189,21 @@ def classes_of(model: Model, examples: Sequence[Example]) -> Tensor:
     return torch.tensor([indices[example.label] for example in examples])
 
 
-def predict(model: Model, examples: Sequence[Example], batch_size: int, title: str, progress: bool) -> Tensor:
-    parts = []
-    with progress_bar(title, len(examples), progress) as advance:
-        for batch in batches(((example, example.read(model.preprocess)) for example in examples), batch_size):
+def checkpoint_for(folder: Path | None, model: Model, examples: Sequence[Example], *settings: Any) -> Checkpoint:
+    """For a pass of this model over these images."""
+    return Checkpoint(folder, digest(model_digest(model), data_key(examples, model), *settings) if folder else "")
+
+
+def predict(
+    model: Model, examples: Sequence[Example], batch_size: int, title: str, progress: bool, folder: Path | None = None
+) -> Tensor:
+    """The outputs on each image. With a `folder`, a run that is stopped resumes."""
+    checkpoint = checkpoint_for(folder, model, examples, "outputs")
+    parts = checkpoint.read() or []
+    rest = examples[sum(map(len, parts)) :]
+    with progress_bar(title, len(rest), progress) as advance:
+        for batch in batches(((example, example.read(model.preprocess)) for example in rest), batch_size):
             parts.append(model.predict(torch.stack([seen.pixels for _, seen in batch]), batch_size).cpu())
+            checkpoint.keep(lambda: parts)
             advance(len(batch))
     return torch.cat(parts)

@@ -98,7 +98,7 @@ def load(
         if (Path(name) / probe.CONFIG).is_file():
             stored, head = probe.read_probe(Path(name))
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
-        if change_in(source := recipe["name"] if stored else name):
+        if _change_in(source := recipe["name"] if stored else name):
             options = {"weights": weights, "image_size": size, "device": device, "dtype": dtype, "tokenizer": tokenizer}
             loaded = _changed(source, {option: value for option, value in options.items() if value is not None})
             if stored:
@@ -159,12 +159,12 @@ _CHANGES = {edits.CONFIG: _read_edit, replacements.CONFIG: replacements.read_rep
 MODEL_INDEXES = {*_CHANGES, probe.CONFIG, compacts.CONFIG, "config.json"}
 
 
-def change_in(folder: str | Path) -> str | None:
+def _change_in(folder: str | Path) -> str | None:
     return next((index for index in _CHANGES if (Path(folder) / index).is_file()), None)
 
 
 def _changed(folder: str, options: dict[str, Any]) -> Model:
-    owner, change = _CHANGES[str(change_in(folder))](Path(folder))
+    owner, change = _CHANGES[str(_change_in(folder))](Path(folder))
     original = load(**owner.arguments | options)
     owner.check(original, "edits")
     original.preprocess = owner.preprocess
@@ -188,7 +188,7 @@ def source_folders(model: Model) -> list[Path]:
     source, found = model.arguments.get("model"), []
     while source and Path(source).is_dir() and (folder := Path(source).resolve()) not in found:
         found.append(folder)
-        if index := change_in(folder):
+        if index := _change_in(folder):
             source = _CHANGES[index](folder)[0].arguments["model"]
         elif (folder / probe.CONFIG).is_file():
             source = probe.read_probe(folder)[0]["model"]["name"]

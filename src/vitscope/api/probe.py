@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from vitscope.api.judging import predict
-from vitscope.api.load import ModelLike, announce, change_in, load, source_folders, vision_only
+from vitscope.api.load import MODEL_INDEXES, ModelLike, announce, load, source_folders, vision_only
 from vitscope.data.dataset import check_files, check_labels, read_data
 from vitscope.data.files import make_folder
+from vitscope.data.locks import writes
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
 from vitscope.models.model import Model
-from vitscope.models.probe import choose_penalty, fit_head, save_probe, without_head
+from vitscope.models.probe import CONFIG, choose_penalty, fit_head, save_probe, without_head
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Probe:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
 
+@writes
 def fit_probe(
     model: ModelLike,
     data: Any,
@@ -57,14 +59,14 @@ def fit_probe(
                 "A probe's folder must name its backbone, and a live module has no name. Load it from a folder."
             )
         under_an_edit = backbone.key and Path(out).resolve() in source_folders(backbone)[1:]
-        if under_an_edit or change_in(Path(out)):
-            raise InputError(f"{out} holds an edit, or the model under one. Choose another --out.")
+        if any((Path(out) / index).exists() for index in MODEL_INDEXES - {CONFIG}) or under_an_edit:
+            raise InputError(f"{out} holds an edit, or another model. Choose another --out.")
         make_folder(out)
 
     check_files(examples, backbone.preprocess, masks=False, progress=progress)
     if progress:
         announce(backbone)
-    features = predict(backbone, examples, batch_size, "Reading features", progress)
+    features = predict(backbone, examples, batch_size, "Reading features", progress, None if out is None else Path(out))
     if features.ndim != 2 or not features.isfinite().all():
         raise InputError(f"{backbone.name} does not give one finite vector for each image. Try --dtype float32.")
     index = {name: position for position, name in enumerate(names)}

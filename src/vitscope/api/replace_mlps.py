@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vitscope.api.features import TranscoderLike, load_transcoder, model_for
 from vitscope.api.load import ModelLike, check_model_folder, load
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.features.owner import Owner
 from vitscope.features.transcoders import stored
@@ -12,6 +13,7 @@ from vitscope.models.layers import Layers
 from vitscope.models.model import Model
 
 
+@writes
 def replace_mlps(
     transcoder: TranscoderLike,
     out: str | os.PathLike[str] | None = None,

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,20 +12,23 @@ from torch import Tensor
 
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.goals import class_goal
-from vitscope.api.judging import classes_of, predict
+from vitscope.api.judging import checkpoint_for, classes_of, predict
 from vitscope.api.load import ModelLike, announce
 from vitscope.api.surveying import feature_layers, grid_of
 from vitscope.circuits.edits import make_edits, with_edits
 from vitscope.circuits.reliance import reliance
 from vitscope.circuits.shortcuts import ClassTally, Remedies, loss, ranked
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.locks import writes
 from vitscope.data.synsets import short
 from vitscope.errors import InputError
 from vitscope.features.collection import Features
 from vitscope.features.ids import FeatureId
 from vitscope.features.naming import crop
+from vitscope.features.survey import Survey
 from vitscope.models.model import Model
 from vitscope.models.targets import class_index
 from vitscope.progress import progress_bar
@@ -35,6 +38,7 @@ FORMAT_VERSION = 1
 SHOWN = 4
 
 
+@writes
 def find_shortcuts(
     features: FeaturesLike,
     data: Any,
@@ -72,7 +76,7 @@ def find_shortcuts(
     if any(example.label is not None for example in examples):
         indices = classes_of(loaded, examples)
     else:
-        indices = predict(loaded, examples, 8, "Predicting", progress).argmax(1)
+        indices = predict(loaded, examples, 8, "Predicting", progress, folder).argmax(1)
     members: dict[int, list[Example]] = {}
     for index, example in zip(indices.tolist(), examples, strict=True):
         if index in wanted or not wanted:
@@ -80,25 +84,12 @@ def find_shortcuts(
     if not members:
         raise InputError("The data have no image of that class. Choose another --target, or add some.")
 
-    found, pictures = [], []
-    # Estimates hold only a few blocks deep, so remedies keep to the last third.
-    remedies = Remedies([layer for layer in chosen if layer >= min(2 * len(loaded.blocks) // 3, chosen[-1])])
-    with progress_bar("Weighing features", sum(map(len, members.values())), progress) as advance:
-        for index, own in sorted(members.items()):
-            tally = None
-            for example in own:
-                seen = example.read(loaded.preprocess)
-                weights = reliance(class_goal(loaded, index), features, chosen, seen.pixels)
-                tally = tally or ClassTally(
-                    {at: grid_of(loaded, n.x, seen.pixels.shape) for at, n in weights.nodes.items()}
-                )
-                tally.add(weights, example.group, _outside(loaded, example, seen))
-                advance(1)
-            assert tally is not None
-            found.append(_listing(features, loaded, index, tally, top))
-            pictures.append(_pictures(loaded, own, tally, found[-1]["features"]) if folder else [])
-            remedies.add(tally)
-    suggested = _best_remedy(features, loaded, members, remedies.candidates(suggest), progress)
+    notes = [(example.label, example.group, [str(own.path) for own in example.regions]) for example in examples]
+    settings = features.digest(), chosen, sorted(wanted), top, notes
+    checkpoint = checkpoint_for(folder, loaded, examples, "weighing", *settings)
+    found, pictures, remedies = _weigh(features, loaded, members, chosen, top, checkpoint, progress)
+    checkpoint = checkpoint_for(folder, loaded, examples, "removals", suggest, *settings)
+    suggested = _best_remedy(features, loaded, members, remedies.candidates(suggest), checkpoint, progress)
     result = {"format_version": FORMAT_VERSION, "model": loaded.name, "classes": found, "suggested": suggested}
     if folder:
         write_json(folder / "shortcuts.json", result)
@@ -107,10 +98,40 @@ def find_shortcuts(
     return result
 
 
+def _weigh(
+    features: Features, model: Model, members: dict[int, list[Example]], layers: list[int], top: int,
+    checkpoint: Checkpoint, progress: bool,
+) -> tuple[list[dict[str, Any]], list[list[str]], Remedies]:  # fmt: skip
+    """Each class's listing and its pictures, and the remedies that they suggest."""
+    # Estimates hold only a few blocks deep, so remedies keep to the last third.
+    remedies = Remedies([layer for layer in layers if layer >= min(2 * len(model.blocks) // 3, layers[-1])])
+    earlier = checkpoint.read(model.device, [ClassTally, Remedies, Survey])
+    found, pictures, remedies, tally = earlier or ([], [], remedies, None)
+    rest = sorted(members.items())[len(found) :]
+    left = sum(len(own) for _, own in rest) - (tally.images if tally else 0)
+    with progress_bar("Weighing features", left, progress) as advance:
+        for index, own in rest:
+            for example in own[tally.images if tally else 0 :]:
+                seen = example.read(model.preprocess)
+                weights = reliance(class_goal(model, index), features, layers, seen.pixels)
+                tally = tally or ClassTally(
+                    {at: grid_of(model, n.x, seen.pixels.shape) for at, n in weights.nodes.items()}
+                )
+                tally.add(weights, example.group, _outside(model, example, seen))
+                checkpoint.keep(partial(tuple, (found, pictures, remedies, tally)))
+                advance(1)
+            found.append(_listing(features, model, index, tally, top))
+            pictures.append(_pictures(model, own, tally, found[-1]["features"]) if checkpoint.path else [])
+            remedies.add(tally)
+            tally = None
+    checkpoint.keep(lambda: (found, pictures, remedies, None), now=True)
+    return found, pictures, remedies
+
+
 @torch.no_grad()
 def _best_remedy(
     features: Features, model: Model, members: dict[int, list[Example]], candidates: list[tuple[FeatureId, ...]],
-    progress: bool,
+    checkpoint: Checkpoint, progress: bool,
 ) -> list[str]:  # fmt: skip
     """The candidate whose real removal gives the worst group the least loss; none, unless that is less than before."""
     if not candidates:
@@ -118,15 +139,16 @@ def _best_remedy(
     candidates = [(), *candidates]
     edited = [with_edits(model, make_edits(features, model, dict.fromkeys(own, 0.0))) for own in candidates]
     start = min(feature.layer for own in candidates for feature in own) - 1
-    values: dict[tuple[int, str | None], list[Tensor]] = {}
-    with progress_bar("Trying removals", sum(map(len, members.values())), progress) as advance:
-        for index, examples in members.items():
-            for example in examples:
-                pixels = example.read(model.preprocess).pixels[None]
-                x = model.streams(pixels, [start])[start] if start >= 0 else None
-                outputs = [own(pixels) if x is None else own.read_out(x, pixels.shape, after=start) for own in edited]
-                values.setdefault((index, example.group), []).append(class_goal(model, index)(torch.cat(outputs)))
-                advance(1)
+    values: dict[tuple[int, str | None], list[Tensor]] = checkpoint.read(model.device) or {}
+    rest = [(index, example) for index, own in members.items() for example in own][sum(map(len, values.values())) :]
+    with progress_bar("Trying removals", len(rest), progress) as advance:
+        for index, example in rest:
+            pixels = example.read(model.preprocess).pixels[None]
+            x = model.streams(pixels, [start])[start] if start >= 0 else None
+            outputs = [own(pixels) if x is None else own.read_out(x, pixels.shape, after=start) for own in edited]
+            values.setdefault((index, example.group), []).append(class_goal(model, index)(torch.cat(outputs)))
+            checkpoint.keep(lambda: values)
+            advance(1)
     worst = torch.tensor([list(map(loss, torch.stack(rows).T)) for rows in values.values()]).amax(0)
     return [str(feature) for feature in candidates[int(worst.argmin())]]
 

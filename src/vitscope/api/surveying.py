@@ -1,12 +1,14 @@
 """One pass over images, for the commands that show what features do on them."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from vitscope.api.judging import checkpoint_for
 from vitscope.data.dataset import batches
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Size
@@ -61,13 +63,17 @@ def survey_features(
     layers: Sequence[int],
     batch_size: int,
     progress: bool,
+    folder: Path | None = None,
 ) -> tuple[dict[int, Survey], Size]:
-    """Each layer's survey, without maps, and the size of the images."""
-    surveys: dict[int, Survey] = {}
-    for image, streams in each_image(features, model, examples, layers, batch_size, progress):
-        size = image.height, image.width
+    """Each layer's survey, without maps, and the size of the images. With a `folder`, a run that is stopped resumes."""
+    checkpoint = checkpoint_for(folder, model, examples, "survey", features.key, layers)
+    surveys: dict[int, Survey] = checkpoint.read(model.device, [Survey]) or {}
+    _, *size = examples[0].read(model.preprocess).pixels.shape
+    rest = examples[surveys[layers[0]].images if surveys else 0 :]
+    for _, streams in each_image(features, model, rest, layers, batch_size, progress):
         for layer, x in streams.items():
             if layer not in surveys:
                 surveys[layer] = Survey(features[layer].features, grid_of(model, x, size), x.device, maps=False)
             surveys[layer].add(features[layer].encode(x).abs())
-    return surveys, size
+        checkpoint.keep(lambda: surveys)
+    return surveys, (size[0], size[1])

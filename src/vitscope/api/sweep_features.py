@@ -9,6 +9,7 @@ from typing import Any
 from vitscope.api.load import ModelLike, load
 from vitscope.api.training import training
 from vitscope.data.files import write_json
+from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.features import measures
 from vitscope.features.autoencoder import Autoencoder, standardise
@@ -20,6 +21,7 @@ from vitscope.report.figures import save_figure
 FORMAT_VERSION = 1
 
 
+@writes
 def sweep_features(
     model: ModelLike,
     data: Any,

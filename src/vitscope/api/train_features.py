@@ -11,6 +11,7 @@ import torch
 from vitscope.api.judging import known_classes
 from vitscope.api.load import ModelLike
 from vitscope.api.training import training
+from vitscope.data.locks import writes
 from vitscope.errors import InputError, check_counts
 from vitscope.features import measures
 from vitscope.features.activations import Activations, Packed
@@ -25,6 +26,7 @@ BASELINE_IMAGES = 128
 EFFECT_IMAGES = 32
 
 
+@writes
 def train_features(
     model: ModelLike,
     data: Any,

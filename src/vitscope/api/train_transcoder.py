@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vitscope.api.load import ModelLike, load, vision_only
 from vitscope.api.training import training
+from vitscope.data.locks import writes
 from vitscope.errors import InputError, check_counts
 from vitscope.features.activations import Activations
 from vitscope.features.owner import Owner
@@ -31,6 +32,7 @@ PASSES = 1.5
 MEASURED_IMAGES = 64
 
 
+@writes
 def train_transcoder(
     model: ModelLike,
     data: Any,

@@ -16,8 +16,9 @@ from torch import Tensor
 from vitscope.api.features import one_size
 from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce, load, vision_only
+from vitscope.data.checkpoints import Checkpoint, remove_checkpoints
 from vitscope.data.dataset import check_files, read_data
-from vitscope.data.files import make_folder
+from vitscope.data.files import make_folder, remove_temporaries
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.features.activations import Activations, Packed, Reader, Store, data_key
@@ -59,7 +60,7 @@ class Training:
         return {layer: torch.cat(parts).to(self.source.model.device) for layer, parts in found.items()}
 
     def run(self, learners: Sequence[Learner], settings: Any, class_weight: int = 1) -> None:
-        checkpoint = self.work / f"checkpoint-{digest(settings, self.seed)}.pt"
+        checkpoint = Checkpoint(self.work, digest(settings, self.seed))
         done, steps = resume(learners, checkpoint), learners[0].steps
         if len(set(self.team.gather(done))) > 1:
             raise InputError("The processes see different checkpoints. Give an --out that they all can reach.")
@@ -116,11 +117,15 @@ def training(
         check_files(team.share(examples), loaded.preprocess, masks=False, progress=progress)
         key = digest(model_digest(loaded), loaded.preprocess, source.shapes, data_key(examples, loaded))
         work = make_folder(Path(out or temporary) / WORK / team.agree(key))
+        if team.leads:
+            remove_temporaries(work)
         if isinstance(source, Store):
             with progress_bar("Collecting activations", len(examples), progress) as advance:
                 source.collect(work, team, advance)
         yield Training(source, order[2 * held :], order[:held], order[held : 2 * held], team, work, seed, progress)
         team.agree(None)
+        if team.leads:
+            remove_checkpoints(work)
         if team.leads and not keep:
             shutil.rmtree(work, ignore_errors=True)
             with suppress(OSError):  # unless it holds the work of other runs

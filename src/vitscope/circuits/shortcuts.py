@@ -8,7 +8,6 @@ given as a share of its layer's total, which lets layers be compared. What looks
     neither:  reliance on patches, which counts for more if the feature always fires in one place.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -30,13 +29,13 @@ class ClassTally:
 
     def __init__(self, grids: dict[int, Size]) -> None:
         self.grids, self.masked = grids, 0
-        self.values: dict[str | None, list[float]] = defaultdict(list)  # m, by group
+        self.values: dict[str | None, list[float]] = {}  # m, by group
         self.surveys: dict[int, Survey] = {}
-        self._sums: dict[object, ByLayer] = defaultdict(dict)
+        self._sums: dict[object, ByLayer] = {}
 
     def add(self, found: Reliance, group: str | None, outside: Tensor | None) -> None:
         """`outside` is (H, W), true where the image shows no object."""
-        self.values[group].append(found.value)
+        self.values.setdefault(group, []).append(found.value)
         self.masked += outside is not None
         for layer, terms in found.by_token.items():
             grid = self.grids[layer]
@@ -46,7 +45,8 @@ class ClassTally:
             if outside is not None:
                 parts["outside"] = F.adaptive_avg_pool2d(outside[None].to(terms), grid).flatten() @ terms[patches]
             for name, part in parts.items():
-                self._sums[name][layer] = self._sums[name].get(layer, 0) + part
+                sums = self._sums.setdefault(name, {})
+                sums[layer] = sums.get(layer, 0) + part
             if layer not in self.surveys:
                 self.surveys[layer] = Survey(terms.shape[1], grid, terms.device)
             self.surveys[layer].add(terms.abs())

@@ -8,14 +8,28 @@ from typing import Annotated, Any
 import typer
 
 from vitscope import __version__
-from vitscope.cli import circuit, compact, diagnose, edit, evaluate, explain, features, methods, probe, transcoder
+from vitscope.cli import (
+    circuit,
+    compact,
+    diagnose,
+    edit,
+    evaluate,
+    explain,
+    features,
+    methods,
+    probe,
+    sample_data,
+    transcoder,
+)
 from vitscope.errors import InputError, first_line
 from vitscope.progress import say
+
+INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: tuple[Callable[..., None], ...] = (
     explain.explain, evaluate.evaluate, diagnose.diagnose, methods.methods, probe.probe,
-    circuit.circuit, circuit.circuit_eval, edit.shortcuts, edit.edit,
+    circuit.circuit, circuit.circuit_eval, edit.shortcuts, edit.edit, sample_data.sample_data,
 )  # fmt: skip
 for command in _COMMANDS:
     app.command()(command)
@@ -47,8 +61,13 @@ def main(args: list[str] | None = None) -> None:
 
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; the reader has its own
         try:
             app(args, prog_name="vitscope")
+        except SystemExit as stop:
+            if stop.code == INTERRUPTED:
+                say("Stopped. Earlier results are whole; run the same command to go on.")
+            raise
         except InputError as error:
             say(f"Error: {error}")
             sys.exit(2)

@@ -40,14 +40,17 @@ def evaluate(
     """Rank heatmap methods on your model and images. A run that is stopped resumes."""
     from vitscope.api.evaluate import evaluate
     from vitscope.data.dataset import read_data
+    from vitscope.team import is_follower
 
     methods, metrics = o.names(method), o.names(metric)
     examples = read_data(data, limit, seed)
     loaded = o.load_model(context, model)
     result = evaluate(
         loaded, examples, methods, metrics, target=target, steps=steps, out=out, batch_size=batch_size, seed=seed,
-        prompt=prompt, answer=answer, tiles=tiles, checkpoint=checkpoint, features=features,
+        prompt=prompt, answer=answer, tiles=tiles, checkpoint=checkpoint, features=features, shared=True,
     )  # fmt: skip
+    if is_follower():
+        return
     if json:
         print_json(result.summary())
     else:

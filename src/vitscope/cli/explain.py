@@ -45,6 +45,7 @@ def explain(
     from vitscope.attribution.registry import method_named
     from vitscope.data.images import SAMPLE
     from vitscope.models.language.model import Question
+    from vitscope.team import is_follower
 
     methods = [method_named(name) for name in method or ()]
     examples = gather(images or [SAMPLE], limit, seed)
@@ -52,8 +53,10 @@ def explain(
     gallery = explain_to_folder(
         loaded, examples, out, target or [None], methods or [None],
         layer=layer, save_raw=save_raw, batch_size=batch_size, seed=seed,
-        question=Question(prompt, answer, tiles, max_tokens, checkpoint), features=features,
+        question=Question(prompt, answer, tiles, max_tokens, checkpoint), features=features, shared=True,
     )  # fmt: skip
+    if is_follower():
+        return
     if json:
         print_json({"model": loaded.name, "preprocess": str(loaded.preprocess), **vars(gallery)})
     elif len(gallery.written) > _LISTED:

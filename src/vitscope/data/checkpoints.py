@@ -1,7 +1,9 @@
-"""A training run's state between two of its steps."""
+"""The state of long work between two of its steps, so that a run that is stopped can go on."""
 
 import io
 import pickle
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,37 @@ import torch
 
 from vitscope.data.files import write_bytes
 
-
-def write_checkpoint(path: Path, state: Any) -> None:
-    content = io.BytesIO()  # given a file, torch would hide that the disk is full
-    torch.save(state, content)
-    write_bytes(path, content.getbuffer())
+SAVE_EVERY = 30.0  # seconds, or longer if that keeps saving under a twentieth of the time
 
 
-def read_checkpoint(path: Path) -> Any:
-    """None if there is none, or if it was damaged after it was written: training makes it again."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
-        return None
+class Checkpoint:
+    """`key` must change with all that the work depends on. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None, key: str) -> None:
+        self.path = folder and folder / f".checkpoint-{key}.pt"
+        self._due = time.monotonic() + SAVE_EVERY
+
+    def read(self, device: torch.device | str = "cpu", kinds: Sequence[type] = ()) -> Any:
+        """None if there is none, or if it was damaged after it was written. It may hold instances of `kinds`."""
+
+        def placed(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=torch.device(device))
+
+        try:
+            with torch.serialization.safe_globals(list(kinds)):
+                return self.path and torch.load(self.path, map_location=placed, weights_only=True)
+        except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+            return None
+
+    def keep(self, state: Callable[[], Any], now: bool = False) -> None:
+        """Write the state if that is due."""
+        if self.path and ((started := time.monotonic()) > self._due or now):
+            content = io.BytesIO()  # given a file, torch would hide that the disk is full
+            torch.save(state(), content)
+            write_bytes(self.path, content.getbuffer())
+            self._due = time.monotonic() + SAVE_EVERY * max(20 * (time.monotonic() - started) / 30, 1)
+
+
+def remove_checkpoints(folder: Path) -> None:
+    for path in folder.glob(".checkpoint-*.pt"):
+        path.unlink(missing_ok=True)

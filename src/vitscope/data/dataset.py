@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -148,9 +149,15 @@ def _from_csv(path: Path) -> list[Example]:
     for name, rows in by_image.items():
         first = rows[0][1]
         regions = tuple(_region(path, line, row) for line, row in rows if row.get("mask"))
-        source = name if is_url(name) else path.parent / name
+        source = name if is_url(name) else _beside(path, name)
         examples.append(Example(name, source, first.get("label") or None, first.get("group") or None, regions))
     return examples
+
+
+def _beside(table: Path, name: str) -> Path:
+    """macOS stores é as two characters, and a spreadsheet as one."""
+    spellings = [table.parent / own for own in (name, *(normalize(form, name) for form in ("NFC", "NFD")))]  # type: ignore[arg-type]
+    return spellings[0] if name.isascii() else next(filter(os.path.exists, spellings), spellings[0])
 
 
 def _region(path: Path, line: int, row: dict[str, str]) -> Region:
@@ -161,7 +168,7 @@ def _region(path: Path, line: int, row: dict[str, str]) -> Region:
             "Give numbers from 0 to 999, separated by spaces."
         )
     label = row.get("label") or row.get("category") or None
-    return Region(path.parent / row["mask"].replace("\\", "/"), label, tuple(map(int, classes)))
+    return Region(_beside(path, row["mask"].replace("\\", "/")), label, tuple(map(int, classes)))
 
 
 def _from_dataset(dataset: Any) -> list[Example]:

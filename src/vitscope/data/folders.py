@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from vitscope.data.dicom import is_dicom
 from vitscope.data.images import SUFFIXES
 
 
@@ -18,5 +19,14 @@ def list_images(root: Path) -> list[Path]:
         subfolders[:] = [
             name for name in subfolders if not is_passed_over(name) and Path(folder, name).resolve() not in above
         ]
-        found += [Path(folder, name) for name in files if name[0] != "." and Path(name).suffix.lower() in SUFFIXES]
+        found += [Path(folder, name) for name in files if name[0] != "." and _is_image(Path(folder, name))]
     return sorted(path.relative_to(root) for path in found)
+
+
+def _is_image(path: Path) -> bool:
+    if any(letter.isalpha() for letter in path.suffix):
+        return path.suffix.lower() in SUFFIXES
+    if path.name == "DICOMDIR" or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:  # scanners name their files IM0001 or 1.2.840.7
+        return is_dicom(file.read(132))

@@ -3,17 +3,24 @@
 import io
 import os
 import urllib.request
+import warnings
+from http.client import HTTPException
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from vitscope.data import dicom
 from vitscope.errors import InputError, first_line
+from vitscope.extras import require
 
 SAMPLE = Path(__file__).parent / "samples" / "chelsea.png"
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-SUFFIXES |= {".dcm", ".heic", ".heif"}  # Pillow alone cannot read these; they are named, not passed over
+SUFFIXES |= {".apng", ".dcm", ".dicom", ".heic", ".heif", ".hif", ".jp2", ".jpe"}
 MAX_DOWNLOAD = 200 * 2**20
+MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
+_HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -34,18 +41,50 @@ def read_image(source: ImageSource) -> Image.Image:
 
 
 def decode(source: str | os.PathLike[str]) -> Image.Image:
-    """The upright image in a file or at a URL, in the file's own colour mode."""
-    file = io.BytesIO(_download(str(source))) if is_url(source) else source
+    """The upright first frame of a file or a URL, in its own colour mode. Its contents say what it is, not its name."""
     try:
-        with Image.open(file) as image:
-            image.load()
-            return ImageOps.exif_transpose(image)
+        with io.BytesIO(_download(str(source))) if is_url(source) else open(source, "rb") as file:
+            image, frames = _first_frame(file, str(source))
+    except (InputError, MemoryError):
+        raise
     except FileNotFoundError as error:
         raise InputError(f"{source} does not exist. Check the path.") from error
     except UnidentifiedImageError as error:
         raise InputError(f"{source} is not an image that can be read. Save it as PNG or JPEG.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise _too_large(str(source)) from error
+    except Exception as error:  # each format's decoder fails in ways of its own
         raise InputError(f"Cannot read {source}: {first_line(error)}. Replace it with a good copy.") from error
+    if frames > 1:
+        warnings.warn(f"{source} has {frames} frames; the first is used.", stacklevel=1)
+    return image
+
+
+def _first_frame(file: IO[bytes], name: str) -> tuple[Image.Image, int]:
+    start = file.read(132)
+    file.seek(0)
+    if dicom.is_dicom(start):
+        header = dicom.read_header(file, name)
+        if "Rows" not in header:
+            raise InputError(f"{name} is a DICOM file with no image. Leave it out.")
+        check_pixels(name, header.Rows * header.Columns)
+        return dicom.first_frame(file, header), int(header.get("NumberOfFrames") or 1)
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start[:40]:
+        require("pillow_heif", "formats", f"Reading the HEIC file {name}").register_heif_opener()
+    with Image.open(file) as image:
+        check_pixels(name, image.width * image.height)
+        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a phone's JPEG also holds previews
+        image.load()
+        return ImageOps.exif_transpose(image), frames
+
+
+def check_pixels(name: str, count: int) -> None:
+    if count > MAX_PIXELS:
+        raise _too_large(name)
+
+
+def _too_large(name: str) -> InputError:
+    return InputError(f"{name} has more than the limit of {MAX_PIXELS // 10**6} million pixels. Shrink or crop it.")
 
 
 def _download(url: str) -> bytes:
@@ -53,10 +92,11 @@ def _download(url: str) -> bytes:
         with urllib.request.urlopen(
             urllib.request.Request(url, headers={"User-Agent": "vitscope"}), timeout=30
         ) as reply:
-            content: bytes = reply.read(MAX_DOWNLOAD + 1)
-    except (OSError, ValueError) as error:
+            size = reply.length or 0
+            content: bytes = b"" if size > MAX_DOWNLOAD else reply.read(MAX_DOWNLOAD + 1)
+    except (OSError, ValueError, HTTPException) as error:
         raise InputError(f"Cannot download {url}: {first_line(error)}. Check it, or give a local file.") from error
-    if len(content) > MAX_DOWNLOAD:
+    if max(size, len(content)) > MAX_DOWNLOAD:
         raise InputError(f"{url} is larger than {MAX_DOWNLOAD >> 20} MB. Download it and give the file.")
     return content
 
@@ -79,10 +119,25 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        unit_range = image.mode == "F" and values.max() <= 1
-        white = 1.0 if unit_range else 255.0 if image.mode in "IF" and values.max() <= 255 else 65535.0
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+        black, white = _levels(values, image.mode)
+        image = Image.fromarray(((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _levels(values: np.ndarray, mode: str) -> tuple[float, float]:
+    """The values of black and white. A file does not say them, so a guess that is not the usual one is announced."""
+    low, high = float(values.min()), float(values.max())
+    if low < -0.1 * max(high, 0) or high > 65535:
+        warnings.warn("An image has values below 0 or above 16 bits; its own range is stretched to 8.", stacklevel=1)
+        return low, high if high > low else low + 1
+    if mode == "F" and high <= 1.5:  # resampling overshoots a little
+        return 0, 1
+    if mode in ("I", "F") and high < 256:
+        return 0, 255
+    if high < 4096 and (values % 257).any() and (values % 256).any():
+        warnings.warn("A 16-bit image has no value above 4,095; it is read as 12-bit.", stacklevel=1)
+        return 0, 4095
+    return 0, 65535

@@ -42,9 +42,15 @@ class Journal:
 
     def get(self, key: str, compute: Callable[[], Any]) -> Any:
         if key not in self._entries:
-            self._entries[key] = compute()
-            self.computed += 1
-            if self.path:
-                with self.path.open("a", encoding="utf-8") as file:
-                    file.write(f"\n{json.dumps([key, self._entries[key]])}")  # a new line even after a cut-off one
+            self.put(key, compute())
         return self._entries[key]
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def put(self, key: str, value: Any) -> None:
+        self._entries[key] = value
+        self.computed += 1
+        if self.path:
+            with self.path.open("ab") as file:  # one write, so that the lines of several processes do not mix
+                file.write(f"\n{json.dumps([key, value])}".encode())  # a new line even after a cut-off one

@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vitscope.data.images import check_pixels
 from vitscope.errors import InputError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+MAX_SIDE = 8192  # of a model's input
 RESAMPLINGS = ("bilinear", "bicubic", "lanczos", "nearest", "torch-nearest")
 
 Size = tuple[int, int]  # (height, width)
@@ -44,6 +46,7 @@ class Preprocess:
     def view(self, photo: Image.Image) -> Image.Image:
         """The photo as the model sees it."""
         (height, width), box = self._geometry(photo.size)
+        check_pixels(f"A {photo.width}×{photo.height} image, once resized for the model,", height * width)
         if self.resample == "torch-nearest":  # F.interpolate's default, half a pixel off Pillow's nearest
             rows, columns = np.arange(height) * photo.height // height, np.arange(width) * photo.width // width
             return Image.fromarray(np.asarray(photo)[rows][:, columns]).crop(box)
@@ -155,6 +158,8 @@ def as_size(value: Any) -> Size:
     parts = value.lower().replace("×", "x").split("x") if isinstance(value, str) else np.ravel(value).tolist()
     if len(parts) not in (1, 2) or not all(str(part).strip().isdecimal() and int(part) > 0 for part in parts):
         raise InputError(f"{value!r} is not an image size. Give one number, or height and width as in 224x320.")
+    if max(map(int, parts)) > MAX_SIDE:
+        raise InputError(f"The image size {value} is over the limit of {MAX_SIDE} a side. Give a smaller one.")
     return int(parts[0]), int(parts[-1])
 
 

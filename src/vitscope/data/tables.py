@@ -35,7 +35,7 @@ def read_table(path: Path, key: str) -> list[tuple[int, dict[str, str]]]:
         raise InputError(f"{path} has two '{twice[0]}' columns. Remove or rename one.")
     table = []
     for line, cells in rows:
-        if not any(cells) or [cell.lower() for cell in cells] == header:
+        if not any(cells) or cells[0] == "```" or [cell.lower() for cell in cells] == header:
             continue
         if any(cells[len(header) :]):
             raise InputError(
@@ -62,10 +62,14 @@ def _split(path: Path, text: str, delimiter: str, key: str) -> tuple[list[str], 
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, table_text(header, rows))
+
+
+def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([_inert(cell) for cell in row] for row in (header, *rows))
-    write_text(path, text.getvalue())
+    return text.getvalue()
 
 
 def _inert(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell

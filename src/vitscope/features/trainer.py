@@ -7,23 +7,20 @@
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitscope.data.checkpoints import read_checkpoint, write_checkpoint
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.features.activations import Activations, Packed
 from vitscope.features.learner import BATCH, Learner
 from vitscope.team import Team
 
 LANES = 8
 BUFFER_BYTES = 2**30
-SAVE_EVERY = 60.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -74,23 +71,20 @@ class Feed:
         return torch.from_numpy(np.concatenate(rows, axis=1))
 
 
-def resume(learners: Sequence[Learner], checkpoint: Path) -> int:
+def resume(learners: Sequence[Learner], checkpoint: Checkpoint) -> int:
     """Restore the learners if there is a checkpoint, and give the number of steps that are done."""
-    if states := read_checkpoint(checkpoint):
+    if states := checkpoint.read():
         for learner, state in zip(learners, states, strict=True):
             learner.restore(state)
     return learners[0].done
 
 
-def train(learners: Sequence[Learner], feed: Feed, checkpoint: Path, advance: Callable[[int], None]) -> None:
+def train(learners: Sequence[Learner], feed: Feed, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Run each learner to its last step."""
     first = learners[0]
-    due = time.monotonic() + SAVE_EVERY
     for step, batch in zip(range(first.done, first.steps), feed.batches(first.done), strict=False):
         for learner in learners:
             learner.step(learner.read(batch))
-        if feed.team.leads and (time.monotonic() > due or step + 1 == first.steps):
-            started = time.monotonic()
-            write_checkpoint(checkpoint, [learner.state() for learner in learners])
-            due = time.monotonic() + SAVE_EVERY * max((time.monotonic() - started) / 3, 1)
+        if feed.team.leads:
+            checkpoint.keep(lambda: [learner.state() for learner in learners], now=step + 1 == first.steps)
         advance(1)

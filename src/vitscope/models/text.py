@@ -1,5 +1,6 @@
 """The text side of CLIP-like models, which turns prompts into a classification head."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,13 @@ from vitscope.models.hooks import evaluating
 from vitscope.progress import progress_bar
 
 TEMPLATE = "a photo of a {}."
+MAX_CHARACTERS = 20_000  # of a prompt or an answer
 _BATCH = 32
+
+
+def check_length(text: str, kind: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"The {kind} has {len(text):,} characters. Shorten it to {MAX_CHARACTERS:,} or fewer.")
 
 
 class ZeroShotHead(nn.Module):
@@ -44,6 +51,8 @@ class TextEncoder:
         return library(module) is not None and hasattr(module, "logit_scale")
 
     def head(self, prompts: Sequence[str]) -> ZeroShotHead:
+        for prompt in prompts:
+            check_length(prompt, "prompt")
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeddings]
         with progress_bar("Reading the labels", len(new), len(new) > _BATCH) as advance:
             for start in range(0, len(new), _BATCH):
@@ -91,6 +100,8 @@ class TextEncoder:
             texts = [prompt.lower() for prompt in prompts] if self.sigmoid else prompts
             padding = "max_length" if self.sigmoid else True
             tokens = self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt")
+            if max(map(len, self.tokenizer(texts, truncation=True, max_length=length + 1)["input_ids"])) > length:
+                warnings.warn(f"This model reads {length} tokens of a prompt, and a longer one is cut.", stacklevel=1)
             mask = None if self.sigmoid else tokens["attention_mask"].to(device)
             features = self.module.get_text_features(tokens["input_ids"].to(device), attention_mask=mask).pooler_output
             return features

@@ -8,7 +8,6 @@ atlas-data-*/images/7.jpg    an image as the model saw it; 7.js holds each of it
 
 import base64
 import json
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -30,8 +29,9 @@ def packed(values: np.ndarray) -> str:
 
 
 class AtlasFiles:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.data = folder, make_folder(folder / f"atlas-data-{uuid.uuid4().hex[:12]}" / "images").parent
+    def __init__(self, folder: Path, name: str | None) -> None:
+        name = name or f"atlas-data-{uuid.uuid4().hex[:12]}"
+        self.folder, self.data = folder, make_folder(folder / name / "images").parent
 
     def write(self, name: str, value: Any) -> None:
         text = json.dumps(value, separators=(",", ":"))
@@ -53,15 +53,10 @@ class AtlasFiles:
 
 
 @contextmanager
-def atlas_files(folder: Path) -> Iterator[AtlasFiles]:
-    """An older atlas in the folder stays whole until the new one is."""
-    page = folder / "index.html"
-    older = re.search(r"atlas-data-[0-9a-f]{12}", page.read_text(errors="replace")) if page.is_file() else None
-    files = AtlasFiles(folder)
-    try:
-        yield files
-    except BaseException:
-        shutil.rmtree(files.data, ignore_errors=True)
-        raise
-    if older:
-        shutil.rmtree(folder / older[0], ignore_errors=True)
+def atlas_files(folder: Path, unfinished: str | None) -> Iterator[AtlasFiles]:
+    """An older atlas in the folder stays whole until the new one is. `unfinished` names the data to go on with."""
+    files = AtlasFiles(folder, unfinished if unfinished and (folder / unfinished).is_dir() else None)
+    yield files
+    for older in folder.glob(f"atlas-data-{'[0-9a-f]' * 12}"):
+        if older != files.data:
+            shutil.rmtree(older, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 import warnings
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from vitscope.errors import InputError
 INK, MUTED = "#1c2330", "#667085"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DRAWING = threading.Lock()  # matplotlib and the warning filters are not safe in two threads at once
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -59,6 +61,6 @@ def data_uri(picture: Figure | Image.Image) -> str:
 
 
 def _draw(figure: Figure, file: Path | IO[bytes], kind: str) -> None:
-    with warnings.catch_warnings():
+    with _DRAWING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script that the font lacks
         figure.savefig(file, format=kind, facecolor="white")

@@ -1,0 +1,60 @@
+"""A DICOM file's first frame as a viewer shows it: through its window, and with MONOCHROME1 inverted."""
+
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+
+from vitscope.extras import require
+
+
+def is_dicom(start: bytes) -> bool:
+    return start[128:132] == b"DICM"
+
+
+def read_header(file: IO[bytes], name: str) -> Any:
+    return require("pydicom", "formats", f"Reading the DICOM file {name}").dcmread(file, stop_before_pixels=True)
+
+
+def first_frame(file: IO[bytes], header: Any) -> Image.Image:
+    from pydicom import pixels
+
+    file.seek(0)
+    values, kind = pixels.pixel_array(file, index=0), header.PhotometricInterpretation  # type: ignore[arg-type]
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, header)
+        shown = values[..., :3] / (255 if values.max() < 256 else 65535)
+    elif values.ndim == 3:
+        shown = values / (2**header.BitsStored - 1)
+    else:
+        for group in (
+            *header.get("SharedFunctionalGroupsSequence", ()),
+            *header.get("PerFrameFunctionalGroupsSequence", ())[:1],
+        ):
+            for name in (
+                "PixelValueTransformationSequence",
+                "FrameVOILUTSequence",
+            ):  # where multi-frame files keep them
+                for item in group.get(name, ()):
+                    header.update(item)
+        shown = _windowed(pixels.apply_modality_lut(values, header), header)
+        shown = 1 - shown if kind == "MONOCHROME1" else shown
+    return Image.fromarray((255 * shown).round().astype(np.uint8))
+
+
+def _windowed(values: np.ndarray, header: Any) -> np.ndarray:
+    """From 0 to 1, by the first window (DICOM PS3.3, C.11.2), else by the first table, else over all values."""
+    from pydicom import pixels
+
+    if header.get("WindowCenter") is not None and header.get("WindowWidth"):
+        centre, width = (float(np.ravel(header[name].value)[0]) for name in ("WindowCenter", "WindowWidth"))
+        function, offsets = header.get("VOILUTFunction"), values.astype(np.float64) - centre
+        if function == "SIGMOID":
+            return 0.5 + np.tanh(2 * offsets / width) / 2
+        ramp = offsets / width if function == "LINEAR_EXACT" else (offsets + 0.5) / max(width - 1, 1e-9)
+        return (ramp + 0.5).clip(0, 1)
+    if header.get("VOILUTSequence"):
+        top = 2 ** header.VOILUTSequence[0].LUTDescriptor[2] - 1
+        return (pixels.apply_voi(values.round().astype(np.int64), header) / top).clip(0, 1)
+    values = np.nan_to_num(values.astype(np.float64))
+    return (values - values.min()) / (np.ptp(values) or 1)

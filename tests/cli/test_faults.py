@@ -1,0 +1,203 @@
+"""Interruptions, full disks, rival runs, no network, several processes and several threads."""
+
+import errno
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+import zoo
+from helpers import serving, torchrun
+
+import vitscope
+from vitscope.data.locks import claimed
+from vitscope.models.model import Model
+
+# Each long command: its arguments, and the file that holds its result.
+COMMANDS = {
+    "explain": ("explain photos --model MODEL --method reslrp --batch-size 1", "teapot-5.png"),
+    "evaluate": ("evaluate photos --model MODEL --method reslrp --steps 2", "scores.csv"),
+    "diagnose": ("diagnose photos --model MODEL --batch-size 1", "diagnosis.json"),
+    "probe": ("probe photos --model MODEL --batch-size 1", "probe.json"),
+    "atlas": ("features atlas FEATURES photos --batch-size 1", "atlas-data-*/L2.js"),
+    "detectors": ("features detectors FEATURES photos --batch-size 1", "detectors.json"),
+    "shortcuts": ("shortcuts groups.csv --features FEATURES --top 2", "shortcuts.json"),
+    "circuit-eval": ("circuit-eval photos --features FEATURES --sizes 2,4 --method nodes", "circuit-eval.json"),
+}
+
+
+@pytest.fixture
+def command(photos, tiny_folder, tiny_features):
+    rows = [f"photos/{label}/{n}.png,{label},{n % 2}" for label in ("teapot", "goldfish") for n in range(6)]
+    (photos.parent / "groups.csv").write_text("\n".join(["image,label,group", *rows]))
+    places = {"MODEL": tiny_folder, "FEATURES": tiny_features.folder}
+    return lambda name: [places.get(word, word) for word in COMMANDS[name][0].split()]
+
+
+def result(folder, name):
+    (path,) = Path(folder).glob(COMMANDS[name][1])
+    if path.suffix == ".csv":  # without the seconds
+        return [line.rsplit(",", 1)[0] for line in path.read_text().splitlines()]
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_after_ctrl_c_a_command_goes_on_where_it_was_and_ends_the_same(run, command, monkeypatch, name):
+    call, passes, stop = Model._call, [], [0]
+
+    def counted(model, module, pixels, trace):
+        if pixels.any():  # a read-out passes zeros
+            passes.append(1)
+            if len(passes) == stop[0]:
+                raise KeyboardInterrupt
+        return call(model, module, pixels, trace)
+
+    monkeypatch.setattr(Model, "_call", counted)
+    assert run(*command(name), "--out", "whole")[0] == 0
+    whole, stop[0] = len(passes), 11 if name in ("atlas", "detectors") else 2 * len(passes) // 3
+    passes.clear()
+    monkeypatch.setattr("vitscope.data.checkpoints.SAVE_EVERY", -1)
+    code, _, err = run(*command(name), "--out", "broken")
+    assert code == 130 and "run the same command" in err
+    assert run(*command(name), "--out", "broken")[0] == 0
+    assert len(passes) - stop[0] <= whole - stop[0] // 3
+    assert result("broken", name) == result("whole", name) and not list(Path("broken").glob(".*"))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_full_disk_leaves_the_earlier_result_whole(run, command, monkeypatch, name):
+    few = "--limit=6", "--out=out"
+    assert run(*command(name), *few)[0] == 0
+    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file() and path.suffix != ".jsonl"}
+
+    def full(temporary, target):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "replace", full)
+    code, _, err = run(*command(name), *few, "--seed=1")
+    assert code == 1 and "No space left" in err and "Traceback" not in err
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_second_run_is_refused_and_after_a_kill_it_takes_over(run, command, tmp_path):
+    script = "import time, vitscope.api.evaluate as e, vitscope.cli as c; e.Evaluation.save = lambda *_: time.sleep(999); c.main()"
+    with subprocess.Popen([sys.executable, "-c", script, *command("evaluate"), "--out=out"]) as first:
+        try:
+            while first.poll() is None and not [
+                path for path in tmp_path.glob("out/progress/*") if path.stat().st_size
+            ]:
+                time.sleep(0.05)
+            code, _, err = run(*command("evaluate"), "--out=out")
+            assert code == 2 and "Another run is writing" in err
+        finally:
+            first.kill()
+    assert run(*command("evaluate"), "--out=out")[0] == run(*command("evaluate"), "--out=whole")[0] == 0
+    assert result("out", "evaluate") == result("whole", "evaluate")
+
+
+@pytest.mark.parametrize("words", ["features train", "transcoder train", "compact train", "probe"])
+def test_training_commands_claim_their_folder(run, photos, tiny_folder, tmp_path, words):
+    with claimed(tmp_path / "out"):
+        code, _, err = run(*words.split(), photos, "--out=out", *["--model", tiny_folder] * ("compact" not in words))
+    assert code == 2 and "Another run" in err
+
+
+def test_two_processes_give_the_results_of_one(run, command):
+    explain = *command("explain"), "--limit=5", "--save-raw", "--json", "--method=random"
+    assert json.loads(torchrun(*explain, "--out=two").replace("two/", "one/")) == json.loads(
+        run(*explain, "--out=one")[1]
+    )
+    for path in Path("one").glob("*.npz"):
+        assert np.allclose(np.load(path)["relevance"], np.load(Path("two") / path.name)["relevance"], atol=1e-6)
+    evaluate = *command("evaluate"), "--limit=5", "--method=random", "--json"
+    assert json.loads(torchrun(*evaluate, "--out=two"))["images"] == 5 and run(*evaluate, "--out=one")[0] == 0
+    for first, second in zip(result("one", "evaluate")[1:], result("two", "evaluate")[1:], strict=True):
+        (*names, score), (*others, other) = first.split(","), second.split(",")
+        assert names == others and float(score) == pytest.approx(float(other), abs=1e-4)
+
+
+def test_threads_disturb_neither_each_other_nor_a_model_in_training(tmp_path):
+    models, pixels, done = [zoo.model("dinov2"), zoo.model("torchvision")], zoo.pixels(2), threading.Event()
+    alone = [vitscope.explain(model, pixels[0], 1).relevance for model in models]
+
+    def train():
+        torch.manual_seed(0)
+        module = zoo.module("wrapper").train()
+        optimiser = torch.optim.SGD(module.parameters(), 0.01)
+        for _ in range(40):
+            module(pixels).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return list(module.parameters())
+
+    def explain(number):
+        found = [vitscope.explain(models[number], pixels[0], 1)]
+        while not done.is_set():
+            found.append(vitscope.explain(models[number], pixels[0], 1))
+        found[-1].save(tmp_path / f"{number}.png")
+        return found
+
+    undisturbed = train()
+    with ThreadPoolExecutor(2) as pool:
+        explaining = pool.map(explain, (0, 1))
+        try:
+            trained = train()
+        finally:
+            done.set()
+        for found, expected in zip(explaining, alone, strict=True):
+            assert len(found) > 1 and all(torch.allclose(own.relevance, expected, atol=1e-6) for own in found)
+    assert all(torch.allclose(*pair, atol=1e-6) for pair in zip(trained, undisturbed, strict=True))
+
+
+def test_with_no_network_a_cached_model_loads_and_another_gets_one_line(tiny_folder, tmp_path):
+    class Dead(http.server.BaseHTTPRequestHandler):
+        def handle(self):
+            pass
+
+    cached, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
+    shutil.copytree(tiny_folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    script = "import vitscope, vitscope.cli as c; print(vitscope.load('someone/tiny').preprocess); c.main()"
+    with serving(Dead) as address:
+        own = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        ran = subprocess.run(
+            [sys.executable, "-c", script, "explain", "--model", "someone/other"],
+            env=os.environ | own, cwd=tmp_path, capture_output=True, text=True, timeout=200,
+        )  # fmt: skip
+    assert "40×40" in ran.stdout and ran.returncode == 2, ran.stderr
+    assert len(ran.stderr.splitlines()) == 1 and "out of reach" in ran.stderr
+
+
+@pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory"), None])
+def test_running_out_of_memory_suggests_a_smaller_batch(run, command, monkeypatch, error):
+    def fail(*_):
+        raise error or torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr("vitscope.api.gallery.explain_batch", fail)
+    code, _, err = run(*command("explain"))
+    assert code == 1 and "--batch-size" in err
+
+
+def test_users_text_stays_text_in_terminals_pictures_and_cells(run, photos, tiny_folder, tmp_path):
+    label = "=1+$\\x$ <script>[red]--\x1b[2J"
+    (tmp_path / "labels.json").write_text(json.dumps([label, *"bcde"]))
+    options = photos / "teapot/0.png", "--model", tiny_folder, "--labels=labels.json", "--target=0"
+    code, out, err = run("explain", *options, "--out=a.svg")
+    assert code == 0 and "[red]" in out and "\x1b" not in out + err
+    assert not [own for own in ElementTree.parse(tmp_path / "a.svg").iter() if own.tag.endswith("script")]
+    assert run("evaluate", *options, "--method=random", "--out=e")[0] == 0
+    assert (
+        ",'=1+" in (tmp_path / "e/scores.csv").read_text()
+        and "<script>[" not in (tmp_path / "e/report.html").read_text()
+    )

@@ -1,0 +1,177 @@
+"""An image gives the same result as its clean, upright, 8-bit RGB twin."""
+
+import http.server
+import struct
+import sys
+import unicodedata
+import zipfile
+import zlib
+
+import numpy as np
+import pillow_heif
+import pydicom
+import pytest
+from helpers import serving
+from PIL import Image
+
+from vitscope import InputError
+from vitscope.data import images
+from vitscope.data.dataset import read_data
+from vitscope.data.images import SAMPLE, read_image
+from vitscope.data.preprocess import Preprocess, as_size
+
+CLEAN = np.asarray(read_image(SAMPLE).resize((48, 32)))
+GREY = CLEAN[..., 0]
+
+
+def distance(path, twin):
+    return np.abs(np.asarray(read_image(path)).astype(int) - np.atleast_3d(twin)).mean()
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "webp", "jpg"])
+def test_every_exif_orientation(tmp_path, suffix):
+    turned = CLEAN.transpose(1, 0, 2)
+    stored = [own[rows, columns] for own in (CLEAN, turned) for rows, columns in [
+        (slice(None), slice(None)), (slice(None), slice(None, None, -1)),
+        (slice(None, None, -1), slice(None, None, -1)), (slice(None, None, -1), slice(None)),
+    ]]  # fmt: skip
+    for orientation, pixels in zip((1, 2, 3, 4, 5, 8, 7, 6), stored, strict=True):
+        exif = Image.Exif()
+        exif[274] = orientation
+        Image.fromarray(pixels).save(
+            tmp_path / f"a.{suffix}", exif=exif, lossless=True, **{"quality": 98} if suffix == "jpg" else {}
+        )
+        assert distance(tmp_path / f"a.{suffix}", CLEAN) <= (3 if suffix == "jpg" else 0), orientation
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "image", "twin"),
+    [
+        ("grey.png", "png", Image.fromarray(GREY), GREY),
+        ("bits.png", "png", Image.fromarray(GREY > 128), 255 * (GREY > 128)),
+        ("cmyk.tif", "tiff", Image.fromarray(CLEAN).convert("CMYK"), CLEAN),
+        ("palette.gif", "gif", Image.fromarray(GREY).convert("P"), GREY),
+        ("deep.png", "png", Image.fromarray(GREY.astype("u2") * 257), GREY),
+        ("dark.png", "png", Image.fromarray((GREY // 20).astype("u2") * 257), GREY // 20),
+        ("big-endian.tif", "tiff", Image.fromarray((GREY.astype("u2") * 257).astype(">u2")), GREY),
+        ("unit.tif", "tiff", Image.fromarray((GREY / 255).astype("f4")), GREY),
+        ("float.tif", "tiff", Image.fromarray(GREY.astype("f4")), GREY),
+        ("clear.png", "png", Image.fromarray(np.dstack([0 * CLEAN, 255 - GREY])), GREY),
+        ("wrong.JPG", "png", Image.fromarray(CLEAN), CLEAN),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_colour_modes_and_names(tmp_path, name, kind, image, twin):
+    image.save(tmp_path / name, kind)
+    assert distance(read_data(tmp_path)[0].source, twin) == 0
+
+
+def test_a_guessed_range_and_further_frames_are_announced(tmp_path):
+    ramp = np.arange(256).reshape(16, 16)
+    for words, values in {
+        "12-bit": (ramp * 4095 / 255).astype("u2"),
+        "stretched": (ramp / 127.5 - 1).astype("f4"),
+    }.items():
+        with pytest.warns(UserWarning, match=words):
+            assert distance(Image.fromarray(values), ramp) == 0
+    Image.fromarray(CLEAN).save(tmp_path / "a.tif", save_all=True, append_images=[Image.fromarray(255 - CLEAN)])
+    with pytest.warns(UserWarning, match="2 frames; the first"):
+        assert distance(tmp_path / "a.tif", CLEAN) == 0
+
+
+def test_avif_and_heic(tmp_path, monkeypatch):
+    Image.fromarray(CLEAN).save(tmp_path / "a.avif", quality=100)
+    pillow_heif.from_pillow(Image.fromarray(CLEAN)).save(tmp_path / "a.HEIC", quality=-1)
+    assert [distance(example.source, CLEAN) < 3 for example in read_data(tmp_path)] == [True, True]
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InputError, match="'formats' extra"):
+        read_image(tmp_path / "a.HEIC")
+
+
+def write_dicom(path, values, kind, **tags):
+    data = pydicom.Dataset()
+    data.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    data.set_pixel_data(values, kind, 8 * values.itemsize)
+    data.update(tags)
+    data.save_as(path, enforce_file_format=True)
+    return path
+
+
+def test_dicom(tmp_path, monkeypatch):
+    window = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": [128, 0], "WindowWidth": [256, 9]}
+    stored = (GREY // 2 + 500).astype("u2")
+    assert distance(write_dicom(tmp_path / "IM0001", stored, "MONOCHROME2", **window), GREY // 2 * 2) == 0
+    assert distance(write_dicom(tmp_path / "b.dcm", stored, "MONOCHROME1", **window), 255 - GREY // 2 * 2) == 0
+    assert distance(write_dicom(tmp_path / "c.dcm", CLEAN, "RGB"), CLEAN) == 0
+    ramp = np.arange(256).reshape(16, 16)
+    with pytest.warns(UserWarning, match="2 frames"):
+        assert (
+            distance(write_dicom(tmp_path / "d.dcm", np.stack([3 * ramp - 90, ramp]).astype("i2"), "MONOCHROME2"), ramp)
+            == 0
+        )
+    assert len(read_data(tmp_path)) == 4
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(InputError, match="'formats' extra"):
+        read_image(tmp_path / "b.dcm")
+
+
+def test_untidy_folders_lose_no_image_and_no_input(run, tiny_folder, tmp_path):
+    names = [
+        "a/cat.png",
+        "b/cat.png",
+        "a/x/cat.png",
+        "a/CAT.jpg",
+        "b/猫 кот.png",
+        unicodedata.normalize("NFD", "b/é.png"),
+    ]
+    for name in names:
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(CLEAN).save(tmp_path / "in" / name)
+    for junk in (".DS_Store", "a/._cat.png", "a/Thumbs.db", "LICENSE"):
+        (tmp_path / "in" / junk).write_text("junk")
+    (tmp_path / "in/a/loop").symlink_to(tmp_path / "in")
+    before = {name: (tmp_path / "in" / name).read_bytes() for name in names}
+    assert run("explain", "in", "--model", tiny_folder, "--out", "in/b", "--method", "random")[0] == 0
+    assert len(list((tmp_path / "in/b").iterdir())) == 3 + 6
+    assert before == {name: (tmp_path / "in" / name).read_bytes() for name in names}
+    (tmp_path / "in/scores.csv").write_text("image\nb/é.png\n", encoding="utf-8")
+    assert read_data(tmp_path / "in/scores.csv")[0].source.exists()
+    code, _, err = run("evaluate", "in/scores.csv", "--model", tiny_folder, "--out", "in")
+    assert code == 2 and "would be overwritten" in err
+
+
+@pytest.mark.filterwarnings("ignore:Image size")
+@pytest.mark.parametrize("side", [13_300, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    with pytest.raises(InputError, match="limit of 175 million"):
+        read_image(tmp_path / "a.png")
+
+
+def test_the_other_limits(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="once resized"):
+        Preprocess((224, 224), (256, 256), "cover")(Image.new("RGB", (50_000, 1)))
+    with pytest.raises(InputError, match="limit of 8192"):
+        as_size(100_000)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        for name in ("test_images", "test_labels"):
+            with archive.open(f"{name}.npy", "w") as file:
+                np.lib.format.write_array_header_1_0(
+                    file, {"descr": "u1", "fortran_order": False, "shape": (10**9, 28, 28)}
+                )
+    with pytest.raises(InputError, match="over the limit of 32"):
+        read_data(tmp_path / "a.npz")
+
+    class Large(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(images.MAX_DOWNLOAD + 1))
+            self.end_headers()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(Large) as address, pytest.raises(InputError, match="larger than 200 MB"):
+        read_image(f"{address}/a.png")
