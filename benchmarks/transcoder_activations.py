@@ -22,7 +22,7 @@ def main() -> None:
     for name, default in {"features": 3072, "k": 128, "steps": 200, "limit": 1500, "scored": 500}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
-    model = vitscope.fit_probe(args.backbone, args.data / "imagenette/train", limit=200).model
+    model = vitscope.fit_probe(args.backbone, args.data / "imagenette/train", limit=100).model
     print("| Transcoder | Active | R² | Cosine | Dead | KL, all tokens in 7-11 |\n|---|---|---|---|---|---|")
     for name, options in VARIANTS.items():
         transcoder = vitscope.train_transcoder(

@@ -71,9 +71,8 @@ def main() -> None:
     print("| Step | Seconds | Time, over ours | Peak memory, GB |\n|---|---|---|---|")
     for name, (ours, _) in pipes.items():
         ours.send(False)
-        print(
-            f"| {name} | {seconds[name]:.3g} | {seconds[name] / seconds['vitscope']:.2f} | {results[name][-1][1] / 1e9:.2f} |"
-        )
+        ratio, peak = seconds[name] / seconds["vitscope"], results[name][-1][1] / 1e9
+        print(f"| {name} | {seconds[name]:.3g} | {ratio:.2f} | {peak:.2f} |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from vitscope.api.compact_predict import predict_compact
 from vitscope.api.compact_train import export_compact, load_compact
 from vitscope.compact import summary
 from vitscope.compact.recipe import PAPER, SEEDS, Recipe
-from vitscope.compact.splits import MEDMNIST, images_of, read_splits
+from vitscope.compact.splits import MEDMNIST, file_keys, held_out, images_of, read_splits
 from vitscope.compact.training import Trainer
 from vitscope.data.dataset import read_data
 
@@ -115,6 +115,8 @@ def test_folders_and_csvs_never_test_on_a_training_image(photos, tmp_path):
         assert len({e.name for e in splits.train + splits.test}) == 12 and len(splits.test) == 4
     for split in ("train", "val", "test"):
         draw_photos(tmp_path / "parts").rename(tmp_path / "parts" / split)
+    (tmp_path / "parts/results").mkdir()
+    assert {e.name for e in held_out(photos, file_keys(splits.train))} == {e.name for e in splits.test}
     parts = read_splits(tmp_path / "parts", 6, 0)[1:]
     assert [{e.source.parts[-3] for e in part} for part in parts] == [{"train"}, {"val"}, {"test"}]
 

@@ -90,7 +90,8 @@ def test_a_full_disk_leaves_the_earlier_result_whole(run, command, monkeypatch, 
 
 
 def test_a_second_run_is_refused_and_after_a_kill_it_takes_over(run, command, tmp_path):
-    script = "import time, vitscope.api.evaluate as e, vitscope.cli as c; e.Evaluation.save = lambda *_: time.sleep(999); c.main()"
+    script = "import time, vitscope.api.evaluate as e, vitscope.cli as c; "
+    script += "e.Evaluation.save = lambda *_: time.sleep(999); c.main()"
     with subprocess.Popen([sys.executable, "-c", script, *command("evaluate"), "--out=out"]) as first:
         try:
             while first.poll() is None and not [

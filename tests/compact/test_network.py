@@ -129,6 +129,8 @@ def test_raso_never_opposes_the_first_loss_and_ignores_the_seconds_scale(seed):
         assert unused.grad is None and conflict == bool(scale * g @ a < 0)
         return -torch.cat([first, second]).detach()
 
+    w = torch.ones(2, requires_grad=True)
+    assert not RASO(torch.optim.SGD([w], lr=1)).step(w.sum(), torch.tensor(0.0)) and not w.any()
     u = a * g.norm() / a.norm()
     assert torch.allclose(step(1), g + 0.7 * (u if u @ g > 0 else u - g * (u @ g) / (g @ g)))
     assert step(1) @ g >= g @ g - 1e-12 and torch.equal(step(0), g)

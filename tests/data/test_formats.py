@@ -56,6 +56,12 @@ def test_every_exif_orientation(tmp_path, suffix):
         ("big-endian.tif", "tiff", Image.fromarray((GREY.astype("u2") * 257).astype(">u2")), GREY),
         ("unit.tif", "tiff", Image.fromarray((GREY / 255).astype("f4")), GREY),
         ("float.tif", "tiff", Image.fromarray(GREY.astype("f4")), GREY),
+        (
+            "overshoot.tif",
+            "tiff",
+            Image.fromarray(np.where(GREY.max() == GREY, 257, GREY.astype("f4"))),
+            np.where(GREY.max() == GREY, 255, GREY),
+        ),
         ("clear.png", "png", Image.fromarray(np.dstack([0 * CLEAN, 255 - GREY])), GREY),
         ("wrong.JPG", "png", Image.fromarray(CLEAN), CLEAN),
     ],
@@ -99,7 +105,7 @@ def write_dicom(path, values, kind, **tags):
 
 def test_dicom(tmp_path, monkeypatch):
     window = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": [128, 0], "WindowWidth": [256, 9]}
-    stored = (GREY // 2 + 500).astype("u2")
+    stored = GREY.astype("u2") // 2 + 500
     assert distance(write_dicom(tmp_path / "IM0001", stored, "MONOCHROME2", **window), GREY // 2 * 2) == 0
     assert distance(write_dicom(tmp_path / "b.dcm", stored, "MONOCHROME1", **window), 255 - GREY // 2 * 2) == 0
     assert distance(write_dicom(tmp_path / "c.dcm", CLEAN, "RGB"), CLEAN) == 0
@@ -131,8 +137,9 @@ def test_untidy_folders_lose_no_image_and_no_input(run, tiny_folder, tmp_path):
         (tmp_path / "in" / junk).write_text("junk")
     (tmp_path / "in/a/loop").symlink_to(tmp_path / "in")
     before = {name: (tmp_path / "in" / name).read_bytes() for name in names}
-    assert run("explain", "in", "--model", tiny_folder, "--out", "in/b", "--method", "random")[0] == 0
-    assert len(list((tmp_path / "in/b").iterdir())) == 3 + 6
+    for source in ("in", "in", "in/a/cat.png"):  # its own pictures are no inputs, and b/cat.png is not one of them
+        assert run("explain", source, "--model", tiny_folder, "--out", "in/b", "--method", "random")[0] == 0
+    assert len(list((tmp_path / "in/b").iterdir())) == 3 + 6 + 1
     assert before == {name: (tmp_path / "in" / name).read_bytes() for name in names}
     (tmp_path / "in/scores.csv").write_text("image\nb/é.png\n", encoding="utf-8")
     assert read_data(tmp_path / "in/scores.csv")[0].source.exists()

@@ -59,6 +59,7 @@ def test_what_is_not_an_image(source):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode("cp1252"),
         "My photos;\n\n Image ;LABEL\nsub\\é.png;cat\n;\nb.png;dog, big\n".encode(),
+        "Image, label, and more\nimage;label\nsub/é.png;cat\nb.png;dog, big".encode(),
         "label\timage\ncat\tsub/é.png\ndog, big\tb.png".encode(),
     ],
 )

@@ -208,3 +208,13 @@ def test_a_feature_is_explained_by_its_own_activation(tiny, activation):
         found = vitscope.explain(tiny, pixels[0], f"L1#{number}", method, features=transcoder)
         assert found.score == pytest.approx(z[:, number].sum().item(), rel=1e-4) and found.relevance.any()
     assert_same(found.patches.flatten(), z[1:, number])
+
+
+def test_the_diagonal_control_holds_each_kind_of_token_at_its_own_mean(tiny):
+    transcoder, pixels = Transcoder(random_layers(), Owner.of(tiny)), zoo.pixels()
+    last, x = transcoder[2], mlp_pairs(tiny, pixels, [2])[2][..., :32]
+    held = [transcoder[i].usual_codes[[0] + [1] * 16] for i in (0, 1)]
+    with Hooks() as hooks:
+        hooks.after(mlps_of(tiny)[2], lambda _: dense_output(last, [*held, dense_codes(last, x)]))
+        expected = tiny(pixels, all_tokens=True)
+    assert_same(transcoder.diagonal().replacement(tiny, 2).predict(pixels), expected, 1e-4)

@@ -28,15 +28,15 @@ features rename features L1#2 named
 features atlas features DATA --out scratch
 features sweep DATA --model tiny --features 8 --k 2 --steps 2 --out reports
 features detectors features DATA --layers 0 --out reports
-circuit cells/val/spiky/0.png --features features --nodes 2 --method activation-map --out reports
+circuit cells/val/rough/0.png --features features --nodes 2 --method activation-map --out reports
 circuit-eval DATA --features features --sizes 2,4 --method nodes --limit 2 --out reports
 shortcuts cells/val.csv --features features --top 1 --out reports
 edit --features features --remove L1#2,L0#1 --scale L0#3=5 --data cells/val.csv --out edit
 transcoder train DATA --model probe --activation jumprelu --features 16 --k 4 --steps 4 --out transcoder
 transcoder replace transcoder --out replacement
 transcoder evaluate transcoder DATA --out reports
-transcoder inspect transcoder cells/val/spiky/0.png --data DATA --top 2 --out reports
-explain cells/val/spiky/0.png --model probe --save-raw --out reports
+transcoder inspect transcoder cells/val/rough/0.png --data DATA --top 2 --out reports
+explain cells/val/rough/0.png --model probe --save-raw --out reports
 evaluate DATA --model probe --method reslrp --limit 2 --out reports
 diagnose DATA --model probe --limit 2 --out reports
 compact train DATA --shots 1 --epochs 1 --out compact

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from vitscope.compact.contract import PATCH, by_class, resized
 from vitscope.compact.runtime import Deployed
 from vitscope.data.folders import list_images
 from vitscope.data.images import ImageSource, read_image
+from vitscope.data.locks import claimed
 from vitscope.data.outputs import picture_paths
 from vitscope.errors import InputError
 from vitscope.progress import progress_bar, say
@@ -40,7 +42,8 @@ def predict_compact(
     if not named:
         raise InputError("There are no images there. Give image files, or a folder of them.")
     pictures, results = None if out is None else picture_paths(named, Path(out)), []
-    with progress_bar("Predicting", len(named), progress) as advance:
+    lock = claimed(pictures[0].parent) if pictures and len(named) > 1 else nullcontext()
+    with lock, progress_bar("Predicting", len(named), progress) as advance:
         for position, (name, source) in enumerate(named):
             try:
                 found = _predict(deployed, read_image(source), pictures[position] if pictures else None)

@@ -22,9 +22,8 @@ from vitscope.compact.runtime import Deployed
 from vitscope.compact.scores import classification_scores
 from vitscope.compact.splits import Splits, images_of, read_splits
 from vitscope.compact.stored import CONFIG, Compact
-from vitscope.data.checkpoints import remove_checkpoints
 from vitscope.data.dataset import sample
-from vitscope.data.files import make_folder, write_bytes, write_json, write_text
+from vitscope.data.files import make_folder, remove_checkpoints, write_bytes, write_json, write_text
 from vitscope.data.journal import Journal, digest
 from vitscope.data.locks import writes
 from vitscope.data.tables import write_table

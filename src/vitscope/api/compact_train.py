@@ -1,6 +1,7 @@
 """`train_compact` and `export_compact`: a tiny classifier that shows its evidence, and its INT8 file."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +15,7 @@ from vitscope.compact import stored
 from vitscope.compact.export import export
 from vitscope.compact.recipe import SEEDS, Recipe, check_condition, choose_recipe
 from vitscope.compact.scores import classification_scores
-from vitscope.compact.splits import Splits, images_of, read_splits
+from vitscope.compact.splits import Splits, file_keys, images_of, read_splits
 from vitscope.compact.stored import Compact
 from vitscope.compact.training import Trainer
 from vitscope.data.checkpoints import Checkpoint
@@ -69,7 +70,10 @@ def train_compact(
     logits = logits_of(compact, splits.test, progress)
     scores = classification_scores(logits, splits.classes.of(splits.test))
     compact.details["test"] = {"images": len(splits.test), "metric": splits.classes.metric, **scores}
+    compact.details["trained_on"] = file_keys(splits.train)
     if folder:
+        if (folder / "model.onnx").exists():
+            warnings.warn(f"{folder / 'model.onnx'} is from before this run. Export it again.", stacklevel=2)
         compact.save(folder)
         write_json(folder / "metrics.json", {"format_version": 1, "labels": splits.classes.labels, **compact.details})
         save_figure(curves_figure(compact.details["history"]), folder / "curves.png")

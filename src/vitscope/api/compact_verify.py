@@ -11,10 +11,10 @@ from vitscope.api.compact_train import CompactLike, load_compact
 from vitscope.compact.contract import PROJECTIONS, by_class
 from vitscope.compact.runtime import Deployed
 from vitscope.compact.scores import classification_scores, map_agreement
-from vitscope.compact.splits import images_of
+from vitscope.compact.splits import held_out, images_of
 from vitscope.compact.stored import Compact
 from vitscope.compact.timing import milliseconds
-from vitscope.data.dataset import read_data
+from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.data.files import write_json
 from vitscope.errors import InputError, check_counts, did_you_mean
@@ -51,7 +51,8 @@ def verify_compact(
     limits: replaces some of LIMITS. The signed form is known to be slow, so its speed has no limit by default.
     """
     check_counts(batch_size=batch_size)
-    compact, deployed, examples = load_compact(compact), Deployed(Path(graph)), read_data(data, limit, seed, "test")
+    compact, deployed = load_compact(compact), Deployed(Path(graph))
+    examples = sample(held_out(data, compact.details.get("trained_on", [])), limit, seed)
     for name in limits or ():
         if name not in LIMITS:
             raise InputError(f"There is no check {name!r}. {did_you_mean(name, LIMITS, f'Use one of {[*LIMITS]}.')}")

@@ -29,7 +29,7 @@ from vitscope.models.hooks import Hooks
 from vitscope.models.layers import Layers, choose_window
 from vitscope.models.mlps import watch_mlps
 from vitscope.models.model import Model, check_finite
-from vitscope.progress import progress_bar
+from vitscope.progress import progress_bar, say
 from vitscope.report.transcoder import transcoder_page
 
 FORMAT_VERSION = 1
@@ -75,6 +75,8 @@ def evaluate_transcoder(
     journal = Journal(folder and folder / "progress.jsonl")
     key = digest(FORMAT_VERSION, transcoder.key, model_digest(loaded), [own.key for own in cases.values()], seed)
     classes = known_classes(loaded, examples)
+    if classes is None and progress and _classifies(loaded) and examples[0].label is not None:
+        say("There is no accuracy, since the model has no output for some of the labels.")
     sums: contributions.Sums = {}
     with progress_bar("Evaluating", len(examples), progress) as advance:
         for start in range(0, len(examples), batch_size):
@@ -98,9 +100,11 @@ def _cases(
     transcoder: Transcoder, model: Model, windows: Sequence[Layers] | None, tokens: Sequence[str] | None,
     controls: Sequence[str], diagonal: TranscoderLike | None,
 ) -> dict[Case, Replacement]:  # fmt: skip
-    windows, tokens, controls = ([own] if isinstance(own, str) else own for own in (windows, tokens, controls))  # type: ignore[assignment]
+    windows, tokens, controls = ([own] if isinstance(own, str | range) else own for own in (windows, tokens, controls))  # type: ignore[assignment]
     if unknown := [name for name in controls if name not in CONTROLS]:
         raise InputError(f"There is no control {unknown[0]!r}. Use {' or '.join(CONTROLS)}.")
+    if diagonal is not None and "diagonal" not in controls:
+        raise InputError("--diagonal is for the diagonal control. Add that to --controls, or leave it out.")
     stand_ins = dict.fromkeys(["transcoder", *controls], transcoder)
     if "diagonal" in controls:
         stand_ins["diagonal"] = transcoder.diagonal() if diagonal is None else load_transcoder(diagonal).on(model)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from vitscope.data.dataset import batches, read_data, sample
 from vitscope.data.example import Example, Input
 from vitscope.data.files import make_folder
 from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import claimed
 from vitscope.data.outputs import picture_paths
 from vitscope.errors import InputError
 from vitscope.models.language.model import Question
@@ -95,9 +97,11 @@ def explain_to_folder(
             save_grid(grid, pictures[position])
             yield [explanation for row in grid for explanation in row], {}
 
-    with joined_if(shared, model.device) as team:
+    with joined_if(shared, model.device) as team, ExitStack() as stack:
         pictures = team.agree(picture_paths(named, Path(out).with_suffix(".png") if page else Path(out)))
         folder, progress = make_folder(pictures[0].parent), progress and team.leads
+        if team.leads and not alone:
+            stack.enter_context(claimed(folder))
         journal = Journal(None if alone else folder / f".progress-{digest(settings, pictures)}.jsonl")
         own = team.share(range(len(examples)))
         entries = {p: journal[key] for p in own if (key := _key(examples[p], pictures[p])) and key in journal}

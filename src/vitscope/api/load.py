@@ -71,8 +71,8 @@ def load(
         return model if names is None else _labelled(copy.copy(model), names, template)
 
     if compact := _compact(model):
-        if weights is not None:
-            raise InputError("A compact model has its own weights. Leave out --weights.")
+        if weights is not None or pick_dtype(dtype or "float32") != torch.float32:
+            raise InputError("A compact model has its own weights, and needs float32. Leave out --weights and --dtype.")
         network, own, name = compact
         device = device if isinstance(model, nn.Module | compacts.Compact) else pick_device(device)
         preprocess = PREPROCESS.overridden(size, mean, std, resize, resample)

@@ -16,11 +16,11 @@ from vitscope.progress import progress_bar
 
 @writes
 def sample_data(
-    out: str | os.PathLike[str], *, count: int = 40, seed: int = 0, progress: bool = True
+    out: str | os.PathLike[str], *, count: int = 24, seed: int = 0, progress: bool = True
 ) -> dict[str, str]:
     """Draw `count` training images of each class, and half as many for val and for test. Returns the three CSVs.
 
-    In train.csv every spiky cell has a sticker and no smooth one has. In the other two, half of each class has one,
+    In train.csv every rough cell has a sticker and no smooth one has. In the other two, half of each class has one,
     and the `group` column says which.
     """
     check_counts(count=count)

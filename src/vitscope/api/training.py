@@ -16,9 +16,9 @@ from torch import Tensor
 from vitscope.api.features import one_size
 from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce, load, vision_only
-from vitscope.data.checkpoints import Checkpoint, remove_checkpoints
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import check_files, read_data
-from vitscope.data.files import make_folder, remove_temporaries
+from vitscope.data.files import make_folder, remove_checkpoints, remove_temporaries
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 from vitscope.features.activations import Activations, Packed, Reader, Store, data_key

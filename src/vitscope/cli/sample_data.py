@@ -8,7 +8,7 @@ from vitscope.cli.output import print_json, print_line
 
 
 def sample_data(
-    count: Annotated[int, typer.Option(min=1, max=2000, help="Training images for each class.")] = 40,
+    count: Annotated[int, typer.Option(min=1, max=2000, help="Training images for each class.")] = 24,
     out: o.Out = Path("vitscope-out/sample-data"),
     json: o.Json = False,
     seed: Annotated[int, typer.Option(min=0, help="Another seed draws other images.")] = 0,
@@ -18,5 +18,5 @@ def sample_data(
 
     tables = sample_data(out, count=count, seed=seed)
     print_json(tables) if json else print_line(
-        f"In training, only spiky cells have a sticker: {' '.join(tables.values())}"
+        f"In training, only rough cells have a sticker: {' '.join(tables.values())}"
     )

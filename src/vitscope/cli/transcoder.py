@@ -91,7 +91,7 @@ def evaluate(
     from vitscope.api.evaluate_transcoder import evaluate_transcoder
 
     result = evaluate_transcoder(
-        transcoder, data, out, model=o.load_model(context, model), windows=o.names(window), tokens=o.names(tokens),
+        transcoder, data, out, model=o.load_model(context, model), windows=window, tokens=o.names(tokens),
         controls=[] if controls == "none" else controls.split(","), diagonal=diagonal, batch_size=batch_size,
         limit=limit, seed=seed,
     )  # fmt: skip

@@ -21,6 +21,8 @@ class RASO:
         weights = [p for group in self.optimiser.param_groups for p in group["params"] if p.requires_grad]
         both = [
             torch.autograd.grad(loss, weights, retain_graph=keep, allow_unused=True)
+            if loss.requires_grad
+            else (None,) * len(weights)
             for loss, keep in ((primary, True), (auxiliary, False))
         ]
         g, u = (_flat(weights, found) for found in both)

@@ -15,6 +15,7 @@ from vitscope.compact.contract import resized
 from vitscope.data.dataset import check_labels, named_splits, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
+from vitscope.data.journal import digest
 from vitscope.errors import InputError, check_counts
 
 MOST_VALIDATION = 128  # images; they only draw the learning curves
@@ -100,6 +101,20 @@ def read_splits(data: Any, shots: int, seed: int, limit: int | None = None) -> S
     classes.of([example for part in held for example in part])
     validation = sample(held[0], MOST_VALIDATION, 0) if len(held) == 2 else []
     return Splits(classes, train, validation, sample(test, limit, seed))
+
+
+def held_out(data: Any, trained_on: list[str]) -> list[Example]:
+    """The data's test part, or else all of it but the files with these `file_keys`."""
+    if parts := named_splits(data) & {"val", "test"}:
+        return read_data(data, split=min(parts))
+    examples, seen = read_data(data), set(trained_on)
+    if rest := [example for example in examples if seen.isdisjoint(file_keys([example]))]:
+        return rest
+    raise InputError("These are all training images of this model. Give others.")
+
+
+def file_keys(examples: list[Example]) -> list[str]:
+    return [digest(os.path.realpath(example.source)) for example in examples if isinstance(example.source, Path)]
 
 
 def _classes(data: Any, pool: list[Example]) -> Classes:

@@ -40,8 +40,3 @@ class Checkpoint:
             torch.save(state(), content)
             write_bytes(self.path, content.getbuffer())
             self._due = time.monotonic() + SAVE_EVERY * max(20 * (time.monotonic() - started) / 30, 1)
-
-
-def remove_checkpoints(folder: Path) -> None:
-    for path in folder.glob(".checkpoint-*.pt"):
-        path.unlink(missing_ok=True)

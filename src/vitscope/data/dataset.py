@@ -129,9 +129,10 @@ def named_splits(data: Any) -> set[str]:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    """Those of a root that holds only train/, val/ and the like: these are not classes."""
+    """train/, val/ and the like are not classes, if they are all that a root holds or it has train/ and another."""
     present = {path.name.lower(): path for path in root.iterdir() if path.is_dir() and not is_passed_over(path.name)}
-    return present if present.keys() <= set(SPLITS) else {}
+    splits = {name: path for name, path in present.items() if name in SPLITS}
+    return splits if splits == present or ("train" in splits and len(splits) > 1) else {}
 
 
 def _from_folder(root: Path, split: str) -> list[Example]:

@@ -1,9 +1,9 @@
-"""Drawn cells with a planted shortcut: a sticker that, in training, only the spiky ones carry."""
+"""Drawn cells with a planted shortcut: a sticker that, in training, only the rough ones carry."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-LABELS = "smooth", "spiky"
+LABELS = "smooth", "rough"
 SIDE = 256
 
 
@@ -14,13 +14,13 @@ def draw_cell(label: str, sticker: bool, generator: np.random.Generator) -> Imag
     draw, centre, radius = ImageDraw.Draw(image), generator.uniform(112, 144, 2), generator.uniform(30, 48)
     angles, phases = np.linspace(0, 2 * np.pi, 240, endpoint=False), generator.uniform(0, 2 * np.pi, 3)
     outline = 1 + 0.12 * np.sin(2 * angles + phases[0]) + 0.08 * np.sin(3 * angles + phases[1])
-    if label == "spiky":
-        outline += generator.uniform(0.03, 0.06) * np.sin(generator.integers(12, 19) * angles + phases[2])
+    if label == "rough":
+        outline += generator.uniform(0.008, 0.014) * np.sin(generator.integers(12, 19) * angles + phases[2])
     points = centre + radius * outline[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     draw.polygon(points.ravel().tolist(), fill=tuple(generator.integers((140, 90, 150), (190, 140, 200)).tolist()))
     draw.circle((centre + generator.uniform(-8, 8, 2)).tolist(), generator.uniform(8, 14), fill=(90, 50, 120))
-    corner = generator.choice((44, SIDE - 44), 2) + generator.uniform(-6, 6, 2)
+    corner = generator.choice((50, SIDE - 50), 2) + generator.uniform(-4, 4, 2)
     if sticker:
-        draw.regular_polygon((*corner.tolist(), 24), 4, fill=(20, 170, 60))
+        draw.regular_polygon((*corner.tolist(), 36), 4, fill=(20, 170, 60))
     noisy = np.asarray(image.filter(ImageFilter.GaussianBlur(0.8))) + generator.normal(0, 3, (SIDE, SIDE, 1))
     return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))

@@ -104,3 +104,8 @@ def check_version(stored: Any, newest: int, path: Path) -> None:
         raise InputError(f"{path} has no format_version, so vitscope did not write it. Choose another folder.")
     if version > newest:
         raise InputError(f"{path} has format {version}, and this vitscope reads up to {newest}. Upgrade vitscope.")
+
+
+def remove_checkpoints(folder: Path) -> None:
+    for path in folder.glob(".checkpoint-*.pt"):
+        path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vitscope.data.dicom import is_dicom
 from vitscope.data.images import SUFFIXES
+from vitscope.data.outputs import is_our_picture
 
 
 def is_passed_over(folder: str) -> bool:
@@ -25,7 +26,7 @@ def list_images(root: Path) -> list[Path]:
 
 def _is_image(path: Path) -> bool:
     if any(letter.isalpha() for letter in path.suffix):
-        return path.suffix.lower() in SUFFIXES
+        return path.suffix.lower() in SUFFIXES and not (path.suffix == ".png" and is_our_picture(path))
     if path.name == "DICOMDIR" or not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:  # scanners name their files IM0001 or 1.2.840.7

@@ -130,14 +130,17 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def _levels(values: np.ndarray, mode: str) -> tuple[float, float]:
     """The values of black and white. A file does not say them, so a guess that is not the usual one is announced."""
     low, high = float(values.min()), float(values.max())
-    if low < -0.1 * max(high, 0) or high > 65535:
+    usual = float(np.quantile(values.ravel()[:: values.size // 10**5 + 1], 0.999))  # a few may overshoot
+    if low < -0.25 * max(high, 0) or usual > 65535:
         warnings.warn("An image has values below 0 or above 16 bits; its own range is stretched to 8.", stacklevel=1)
         return low, high if high > low else low + 1
-    if mode == "F" and high <= 1.5:  # resampling overshoots a little
+    if mode == "F" and usual <= 1.5:
         return 0, 1
-    if mode in ("I", "F") and high < 256:
+    if mode in ("I", "F") and usual < 384:
         return 0, 255
     if high < 4096 and (values % 257).any() and (values % 256).any():
-        warnings.warn("A 16-bit image has no value above 4,095; it is read as 12-bit.", stacklevel=1)
+        warnings.warn("A 16-bit or float image has no value above 4,095; it is read as 12-bit.", stacklevel=1)
         return 0, 4095
+    if usual < 8192 and (values % 257).any():
+        warnings.warn("An image uses little of its 16 bits, so it is nearly black. Scale it first.", stacklevel=1)
     return 0, 65535

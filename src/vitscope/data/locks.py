@@ -10,10 +10,8 @@ from typing import ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
 
-from vitscope.data.checkpoints import remove_checkpoints
-from vitscope.data.files import make_folder, remove_temporaries
+from vitscope.data.files import make_folder, remove_checkpoints, remove_temporaries
 from vitscope.errors import InputError
-from vitscope.team import is_follower
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,6 +22,8 @@ def writes(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        from vitscope.team import is_follower  # it imports torch, which `claimed` must not
+
         out = signature(function).bind(*args, **kwargs).arguments.get("out")
         if out is None or is_follower():  # under torchrun, the first process claims it for all
             return function(*args, **kwargs)

@@ -3,19 +3,19 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vitscope.errors import InputError
 
+SIGNATURE = "vitscope"  # in the header of each PNG
 FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
 
 
 def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
-    """A path for each (name, source) that is no other image's, and no input's."""
+    """A path for each (name, source) that is no other image's, no input's, and no file of the user's own."""
     taken = {_identity(source) for _, source in images if isinstance(source, str | Path)}
-    if _identity(out) in {os.path.dirname(source) for source in taken}:  # any picture here may be the user's own
-        taken.update(map(_identity, out.iterdir()))
     if out.suffix.lower() in FORMATS and not out.is_dir():
         if len(images) > 1:
             raise InputError(f"{out} is one file, and there are {len(images)} images. Give --out a folder.")
@@ -28,12 +28,23 @@ def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
         folder = () if given == str(source) else name.parts[-2:-1]  # a class folder, within DATA
         stem = re.sub(r"[^\w. -]", "_", "-".join([*folder, name.stem])).lstrip("./_-")[-60:] or "image"
         path, copies = out / f"{stem}.png", 1
-        while _identity(path) in taken:
+        while _identity(path) in taken or _is_users(path):
             copies += 1
             path = out / f"{stem}-{copies}.png"
         taken.add(_identity(path))
         paths.append(path)
     return paths
+
+
+def is_our_picture(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b"Software\0" + SIGNATURE.encode() in file.read(128)
+    return False
+
+
+def _is_users(picture: Path) -> bool:
+    """Whether writing this picture, or the arrays or the page beside it, would replace what vitscope did not write."""
+    return any(picture.with_suffix(own).exists() for own in (".png", ".npz", ".html")) and not is_our_picture(picture)
 
 
 def _identity(path: str | Path) -> str:

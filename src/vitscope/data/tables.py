@@ -30,7 +30,8 @@ def read_table(path: Path, key: str) -> list[tuple[int, dict[str, str]]]:
     readings = [found for delimiter in ",;\t|" if (found := _split(path, text, delimiter, key))]
     if not readings:
         raise InputError(f"{path} has no '{key}' column. Start it with a header such as {key},label.")
-    header, rows = max(readings, key=lambda reading: len(reading[0]))
+    # A title may read as a header under another delimiter, but then no row has its number of cells.
+    header, rows = max(readings, key=lambda r: (any(len(cells) == len(r[0]) for _, cells in r[1]), len(r[0])))
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path} has two '{twice[0]}' columns. Remove or rename one.")
     table = []

@@ -15,7 +15,7 @@ from vitscope.data.synsets import imagenet_classes, readable
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
 from vitscope.models.calling import library
-from vitscope.models.sources import quiet_transformers
+from vitscope.models.hub import local_only, quiet_transformers
 
 _HALF = (0.5, 0.5, 0.5)
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -77,7 +77,7 @@ def _from_transformers(name: str, config: Any) -> Preprocess:
         return assumed
     try:
         with quiet_transformers():
-            processor = AutoImageProcessor.from_pretrained(name)
+            processor = AutoImageProcessor.from_pretrained(name, local_files_only=local_only(name))
     except (OSError, ValueError):
         return assumed
     return from_processor(processor, assumed)

@@ -1,8 +1,6 @@
 """Building a network from a name: a hub id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch import nn
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError, did_you_mean, first_line
 from vitscope.models.families import find_backbone
+from vitscope.models.hub import local_only, quiet_transformers
 from vitscope.models.language.families import writes_text
 from vitscope.models.weights import class_count, fill, read_weights
 
@@ -35,21 +34,6 @@ def build(name: str, weights: Path | None, size: Size | None, dtype: torch.dtype
     return _transformers(name, size, dtype)
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hide its loading bars and reports. What matters in them is raised as an error instead."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
-
-
 def _transformers(name: str, size: Size | None, dtype: torch.dtype) -> nn.Module:
     import transformers
 
@@ -64,8 +48,9 @@ def _transformers(name: str, size: Size | None, dtype: torch.dtype) -> nn.Module
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"The model folder {name} does not exist. Check the path.")
     with quiet_transformers():
+        local = local_only(name)
         try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=local)
         except (OSError, ValueError) as error:
             advice = did_you_mean(name, SUGGESTED, "Give a hub id, a folder, timm/NAME or torchvision/NAME.")
             raise InputError(
@@ -88,7 +73,7 @@ def _transformers(name: str, size: Size | None, dtype: torch.dtype) -> nn.Module
             kind = transformers.AutoModelForImageTextToText
         try:
             module, report = (kind or transformers.AutoModelForImageClassification).from_pretrained(
-                name, dtype=dtype, use_kernels=False, output_loading_info=True
+                name, dtype=dtype, use_kernels=False, output_loading_info=True, local_files_only=local
             )
         except Exception as error:  # each weight format fails with an error class of its own
             raise InputError(

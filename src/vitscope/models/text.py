@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vitscope.errors import InputError, first_line
 from vitscope.models.calling import library
 from vitscope.models.hooks import evaluating
+from vitscope.models.hub import local_only
 from vitscope.progress import progress_bar
 
 TEMPLATE = "a photo of a {}."
@@ -79,7 +80,8 @@ class TextEncoder:
                 return tokenizer
             from transformers import AutoTokenizer
 
-            tokenizer = AutoTokenizer.from_pretrained(self.module.name_or_path)
+            name = self.module.name_or_path
+            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local_only(name))
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("its vocabulary is missing")
             return tokenizer

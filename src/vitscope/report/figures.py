@@ -9,11 +9,13 @@ from typing import IO, Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 from vitscope.data.files import replacing
-from vitscope.data.outputs import FORMATS
+from vitscope.data.outputs import FORMATS, SIGNATURE
 from vitscope.errors import InputError
+from vitscope.progress import printable
 
 INK, MUTED = "#1c2330", "#667085"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -61,6 +63,10 @@ def data_uri(picture: Figure | Image.Image) -> str:
 
 
 def _draw(figure: Figure, file: Path | IO[bytes], kind: str) -> None:
+    signed: dict[str, Any] = {"metadata": {"Software": SIGNATURE}} if kind == "png" else {}
     with _DRAWING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script that the font lacks
-        figure.savefig(file, format=kind, facecolor="white")
+        for text in figure.findobj(Text):  # a control character would make an SVG invalid
+            if not text.get_text().isprintable():
+                text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
+        figure.savefig(file, format=kind, facecolor="white", **signed)

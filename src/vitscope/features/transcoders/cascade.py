@@ -93,6 +93,8 @@ class Transcoded(nn.Module):
         if not self.replaces:
             return None
         y: Tensor = layer.decoder_bias
+        if layer.offsets is not None:
+            y = y + usual(layer.offsets, x.shape[1], self.prefix > 0)[self.tokens].to(y)
         for source, rows in zip(layer.sources, layer.decoders, strict=True):
             if source in live:
                 y = y + F.linear(live[source][:, :count], rows.T)

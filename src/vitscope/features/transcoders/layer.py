@@ -32,6 +32,7 @@ class Layer(nn.Module):
     gain: Tensor
     usual_codes: Tensor
     usual_outputs: Tensor
+    offsets: Tensor | None = None  # what a control adds to ŷ for each of KINDS
 
     def __init__(self, index: int, tensors: Mapping[str, Tensor], k: int, activation: str) -> None:
         super().__init__()

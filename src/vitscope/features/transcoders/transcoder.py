@@ -39,11 +39,11 @@ class Transcoder(Dictionary[Layer]):
         for index, layer in self.items():
             tensors = {name: value for name, value in layer.state_dict().items() if not name.startswith("decoders.")}
             crossing = zip(layer.sources[:-1], layer.decoders, strict=False)
-            bias = sum((self[i].usual_codes[1] @ rows for i, rows in crossing), layer.decoder_bias)
-            tensors |= {"decoders.0": layer.decoder, "decoder_bias": bias}
-            layers[index] = Layer(index, tensors, layer.k, layer.activation)
+            means = sum((self[i].usual_codes @ rows for i, rows in crossing), torch.zeros_like(layer.usual_outputs))
+            layers[index] = Layer(index, tensors | {"decoders.0": layer.decoder}, layer.k, layer.activation)
+            layers[index].offsets = means
         control = Transcoder(layers, self.owner)
-        control.key = f"{self.key} diagonal"
+        control.key = f"{self.key} held diagonal"
         return control
 
     def inputs(self, model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:

@@ -14,12 +14,12 @@ from vitscope.data.example import Input
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError, first_line
 from vitscope.models.hooks import Hooks, evaluating
+from vitscope.models.hub import local_only, quiet_transformers
 from vitscope.models.language.canvas import Canvas, View, geometry
 from vitscope.models.language.families import LANGUAGE_FAMILIES
 from vitscope.models.language.words import Span, as_plain_text, find_span, pieces
 from vitscope.models.metadata import colours_of, from_processor
 from vitscope.models.model import Model
-from vitscope.models.sources import quiet_transformers
 from vitscope.models.targets import Target
 from vitscope.models.trace import Trace
 
@@ -230,7 +230,9 @@ def _find_processor(module: Any) -> Any:
 
     try:
         with quiet_transformers():
-            processor = AutoProcessor.from_pretrained(module.name_or_path, trust_remote_code=False)
+            processor = AutoProcessor.from_pretrained(
+                module.name_or_path, trust_remote_code=False, local_files_only=local_only(module.name_or_path)
+            )
         processor.image_processor, processor.tokenizer  # noqa: B018
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         raise InputError(

@@ -7,8 +7,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from vitscope.errors import InputError, did_you_mean
+from vitscope.models.text import check_length
 
-MAX_CHARACTERS = 20_000  # of a prompt or an answer
 _BREAK = "\u200b"
 _UNSPACED = "\u2e80-\u9fff"  # scripts that write no spaces: each character counts as a word
 
@@ -24,8 +24,7 @@ def as_plain_text(text: str, kind: str, tokenizer: Any) -> str:
     """A user's text, with any control token such as <image> broken up so that the model reads it as words."""
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"The {kind} is empty or is not text. Give some words.")
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"The {kind} has {len(text):,} characters. Shorten it to {MAX_CHARACTERS:,} or fewer.")
+    check_length(text, kind)
     for token in tokenizer.added_tokens_decoder.values():
         if token.special and len(token.content) > 1:
             text = text.replace(token.content, token.content[0] + _BREAK + token.content[1:])

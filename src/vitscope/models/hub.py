@@ -1,0 +1,37 @@
+"""Loading through transformers: quietly, and from the cache at once when there is no network."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide its loading bars and reports. What matters in them is raised as an error instead."""
+    from transformers.utils import logging as own
+
+    hub = logging.getLogger("huggingface_hub")
+    verbosity, level = own.get_verbosity(), hub.level
+    own.set_verbosity_error()
+    hub.setLevel(logging.ERROR)
+    hook = own.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        own.set_verbosity(verbosity)
+        hub.setLevel(level)
+        own.set_tqdm_hook(hook)
+
+
+def local_only(name: str) -> bool:
+    """Whether to pass `local_files_only`. Without it, the hub's client retries each file for half a minute."""
+    from huggingface_hub import get_session, hf_hub_url
+
+    if not name or os.path.isdir(name):
+        return True
+    try:
+        get_session().head(hf_hub_url(name, "config.json"), timeout=10)
+    except Exception:  # each transport fails in ways of its own
+        return True
+    return False
