@@ -74,6 +74,7 @@ def build_atlas(
     if progress:
         announce(loaded)
     checkpoint = checkpoint_for(Path(out), loaded, examples, "atlas", features.key, chosen)
+    surveys: dict[tuple[int, str], Survey]
     earlier, surveys = checkpoint.read(loaded.device, [Survey]) or (None, {})
     with atlas_files(Path(out), earlier) as files:
         surveys = surveys if files.data.name == earlier else {}

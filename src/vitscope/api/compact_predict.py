@@ -33,7 +33,8 @@ def predict_compact(
 
     `out` gets a picture of each. Among several images, one that cannot be read has only an `error`.
     """
-    deployed, named = Deployed(Path(graph)), []
+    deployed = Deployed(Path(graph))
+    named: list[tuple[str, Any]] = []
     for number, given in enumerate(images if isinstance(images, list | tuple) else [images]):
         if isinstance(given, str | os.PathLike) and os.path.isdir(given):
             named += [(name.as_posix(), given / name) for name in list_images(Path(given))]

@@ -136,7 +136,7 @@ def _trained(splits: Splits, recipe: Recipe, condition: str, seed: int, device: 
 
 def _score(trained: partial[Compact], splits: Splits, home: Path) -> dict[str, Any]:
     compact, metric = trained(), splits.classes.metric
-    history, row = compact.details["history"], {}
+    history, row = compact.details["history"], dict[str, Any]()
     if compact.network.explains:
         write_bytes(home / "model.onnx", export(compact))
         row["export"] = compare(compact, Deployed(home / "model.onnx", torch.get_num_threads()), splits.test)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vitscope.data.drawn import LABELS, draw_cell
+from vitscope.data.drawn import LABELS, STICKERS, draw_cell
 from vitscope.data.files import write_bytes
 from vitscope.data.locks import writes
 from vitscope.data.tables import table_text
@@ -20,8 +20,8 @@ def sample_data(
 ) -> dict[str, str]:
     """Draw `count` training images of each class, and half as many for val and for test. Returns the three CSVs.
 
-    In train.csv every rough cell has a sticker and no smooth one has. In the other two, half of each class has one,
-    and the `group` column says which.
+    In train.csv every rough cell has a square sticker and every smooth one a disc. In the other two, each class has
+    both, and the `group` column says which.
     """
     check_counts(count=count)
     folder, files, held = Path(out), {}, 2 * max(count // 4, 1)
@@ -30,9 +30,9 @@ def sample_data(
             rows = []
             for kind, label in enumerate(LABELS):
                 for number in range(each):
-                    sticker, content = bool(number % 2 if part else kind), io.BytesIO()
+                    sticker, content = STICKERS[number % 2 if part else kind], io.BytesIO()
                     draw_cell(label, sticker, np.random.default_rng([seed, part, kind, number])).save(content, "png")
-                    rows.append([f"{split}/{label}/{number}.png", label, "sticker" if sticker else "plain"])
+                    rows.append([f"{split}/{label}/{number}.png", label, sticker])
                     files[folder / rows[-1][0]] = content.getvalue()
                     advance(1)
             files[folder / f"{split}.csv"] = table_text(["image", "label", "group"], rows).encode()

@@ -106,7 +106,8 @@ def _weigh(
     # Estimates hold only a few blocks deep, so remedies keep to the last third.
     remedies = Remedies([layer for layer in layers if layer >= min(2 * len(model.blocks) // 3, layers[-1])])
     earlier = checkpoint.read(model.device, [ClassTally, Remedies, Survey])
-    found, pictures, remedies, tally = earlier or ([], [], remedies, None)
+    state: tuple[list[dict[str, Any]], list[list[str]], Remedies, Any] = earlier or ([], [], remedies, None)
+    found, pictures, remedies, tally = state
     rest = sorted(members.items())[len(found) :]
     left = sum(len(own) for _, own in rest) - (tally.images if tally else 0)
     with progress_bar("Weighing features", left, progress) as advance:

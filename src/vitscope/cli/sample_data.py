@@ -18,5 +18,5 @@ def sample_data(
 
     tables = sample_data(out, count=count, seed=seed)
     print_json(tables) if json else print_line(
-        f"In training, only rough cells have a sticker: {' '.join(tables.values())}"
+        f"In training, the sticker gives away the class: {' '.join(tables.values())}"
     )

@@ -22,7 +22,9 @@ class Deployed:
         try:
             self.content = graph.read_bytes() if isinstance(graph, Path) else graph
         except OSError as error:
-            raise InputError(f"Cannot read {graph}: {error.strerror}. Give a file from 'compact export'.") from error
+            raise InputError(
+                f"Cannot read {self.name}: {error.strerror}. Give a file from 'compact export'."
+            ) from error
         self.session = self._open(threads)
         self.metadata: dict[str, Any] = {}
         for name, text in self.session.get_modelmeta().custom_metadata_map.items():

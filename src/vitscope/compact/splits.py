@@ -88,7 +88,7 @@ def read_splits(data: Any, shots: int, seed: int, limit: int | None = None) -> S
             f"The class {classes.labels[classes.keys.index(rarest)]!r} has {counts[rarest]} training images, and "
             f"--shots is {shots}. Give --shots {counts[rarest]} or fewer, or more images."
         )
-    train, rest, taken = [], [], Counter[str]()
+    train, rest, taken = list[Example](), list[Example](), Counter[str]()
     for example in random.Random(seed).sample(pool, len(pool)):
         taken[str(example.label)] += 1
         (train if taken[str(example.label)] <= shots else rest).append(example)

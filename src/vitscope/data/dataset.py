@@ -157,7 +157,7 @@ def _from_csv(path: Path) -> list[Example]:
 
 def _beside(table: Path, name: str) -> Path:
     """macOS stores é as two characters, and a spreadsheet as one."""
-    spellings = [table.parent / own for own in (name, *(normalize(form, name) for form in ("NFC", "NFD")))]  # type: ignore[arg-type]
+    spellings = [table.parent / own for own in (name, *(normalize(form, name) for form in ("NFC", "NFD")))]
     return spellings[0] if name.isascii() else next(filter(os.path.exists, spellings), spellings[0])
 
 

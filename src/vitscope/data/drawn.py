@@ -1,13 +1,14 @@
-"""Drawn cells with a planted shortcut: a sticker that, in training, only the rough ones carry."""
+"""Drawn cells with a planted shortcut: a sticker whose kind, in training, gives away the class."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 LABELS = "smooth", "rough"
+STICKERS = "disc", "square"
 SIDE = 256
 
 
-def draw_cell(label: str, sticker: bool, generator: np.random.Generator) -> Image.Image:
+def draw_cell(label: str, sticker: str, generator: np.random.Generator) -> Image.Image:
     """A cell on a mottled slide. The two kinds differ only in their outline."""
     mottle = generator.normal((222, 205, 218), 9, (12, 12, 3)).clip(0, 255).astype(np.uint8)
     image = Image.fromarray(mottle).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
@@ -15,12 +16,14 @@ def draw_cell(label: str, sticker: bool, generator: np.random.Generator) -> Imag
     angles, phases = np.linspace(0, 2 * np.pi, 240, endpoint=False), generator.uniform(0, 2 * np.pi, 3)
     outline = 1 + 0.12 * np.sin(2 * angles + phases[0]) + 0.08 * np.sin(3 * angles + phases[1])
     if label == "rough":
-        outline += generator.uniform(0.008, 0.014) * np.sin(generator.integers(12, 19) * angles + phases[2])
+        outline += generator.uniform(0.011, 0.015) * np.sin(generator.integers(12, 19) * angles + phases[2])
     points = centre + radius * outline[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     draw.polygon(points.ravel().tolist(), fill=tuple(generator.integers((140, 90, 150), (190, 140, 200)).tolist()))
     draw.circle((centre + generator.uniform(-8, 8, 2)).tolist(), generator.uniform(8, 14), fill=(90, 50, 120))
     corner = generator.choice((50, SIDE - 50), 2) + generator.uniform(-4, 4, 2)
-    if sticker:
+    if sticker == "disc":
+        draw.circle(corner.tolist(), 28, fill=(240, 140, 20))
+    elif sticker == "square":
         draw.regular_polygon((*corner.tolist(), 36), 4, fill=(20, 170, 60))
     noisy = np.asarray(image.filter(ImageFilter.GaussianBlur(0.8))) + generator.normal(0, 3, (SIDE, SIDE, 1))
     return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
