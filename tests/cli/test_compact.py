@@ -88,6 +88,7 @@ def test_a_trained_model_works_with_explain_and_evaluate(trained, condition):
     for name in names - {"rise", "integrated-gradients"}:
         found = vitscope.explain(model, examples[0].source, "goldfish", name)
         assert found.score == pytest.approx(-logit, abs=5e-3) and (found.relevance.any() or name == "grad-cam"), name
+    assert len(vitscope.diagnose(model, examples, progress=False).models[0]["additions"]) == 4
     assert vitscope.evaluate(model, photos, limit=1, steps=2, progress=False).summary()["images"] == 1
     with pytest.raises(vitscope.InputError, match="compact model"):
         vitscope.train_features(model, photos)

@@ -25,7 +25,8 @@ def applicable(model):
 
 
 def test_the_zoo_has_every_family():
-    assert {entry.family for entry in ZOO.values()} == {family.name for family in families()}
+    compact = {"zach-vit"}  # its head reads two blocks, so it has the tests of `vitscope compact`
+    assert {entry.family for entry in ZOO.values()} | compact == {family.name for family in families()}
 
 
 @every_family

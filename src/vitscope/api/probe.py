@@ -60,7 +60,7 @@ def fit_probe(
             )
         under_an_edit = backbone.key and Path(out).resolve() in source_folders(backbone)[1:]
         if any((Path(out) / index).exists() for index in MODEL_INDEXES - {CONFIG}) or under_an_edit:
-            raise InputError(f"{out} holds an edit, or another model. Choose another --out.")
+            raise InputError(f"{out} holds an edit, or the model under one, or a network. Choose another --out.")
         make_folder(out)
 
     check_files(examples, backbone.preprocess, masks=False, progress=progress)

@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from vitscope.data.files import make_folder, write_text
+from vitscope.errors import InputError
 from vitscope.report.pages import render
 
 SIDE = 320  # the longest side of a stored image
@@ -56,7 +57,12 @@ class AtlasFiles:
 def atlas_files(folder: Path, unfinished: str | None) -> Iterator[AtlasFiles]:
     """An older atlas in the folder stays whole until the new one is. `unfinished` names the data to go on with."""
     files = AtlasFiles(folder, unfinished if unfinished and (folder / unfinished).is_dir() else None)
-    yield files
+    try:
+        yield files
+    except InputError:  # the same command would fail again, so there is nothing to go on with
+        if files.data.name != unfinished:
+            shutil.rmtree(files.data, ignore_errors=True)
+        raise
     for older in folder.glob(f"atlas-data-{'[0-9a-f]' * 12}"):
         if older != files.data:
             shutil.rmtree(older, ignore_errors=True)
