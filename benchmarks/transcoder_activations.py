@@ -1,4 +1,4 @@
-"""The three activations and two controls on DINOv2-S, with equal and short budgets. Stored activations are shared."""
+"""The three activations and the diagonal control on DINOv2-S, with equal and short budgets. Stored activations are shared."""
 
 from statistics import fmean
 
@@ -12,7 +12,6 @@ VARIANTS = {
     "abs-topk": {"activation": "abs-topk"},
     "jumprelu": {"activation": "jumprelu"},
     "relu-topk, diagonal": {"diagonal": True},
-    "relu-topk, not from neurons": {"from_neurons": False},
 }
 
 
