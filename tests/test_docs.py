@@ -22,7 +22,6 @@ SMALLER = {
     r"L\d+#(\d)\d*": r"L1#\1",
     r"7-11": "1-2",
     r"(vitscope (explain|evaluate) (?!.*--(model|features)))": r"\1--model ./my-vit ",
-    r"shortcuts/remove.txt": "L1#3",  # a random model may have no shortcut to suggest
     r"--layers \d+": "--layers 1",
     r"freight car|espresso": "teapot",
     r"wooden spoon": "goldfish",
