@@ -1,4 +1,4 @@
-"""The three activations and the diagonal control on DINOv2-S, with equal and short budgets. Stored activations are shared."""
+"""The three activations and the diagonal control on DINOv2-S, with equal and short budgets."""
 
 from statistics import fmean
 
