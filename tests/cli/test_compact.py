@@ -54,6 +54,10 @@ def test_from_an_npz_to_a_verified_file(run, tmp_path):
     code, out, _ = run("compact", "verify", "m", "m/model.onnx", data, "--at-least", "speed_over_eager=0", "--json")
     assert code == 0 and json.loads(out)["integer_products"] == 16 and json.loads(out)["agreement"] == 1
 
+    assert run("compact", "export", "m", "--adaptive", "--out", "quick.onnx")[0] == 0
+    assert run("compact", "verify", "m", "quick.onnx", data, "--at-least", "speed_over_eager=0")[0] == 0
+    assert run("compact", "export", "m", "--adaptive", "--signed")[0] == 2
+
     model = onnx.load(tmp_path / "m/model.onnx")
     last = [node for node in model.graph.node if node.op_type == "MatMulInteger"][-1]
     weight = next(own for own in model.graph.initializer if own.name == last.input[1])

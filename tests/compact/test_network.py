@@ -115,7 +115,17 @@ def test_signed_and_unsigned_graphs_give_the_same_integers(compact):
     if not compact.network.conditioning:
         layer = compact.network.patch_embedding
         whole = integers(compact.network.patches(images() / 255), layer.quantiser.scale).long()
-        assert np.array_equal(found["u8"][0], whole @ layer.projection.integer_weight()[0].long().T)
+        assert np.array_equal(found["u8"][0].reshape(3, 196, -1), whole @ layer.projection.integer_weight()[0].long().T)
+
+
+def test_the_adaptive_graph_gives_the_same_results_whichever_product_it_takes(compact):
+    x, model = images().numpy(), onnx.load_from_string(export(compact, "adaptive"))
+    expected, adaptive = Deployed(export(compact))(x), Deployed(model.SerializeToString())
+    assert adaptive.integer_products() == 16 and len(adaptive.content) < 0.3 * 4 * 248_192
+    (probe,) = (node for node in model.graph.node if node.op_type == "Equal")
+    probe.op_type = "Less"  # never true, as on a processor that saturates
+    for deployed in (adaptive, Deployed(model.SerializeToString())):
+        assert all(np.array_equal(*pair) for pair in zip(deployed(x), expected, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(12))

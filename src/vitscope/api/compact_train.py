@@ -133,8 +133,16 @@ def load_compact(folder: CompactLike) -> Compact:
     return folder if isinstance(folder, Compact) else Compact.read(Path(folder).expanduser())
 
 
-def export_compact(compact: CompactLike, out: str | os.PathLike[str], *, signed: bool = False) -> Path:
-    """Write the INT8 graph to `out`, or to model.onnx in it if it is a folder. `signed` gives the paper's s8 × s8."""
+def export_compact(
+    compact: CompactLike, out: str | os.PathLike[str], *, signed: bool = False, adaptive: bool = False
+) -> Path:
+    """Write the INT8 graph to `out`, or to model.onnx in it if it is a folder. Each form gives the same integers.
+
+    signed:    the paper's s8 × s8, in place of u8 × u8.
+    adaptive:  as the file loads, it takes the faster u8 × s8 if the processor computes that exactly.
+    """
+    if signed and adaptive:
+        raise InputError("--signed and --adaptive are two forms of the file. Give one of them.")
     path = Path(out) if Path(out).suffix.lower() == ".onnx" else Path(out) / "model.onnx"
-    write_bytes(path, export(load_compact(compact), "s8" if signed else "u8"))
+    write_bytes(path, export(load_compact(compact), "s8" if signed else "adaptive" if adaptive else "u8"))
     return path

@@ -65,13 +65,16 @@ def train(
 def export(
     folder: Folder,
     signed: Annotated[bool, typer.Option("--signed", help="The paper's s8×s8: the same integers, and slower.")] = False,
+    adaptive: Annotated[
+        bool, typer.Option("--adaptive", help="Use the faster u8×s8 on processors where it gives the same integers.")
+    ] = False,
     out: Annotated[Path | None, typer.Option(help="A .onnx file or a folder. Default: model.onnx in DIR.")] = None,
     json: o.Json = False,
 ) -> None:
     """Write the model as an ONNX graph with 16 integer products."""
     from vitscope.api.compact_train import export_compact
 
-    path = export_compact(folder, out or folder, signed=signed)
+    path = export_compact(folder, out or folder, signed=signed, adaptive=adaptive)
     size = path.stat().st_size
     print_json({"out": str(path), "bytes": size}) if json else print_line(f"{path}: {size / 1000:.0f} kB")
 

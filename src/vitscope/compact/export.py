@@ -3,9 +3,14 @@
 Each projection is QuantizeLinear → MatMulInteger → Cast → Mul → Add, with one folded constant in the Mul: given two
 scales, onnxruntime would fuse the integer product away. Both operands are unsigned with the zero point 128. That gives
 the integers of s8 × s8 several times as fast, and unlike u8 × s8 it saturates on no processor.
+
+Where u8 × s8 is exact, as with VNNI, it is faster still. The adaptive form tries the worst case on constants, which
+onnxruntime folds as the file loads, and so keeps one of two products for each projection.
 """
 
 import json
+from functools import cached_property
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +24,7 @@ from vitscope.compact.stored import Compact
 from vitscope.errors import InputError
 from vitscope.extras import require
 
-Arithmetic = Literal["u8", "s8", "float32"]  # the last is the same network unquantised, to time against
+Arithmetic = Literal["u8", "s8", "adaptive", "float32"]  # the last is the network unquantised, to time against
 OPSET = 23  # the first with Attention, which saves a tenth of the time
 
 
@@ -36,8 +41,8 @@ def export(compact: Compact, arithmetic: Arithmetic = "u8") -> bytes:
         x = g.add("Relu", g.dense(x, layer))
     stages = g.dense(first, network.early_head), g.dense(x, network.head[-1])
     fused = g.add("Add", *(g.add("Mul", e, w / GRID**2) for e, w in zip(stages, STAGE_WEIGHTS, strict=True)))
-    g.add("ReduceSum", fused, np.array([1]), keepdims=0, output="logits")
-    g.add("Reshape", g.add("Transpose", fused, perm=[0, 2, 1]), np.array([0, 0, GRID, GRID]), output="evidence")
+    g.add("ReduceSum", fused, np.array([1, 2]), keepdims=0, output="logits")
+    g.add("Transpose", fused, perm=[0, 3, 1, 2], output="evidence")
     metadata = {
         "format_version": GRAPH_VERSION, "labels": compact.classes.labels, "preprocessing": PREPROCESSING,
         "arithmetic": arithmetic, "key": compact.key, "notice": "A research tool, not a medical device.",
@@ -46,17 +51,20 @@ def export(compact: Compact, arithmetic: Arithmetic = "u8") -> bytes:
 
 
 class _Graph:
+    """Tokens run through it as (N, 14, 14, channels)."""
+
     def __init__(self, arithmetic: Arithmetic) -> None:
         self.onnx, self.arithmetic = require("onnx", "onnx", "Exporting"), arithmetic
         self.nodes: list[Any] = []
         self.constants: dict[tuple[Any, ...], Any] = {}
-        self.zero = np.array(128, np.uint8) if arithmetic == "u8" else np.array(0, np.int8)
+        self.zero = np.array(0, np.int8) if arithmetic == "s8" else np.array(128, np.uint8)
+        self.names = count()
 
     def add(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
         """A node, and the name of its result. An input that is not a name becomes a constant."""
         names = [own if isinstance(own, str) else self._constant(own) for own in inputs]
-        output = output or f"t{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(operator, names, [output], f"n{len(self.nodes)}", **attributes))
+        output = output or f"t{next(self.names)}"
+        self.nodes.append(self.onnx.helper.make_node(operator, names, [output], output, **attributes))
         return output
 
     def _constant(self, value: Any) -> str:
@@ -72,8 +80,8 @@ class _Graph:
         return self.add("Reshape", x, np.array(shape))
 
     def per_patch(self, row: Tensor) -> str:
-        """Repeated for each patch as the file loads, since onnxruntime broadcasts short rows slowly."""
-        return self.add("Expand", row, np.array([GRID**2, len(row)]))
+        """Repeated along a row of patches as the file loads: short rows broadcast slowly, long ones fill the cache."""
+        return self.add("Expand", row, np.array([GRID, len(row)]))
 
     def embed(self, network: Any) -> str:
         x = self.add("Transpose", self.reshape("image", 0, 3, GRID, PATCH, GRID, PATCH), perm=[0, 2, 4, 1, 3, 5])
@@ -83,7 +91,8 @@ class _Graph:
             means = self.add("ReduceMean", x, np.array([3]))
             overall = self.add("Mul", self.add("ReduceMean", means, np.array([1, 2])), level / detail)
             x = self.add("Add", x, self.add("Sub", self.add("Mul", means, level / detail - 1), overall))
-        return self.add("Relu", self.dense(self.reshape(x, 0, GRID**2, 3 * PATCH**2), network.patch_embedding, detail))
+        x = self.reshape(x, 0, GRID, GRID, 3 * PATCH**2)
+        return self.add("Relu", self.dense(x, network.patch_embedding, detail))
 
     def quantise(self, x: str, quantiser: Quantiser, gain: float = 1.0) -> str:
         plain = self.arithmetic == "float32"
@@ -95,8 +104,29 @@ class _Graph:
             return self.add("MatMul", x, gain * own.weight.T), None
         weight, scales = own.integer_weight()
         stored = (weight.detach().T.cpu().numpy() + float(self.zero)).astype(self.zero.dtype)
-        sums = self.add("MatMulInteger", x, stored, self.zero, self.zero)
-        return self.add("Cast", sums, to=self.onnx.TensorProto.FLOAT), quantiser.scale * scales
+        return self.cast(self.integer_sums(x, stored), "FLOAT"), quantiser.scale * scales
+
+    def cast(self, x: Any, kind: str) -> str:
+        return self.add("Cast", x, to=getattr(self.onnx.TensorProto, kind))
+
+    def integer_sums(self, x: str, weight: np.ndarray) -> str:
+        if self.arithmetic != "adaptive":
+            return self.add("MatMulInteger", x, weight, self.zero, self.zero)
+        signed = self.cast(self.add("Sub", self.cast(weight, "INT32"), self.zero.astype(np.int32)), "INT8")
+        branches = {}
+        for name, operands in (("then_branch", (signed, self.zero)), ("else_branch", (weight, self.zero, self.zero))):
+            sums = self.add("MatMulInteger", x, *operands)
+            result = self.onnx.helper.make_tensor_value_info(sums, self.onnx.TensorProto.INT32, None)
+            branches[name] = self.onnx.helper.make_graph([self.nodes.pop()], name, [], [result])
+        return self.add("If", self.mixed_is_exact, **branches)
+
+    @cached_property
+    def mixed_is_exact(self) -> str:
+        """Whether this processor's u8 × s8 holds the largest products, which overflow where pairs add up in 16 bits."""
+        shape = np.array([32, 32])
+        largest = (self.add("Expand", np.array(top, kind), shape) for top, kind in ((255, np.uint8), (127, np.int8)))
+        least = self.add("ReduceMin", self.add("MatMulInteger", *largest), keepdims=0)
+        return self.add("Equal", least, np.array(255 * 127 * shape[0], np.int32))
 
     def finish(self, x: str, scales: Tensor | None, bias: Tensor) -> str:
         return self.add(
@@ -119,8 +149,9 @@ class _Graph:
             q = self.finish(q, None, layer.query.bias)
         else:
             q = self.finish(q, for_q * for_k, layer.query.bias * for_k)
-        mixed = self.add("Attention", q, k, self.finish(*v, layer.value.bias), q_num_heads=HEADS, kv_num_heads=HEADS)
-        return self.dense(mixed, layer.out)
+        rows = (self.reshape(own, 0, GRID**2, -1) for own in (q, k, self.finish(*v, layer.value.bias)))
+        mixed = self.add("Attention", *rows, q_num_heads=HEADS, kv_num_heads=HEADS)
+        return self.dense(self.reshape(mixed, 0, GRID, GRID, -1), layer.out)
 
     def block(self, h: str, block: Block) -> str:
         a = self.add("Add", h, self.attention(self.norm(h, block.attention_norm), block.attention))
