@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw
 from suites import MODELS, arguments
 
 import vitscope
-from vitscope.api.judging import classes_of, predict
+from vitscope.api.labels import classes_of
+from vitscope.api.passes import predict
 from vitscope.api.shortcuts import find_shortcuts
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example

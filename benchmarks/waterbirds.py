@@ -11,7 +11,7 @@ from suites import MODELS, arguments
 from torch import Tensor
 
 import vitscope
-from vitscope.api.judging import classes_of
+from vitscope.api.labels import classes_of
 from vitscope.api.shortcuts import find_shortcuts
 from vitscope.data.dataset import read_data
 from vitscope.features.ids import FeatureId

@@ -1,7 +1,7 @@
 """What vitscope raises and warns with."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -23,6 +23,12 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def check_choice(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        remedy = did_you_mean(str(name), known, f"Use one of {', '.join(known)}.")
+        raise InputError(f"There is no {kind} {name!r}. {remedy}")
 
 
 def check_counts(**counts: int | None) -> None:

@@ -57,7 +57,7 @@ def test_a_saved_edit_is_a_model_like_any_other(tiny, tiny_features, active, pho
     for out in ("edit", "probe"):
         with pytest.raises(vitscope.InputError, match="would hide"):
             vitscope.edit(tiny_features, "L0#1", tmp_path / out, model=tmp_path / "again")
-        with pytest.raises(vitscope.InputError, match="holds an edit, or the model under one"):
+        with pytest.raises(vitscope.InputError, match="would hide"):
             vitscope.fit_probe(tmp_path / "again", photos, tmp_path / out)
 
     own = vitscope.train_features(loaded, photos, layers=2, k=2, steps=1, progress=False)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from vitscope.api.compact_predict import predict_compact
 from vitscope.api.compact_train import export_compact, load_compact
 from vitscope.compact import summary
 from vitscope.compact.recipe import PAPER, SEEDS, Recipe
+from vitscope.compact.runtime import Deployed
 from vitscope.compact.splits import MEDMNIST, file_keys, held_out, images_of, read_splits
 from vitscope.compact.training import Trainer
 from vitscope.data.dataset import read_data
@@ -183,7 +185,7 @@ def test_bad_input_gets_one_line(run, trained, tiny_folder, tmp_path, monkeypatc
         "several labels": ("train", medmnist(tmp_path / "multi.npz", train_labels=np.zeros((8, 14)))),
         "which training has not": ("train", medmnist(tmp_path / "new.npz", test_labels=np.arange(8)), "--shots=2"),
         "Did you mean 'raso'": ("train", photos, "--condition=rasso"),
-        "another kind of model": ("train", photos, "--shots=2", "--out", tiny_folder),
+        "would hide": ("train", photos, "--shots=2", "--out", tiny_folder),
         "baseline has no evidence": ("export", "b"),
         "holds no compact.json": ("export", photos),
         "from another model": ("verify", "b", trained / "model.onnx", photos),
@@ -193,3 +195,25 @@ def test_bad_input_gets_one_line(run, trained, tiny_folder, tmp_path, monkeypatc
         assert code == 2 and words in err.splitlines()[-1], err
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert "'onnx' extra" in run("compact", "export", model)[2]
+
+
+@pytest.mark.parametrize("command", ["predict", "verify"])
+def test_after_ctrl_c_the_exported_file_is_run_on_the_other_images_only(run, trained, photos, monkeypatch, command):
+    call, calls, stop = Deployed.__call__, [], [0]
+
+    def counted(deployed, images):
+        calls.append(1)
+        if len(calls) == stop[0]:
+            raise KeyboardInterrupt
+        return call(deployed, images)
+
+    monkeypatch.setattr(Deployed, "__call__", counted)
+    monkeypatch.setattr(
+        "vitscope.api.compact_verify.milliseconds", lambda *_: {"eager_fp32": 2, "onnx_fp32": 2, "onnx_int8": 1}
+    )
+    words = [trained / "model.onnx", photos / "teapot", "--json", "--out=out"]
+    words = ["compact", command, *([trained / "model", *words, "--batch-size=1"] if command == "verify" else words)]
+    whole = run(*words)[1]
+    count, stop[0] = len(calls), 2 * len(calls)
+    assert count > 1 and run(*words)[0] == 130
+    assert run(*words)[1] == whole and len(calls) == stop[0] + 1 and not list(Path("out").glob(".*"))

@@ -15,9 +15,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import timm
 import torch
 import zoo
-from helpers import serving, torchrun
+from helpers import draw_photos, serving, torchrun
+from safetensors.torch import save_file
 
 import vitscope
 from vitscope.data.locks import claimed
@@ -33,14 +35,24 @@ COMMANDS = {
     "detectors": ("features detectors FEATURES photos --batch-size 1", "detectors.json"),
     "shortcuts": ("shortcuts groups.csv --features FEATURES --top 2", "shortcuts.json"),
     "circuit-eval": ("circuit-eval photos --features FEATURES --sizes 2,4 --method nodes", "circuit-eval.json"),
+    "circuit": ("circuit photos/teapot/0.png --features FEATURES --nodes 4 --batch-size 1", "circuit.png"),
+    "edit": ("edit --features FEATURES --remove L1#3 --data photos --batch-size 1", "report.json"),
+    "inspect": ("transcoder inspect TRANSCODER photos/teapot/0.png --data photos --batch-size 1", "image.json"),
 }
 
 
+@pytest.fixture(scope="module")
+def transcoder(tiny, tmp_path_factory):
+    home = tmp_path_factory.mktemp("transcoder")
+    vitscope.train_transcoder(tiny, draw_photos(home), home / "out", features=16, k=4, steps=2, progress=False)
+    return home / "out"
+
+
 @pytest.fixture
-def command(photos, tiny_folder, tiny_features):
+def command(photos, tiny_folder, tiny_features, transcoder):
     rows = [f"photos/{label}/{n}.png,{label},{n % 2}" for label in ("teapot", "goldfish") for n in range(6)]
     (photos.parent / "groups.csv").write_text("\n".join(["image,label,group", *rows]))
-    places = {"MODEL": tiny_folder, "FEATURES": tiny_features.folder}
+    places = {"MODEL": tiny_folder, "FEATURES": tiny_features.folder, "TRANSCODER": transcoder}
     return lambda name: [places.get(word, word) for word in COMMANDS[name][0].split()]
 
 
@@ -165,11 +177,21 @@ def test_with_no_network_a_cached_model_loads_and_another_gets_one_line(tiny_fol
         def handle(self):
             pass
 
-    cached, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
-    shutil.copytree(tiny_folder, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
-    script = "import vitscope, vitscope.cli as c; print(vitscope.load('someone/tiny').preprocess); c.main()"
+    small, commit = "test_vit.r160_in1k", "0" * 40
+    for cached in (tmp_path / "hub/models--someone--tiny", tmp_path / f"hub/models--timm--{small}"):
+        shutil.copytree(tiny_folder, cached / "snapshots" / commit)
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text(commit)
+    save_file(timm.create_model(small).state_dict(), cached / "snapshots" / commit / "model.safetensors")
+    script = f"""if True:
+        import vitscope, vitscope.cli
+        print(vitscope.load("someone/tiny").preprocess, vitscope.load("timm/{small}").preprocess)
+        for name in ("timm/vit_tiny_patch16_224", "open_clip/ViT-B-32/openai"):
+            try:
+                vitscope.load(name)
+            except vitscope.InputError as error:
+                print(error)
+        vitscope.cli.main()"""
     with serving(Dead) as address:
         own = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
         ran = subprocess.run(
@@ -177,6 +199,7 @@ def test_with_no_network_a_cached_model_loads_and_another_gets_one_line(tiny_fol
             env=os.environ | own, cwd=tmp_path, capture_output=True, text=True, timeout=200,
         )  # fmt: skip
     assert "40×40" in ran.stdout and ran.returncode == 2, ran.stderr
+    assert "160×160" in ran.stdout and ran.stdout.count("is not cached") == 2
     assert len(ran.stderr.splitlines()) == 1 and "out of reach" in ran.stderr
 
 

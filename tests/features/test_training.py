@@ -173,7 +173,9 @@ def test_the_commands(run, tiny_folder, photos, tmp_path):
     common = photos, "--model", tiny_folder, "--steps", 3
     code, out, _ = run("features", "train", *common, "--k", 4, "--layers", "0-1", "--out", "f")
     assert code == 0 and "FVU" in out and "accuracy" in out
-    assert run("features", "rename", "f", "L1#2", "stripes")[0] == 0
+    assert run("features", "rename", "f", "L1#2", "stripes", "--out=f/features.json")[0] == 2
+    assert run("features", "rename", "f", "L1#2", "stripes", "--out=mine.json")[0] == 0
+    assert run("features", "rename", "f", "L1#2", "")[0] == run("features", "rename", "f", "mine.json")[0] == 0
     code, out, _ = run(
         "explain", photos / "teapot/0.png", "--features", "f", "--target", "L1#2", "--target", "teapot", "--json"
     )

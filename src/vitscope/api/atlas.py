@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vitscope.api.features import FeaturesLike, load_dictionary, model_for
-from vitscope.api.judging import checkpoint_for
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.passes import checkpoint_for
 from vitscope.api.surveying import each_image, feature_layers, grid_of
 from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import check_files, read_data, read_pixels, sample

@@ -1,13 +1,12 @@
 """`circuit`: how did features combine into this answer?"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -16,16 +15,20 @@ from vitscope.api.explain import explain
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.goals import find_goal
 from vitscope.api.load import ModelLike
+from vitscope.api.passes import model_digest
 from vitscope.api.surveying import grid_of, survey_features
 from vitscope.attribution.registry import MethodLike
 from vitscope.circuits.discovery import Discovery, Found, Method, discover
 from vitscope.circuits.nodes import KINDS, Units, follows_position, with_flat_baselines
 from vitscope.circuits.replacement import Replacement
+from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.journal import digest
 from vitscope.data.locks import writes
-from vitscope.errors import InputError
+from vitscope.data.preprocess import Size
+from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.features.collection import Features
 from vitscope.features.examples import TopExamples, recall, remember
 from vitscope.features.ids import FeatureId
@@ -68,13 +71,18 @@ class Circuit:
 
     def measure(self, batch_size: int = 8, progress: bool = True) -> None:
         """Set each node's `measured`: the fall in the real model's value with that node alone at its baseline."""
-        with progress_bar("Removing each node", len(self.error_shares), progress) as advance:
-            for layer in self.error_shares:
+        self._measure(batch_size, progress, lambda: None)
+
+    def _measure(self, batch_size: int, progress: bool, after_layer: Callable[[], None]) -> None:
+        layers = sorted({node["layer"] for node in self.nodes if "measured" not in node})
+        with progress_bar("Removing each node", len(layers), progress) as advance:
+            for layer in layers:
                 *units, error = (node for node in self.nodes if node["layer"] == layer)
                 numbers = torch.tensor([node["number"] for node in units], device=self._model.device)
                 falls = torch.stack([image.measured_effects(layer, numbers, batch_size) for image in self._images])
                 for node, fall in zip([*units, error], falls.mean(0).tolist(), strict=True):
                     node["measured"] = fall
+                after_layer()
                 advance(1)
 
     @writes
@@ -82,7 +90,7 @@ class Circuit:
         self, out: str | os.PathLike[str], *, data: Any = None, method: MethodLike = None, batch_size: int = 8,
         progress: bool = True,
     ) -> Path:  # fmt: skip
-        """Write circuit.json, circuit.svg, circuit.png and circuit.html, and return the last.
+        """Write circuit.json, circuit.svg, circuit.png and circuit.html, and return the last. A stopped run resumes.
 
         data:    images to take each feature's examples from. By default they are those of its last atlas.
         method:  for each node's heatmap on the first image; "activation-map" is the quickest.
@@ -96,13 +104,26 @@ class Circuit:
             remember(self._features, fresh)
         elif progress and self.settings["units"] == "features" and not all(examples.values()):
             say("The nodes have no examples yet. Give --data, or make an atlas first.")
-        if "measured" not in self.nodes[0]:
-            self.measure(batch_size, progress)
+        plain = [(node["id"], node["importance"]) for node in self.nodes]
+        key = digest(model_digest(self._model), self._pixels, self.target, self.settings, plain, method)
+        checkpoint = Checkpoint(folder, key)
+        kept: tuple[list[float], dict[int, list[Tensor]]] = checkpoint.read() or ([], {})
+        falls, heatmaps = kept
+        for node, fall in zip(self.nodes, falls, strict=False):
+            node["measured"] = fall
+
+        def state() -> tuple[list[float], dict[int, list[Tensor]]]:
+            return [node["measured"] for node in self.nodes if "measured" in node], heatmaps
+
+        self._measure(batch_size, progress, lambda: checkpoint.keep(state))
         photo = self._model.preprocess.restore(self._pixels)
         pictures: dict[str, Pictures] = {}
         with progress_bar("Drawing the nodes", len(layers), progress) as advance:
             for layer in layers:
-                pictures |= self._pictures(layer, photo, examples[layer], method, batch_size)
+                if layer not in heatmaps:
+                    heatmaps[layer] = self._heatmaps(layer, method, batch_size)
+                    checkpoint.keep(state)
+                pictures |= self._pictures(layer, photo, examples[layer], heatmaps[layer])
                 advance(1)
         summary = self.summary()
         write_json(folder / "circuit.json", summary)
@@ -112,21 +133,28 @@ class Circuit:
         write_text(folder / "circuit.html", circuit_page(summary, photo, pictures))
         return folder / "circuit.html"
 
-    def _pictures(
-        self, layer: int, photo: Image.Image, examples: TopExamples | None, method: MethodLike, batch_size: int
-    ) -> dict[str, Pictures]:
-        model, own = self._model, self._images[0].nodes[layer]
+    def _units(self, layer: int) -> tuple[list[dict[str, Any]], Tensor, Size]:
+        """A layer's nodes but the error, their (tokens, nodes) change on the first image, and its grid."""
+        own = self._images[0].nodes[layer]
         nodes = [node for node in self.nodes if node["layer"] == layer and node["number"] is not None]
-        grid, change = grid_of(model, own.x, self._pixels.shape), own.change[:, [node["number"] for node in nodes]]
-        maps: list[np.ndarray] = list(change[model.prefix :].T.unflatten(1, grid).cpu().numpy())
-        if are_features := self.settings["units"] == "features":
-            options: dict[str, Any] = {"features": self._features, "batch_size": batch_size, "progress": False}
-            found = explain(model, [self._pixels] * len(nodes), [node["id"] for node in nodes], method, **options)
-            maps = [e.relevance.numpy() for e in found]
-        pictures = {}
-        for node, token, relevance in zip(nodes, change.abs().argmax(0).tolist(), maps, strict=True):
+        return nodes, own.change[:, [node["number"] for node in nodes]], grid_of(self._model, own.x, self._pixels.shape)
+
+    def _heatmaps(self, layer: int, method: MethodLike, batch_size: int) -> list[Tensor]:
+        nodes, change, grid = self._units(layer)
+        if self.settings["units"] != "features":
+            return list(change[self._model.prefix :].T.unflatten(1, grid).cpu())
+        options: dict[str, Any] = {"features": self._features, "batch_size": batch_size, "progress": False}
+        found = explain(self._model, [self._pixels] * len(nodes), [node["id"] for node in nodes], method, **options)
+        return [explanation.relevance for explanation in found]
+
+    def _pictures(
+        self, layer: int, photo: Image.Image, examples: TopExamples | None, heatmaps: list[Tensor]
+    ) -> dict[str, Pictures]:
+        model, (nodes, change, grid) = self._model, self._units(layer)
+        pictures, are_features = {}, self.settings["units"] == "features"
+        for node, token, relevance in zip(nodes, change.abs().argmax(0).tolist(), heatmaps, strict=True):
             crops = examples.crops(node["number"], model.preprocess) if examples and are_features else []
-            pictures[node["id"]] = Pictures(crop(photo, token - model.prefix, grid), crops, relevance)
+            pictures[node["id"]] = Pictures(crop(photo, token - model.prefix, grid), crops, relevance.numpy())
         return pictures
 
 
@@ -155,10 +183,8 @@ def circuit(
     pass_through:     let gradients flow through the error nodes too.
     flat_baseline:    one baseline for all patches, so that position counts. By default, for a position detector.
     """
-    if nodes < 1:
-        raise InputError(f"nodes is {nodes}. Give 1 or more.")
-    if units not in KINDS:
-        raise InputError(f"There are no units {units!r}. Use features or neurons.")
+    check_counts(nodes=nodes)
+    check_choice("kind of units", units, KINDS)
     method = Method(discovery, not plain_gradients, pass_through, seed)
     examples: Sequence[Example] = read_data(image)
     if len(examples) > MOST_IMAGES:

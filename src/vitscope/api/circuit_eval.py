@@ -12,8 +12,8 @@ from typing import Any
 from vitscope import __version__
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.goals import find_goal
-from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce
+from vitscope.api.passes import model_digest
 from vitscope.circuits.discovery import Method, discover
 from vitscope.circuits.evaluation import SCORES, Judge, dice_by_class, log_area
 from vitscope.circuits.nodes import Units
@@ -22,7 +22,7 @@ from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import write_json
 from vitscope.data.journal import Journal, digest
 from vitscope.data.locks import writes
-from vitscope.errors import InputError, did_you_mean
+from vitscope.errors import InputError, check_choice
 from vitscope.metrics.statistics import paired_p
 from vitscope.progress import progress_bar
 from vitscope.report.circuit_scores import scores_figure
@@ -68,10 +68,7 @@ def evaluate_circuits(
     if not sizes or sizes[0] < 1 or not methods:
         raise InputError("There is nothing to score. Give at least one method, and sizes of 1 or more.")
     for name in methods:
-        if name not in VARIANTS:
-            raise InputError(
-                f"There is no method {name!r}. {did_you_mean(name, VARIANTS, 'Use ' + ', '.join(VARIANTS) + '.')}"
-            )
+        check_choice("method", name, VARIANTS)
     examples = read_data(data, limit, seed)
     features, loaded = with_model(features, model)
     check_files(examples, loaded.preprocess, masks=False, progress=progress)

@@ -14,8 +14,9 @@ from vitscope.compact.contract import PATCH, by_class, resized
 from vitscope.compact.runtime import Deployed
 from vitscope.data.folders import list_images
 from vitscope.data.images import ImageSource, read_image
+from vitscope.data.journal import Journal, digest
 from vitscope.data.locks import claimed
-from vitscope.data.outputs import picture_paths
+from vitscope.data.outputs import picture_key, picture_paths
 from vitscope.errors import InputError
 from vitscope.progress import progress_bar, say
 from vitscope.report.figures import save_figure
@@ -31,7 +32,8 @@ def predict_compact(
 ) -> list[dict[str, Any]]:
     """For each image, or each one in a folder: its label, the probabilities and the 14×14 evidence for that label.
 
-    `out` gets a picture of each. Among several images, one that cannot be read has only an `error`.
+    `out` gets a picture of each, and a stopped run resumes. Among several images, one that cannot be read has
+    only an `error`.
     """
     deployed = Deployed(Path(graph))
     named: list[tuple[str, Any]] = []
@@ -43,11 +45,18 @@ def predict_compact(
     if not named:
         raise InputError("There are no images there. Give image files, or a folder of them.")
     pictures, results = None if out is None else picture_paths(named, Path(out)), []
-    lock = claimed(pictures[0].parent) if pictures and len(named) > 1 else nullcontext()
-    with lock, progress_bar("Predicting", len(named), progress) as advance:
+    folder = pictures[0].parent if pictures and len(named) > 1 else None
+    with claimed(folder) if folder else nullcontext(), progress_bar("Predicting", len(named), progress) as advance:
+        journal = Journal(folder and folder / f".progress-{digest(deployed.content, pictures)}.jsonl")
         for position, (name, source) in enumerate(named):
+            picture = pictures[position] if pictures else None
             try:
-                found = _predict(deployed, read_image(source), pictures[position] if pictures else None)
+                if picture and (key := picture_key(name, source, picture)) and key in journal:
+                    found = journal[key]
+                else:
+                    found = _predict(deployed, read_image(source), picture)
+                    if picture:
+                        journal.put(picture_key(name, source, picture) or "", found)
             except InputError as error:
                 if len(named) == 1:
                     raise
@@ -55,6 +64,7 @@ def predict_compact(
                 found = {"error": str(error)}
             results.append({"image": name, **found})
             advance(1)
+        journal.remove()
     return results
 
 

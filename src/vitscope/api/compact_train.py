@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vitscope.api.load import MODEL_INDEXES
+from vitscope.api.model_folders import check_model_folder
 from vitscope.compact import stored
 from vitscope.compact.export import export
 from vitscope.compact.recipe import SEEDS, Recipe, check_condition, choose_recipe
@@ -104,7 +104,7 @@ def fit(
                 if splits.validation and (recipe.epochs - len(history)) % -(-recipe.epochs // VALIDATIONS) == 0:
                     logits, truth = logits_of(compact, splits.validation), splits.classes.of(splits.validation)
                     history[-1]["validation"] = classification_scores(logits, truth)[splits.classes.metric]
-                checkpoint.keep(trainer.state)
+                checkpoint.keep(trainer.state, now=len(history) == recipe.epochs)
                 advance(1)
     compact.details = {
         "condition": condition, "seed": seed, "images": len(images), "recipe": asdict(recipe), "history": history
@@ -122,8 +122,7 @@ def logits_of(run: Callable[[np.ndarray], Any], examples: list[Example], progres
 
 
 def _usable(folder: Path) -> Path:
-    if any((folder / index).exists() for index in MODEL_INDEXES - {stored.CONFIG}):
-        raise InputError(f"{folder} holds another kind of model. Choose another --out.")
+    check_model_folder(folder, stored.CONFIG)
     if (folder / stored.CONFIG).exists():
         check_version(read_json(folder / stored.CONFIG), stored.FORMAT_VERSION, folder / stored.CONFIG)
     return make_folder(folder)

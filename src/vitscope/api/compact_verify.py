@@ -1,7 +1,10 @@
 """`verify_compact`: does the deployed file decide and explain as the trained network does?"""
 
+import hashlib
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,9 @@ from vitscope.compact.timing import milliseconds
 from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.data.files import write_json
-from vitscope.errors import InputError, check_counts, did_you_mean
+from vitscope.data.journal import Journal, digest
+from vitscope.data.locks import claimed
+from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.progress import progress_bar
 
 FORMAT_VERSION = 1
@@ -54,43 +59,47 @@ def verify_compact(
     compact, deployed = load_compact(compact), Deployed(Path(graph))
     examples = sample(held_out(data, compact.details.get("trained_on", [])), limit, seed)
     for name in limits or ():
-        if name not in LIMITS:
-            raise InputError(f"There is no check {name!r}. {did_you_mean(name, LIMITS, f'Use one of {[*LIMITS]}.')}")
+        check_choice("check", name, LIMITS)
     if deployed.metadata["key"] != compact.key:
         raise InputError(f"{graph} was exported from another model. Export this one, or give that one's folder.")
     least = LIMITS | ({"speed_over_eager": 0} if deployed.metadata["arithmetic"] == "s8" else {}) | dict(limits or {})
-    result = {"format_version": FORMAT_VERSION, **compare(compact, deployed, examples, batch_size, progress)}
+    folder = None if out is None else Path(out)
+    with claimed(folder) if folder else nullcontext():
+        compared = compare(compact, deployed, examples, batch_size, progress, folder)
     times = milliseconds(compact, {"onnx_int8": deployed.content}, images_of(examples[:1]))
-    result |= {
+    result = {
+        "format_version": FORMAT_VERSION,
+        **compared,
         "milliseconds": times,
         "speed_over_eager": times["eager_fp32"] / times["onnx_int8"],
         "speed_over_onnx_fp32": times["onnx_fp32"] / times["onnx_int8"],
         "limits": least,
     }
     result["failed"] = [name for name, value in least.items() if name in result and not result[name] >= value]
-    if out is not None:
-        write_json(Path(out) / "verify.json", result)
+    if folder:
+        write_json(folder / "verify.json", result)
     return result
 
 
 def compare(
-    compact: Compact, deployed: Deployed, examples: list[Example], batch_size: int = 4, progress: bool = False
-) -> dict[str, Any]:
-    """The maps are those of the class that the trained network predicts. Labels add the scores."""
+    compact: Compact, deployed: Deployed, examples: list[Example], batch_size: int = 4, progress: bool = False,
+    folder: Path | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """The maps are those of the class that the trained network predicts. Labels add the scores.
+
+    With a `folder`, a run that is stopped resumes.
+    """
     classes = None if any(example.label is None for example in examples) else compact.classes.of(examples)
-    pairs, maps = [], []
+    journal, parts = Journal(folder and folder / f".progress-{digest(deployed.content)}.jsonl"), []
     with progress_bar("Comparing", len(examples), progress) as advance:
         for start in range(0, len(examples), batch_size):
             images = images_of(examples[start : start + batch_size])
-            (logits, evidence), (deployed_logits, deployed_evidence) = compact(images), deployed(images)
-            assert evidence is not None
-            chosen = np.arange(len(images)), by_class(logits).argmax(1)
-            maps.append(
-                map_agreement(*(by_class(e)[chosen].reshape(len(images), -1) for e in (evidence, deployed_evidence)))
-            )
-            pairs.append(np.stack([logits, deployed_logits]))
+            key = hashlib.sha256(images.tobytes()).hexdigest()
+            parts.append(journal.get(key, partial(_compare_batch, compact, deployed, images)))
             advance(len(images))
-    both = np.concatenate(pairs, axis=1)
+    journal.remove()
+    both = np.concatenate([part["logits"] for part in parts], axis=1, dtype=np.float32)
+    maps = [part["maps"] for part in parts]
     changed = int((by_class(both[0]).argmax(1) != by_class(both[1]).argmax(1)).sum())
     weights = 4 * sum(weight.numel() for weight in compact.network.parameters())
     result: dict[str, Any] = {
@@ -109,3 +118,11 @@ def compare(
         result |= {"metric": metric, "trained": trained, "deployed": exported}
         result["metric_change"] = exported[metric] - trained[metric]
     return result
+
+
+def _compare_batch(compact: Compact, deployed: Deployed, images: np.ndarray) -> dict[str, Any]:
+    (logits, evidence), (deployed_logits, deployed_evidence) = compact(images), deployed(images)
+    assert evidence is not None
+    chosen = np.arange(len(images)), by_class(logits).argmax(1)
+    maps = map_agreement(*(by_class(own)[chosen].reshape(len(images), -1) for own in (evidence, deployed_evidence)))
+    return {"logits": [logits.tolist(), deployed_logits.tolist()], "maps": {k: v.tolist() for k, v in maps.items()}}

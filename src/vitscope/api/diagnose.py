@@ -14,8 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.api.evaluate import evaluate
-from vitscope.api.judging import ask_about, checkpoint_for
+from vitscope.api.labels import ask_about
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.passes import checkpoint_for
 from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.lrp import ruled_pass
 from vitscope.attribution.registry import Method

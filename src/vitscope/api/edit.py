@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vitscope.api.features import FeaturesLike, with_model
-from vitscope.api.judging import classes_of, predict
-from vitscope.api.load import ModelLike, check_model_folder, load
+from vitscope.api.labels import classes_of
+from vitscope.api.load import ModelLike, load
+from vitscope.api.model_folders import check_change_folder
+from vitscope.api.passes import predict
 from vitscope.circuits import edits
 from vitscope.data.dataset import read_data
-from vitscope.data.locks import writes
+from vitscope.data.files import write_json
+from vitscope.data.locks import claimed, writes
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
 from vitscope.features.ids import FeatureId
@@ -20,8 +23,9 @@ from vitscope.metrics.groups import group_accuracies, separation
 from vitscope.models.model import Model
 from vitscope.models.targets import class_index
 
+REPORT = "report.json"
 
-@writes
+
 def edit(
     features: FeaturesLike,
     remove: str | os.PathLike[str] | Iterable[str] = (),
@@ -43,8 +47,10 @@ def edit(
     changes = edits.make_edits(features, original, scales)
     edited = edits.with_edits(original, changes)
     if out is not None:
-        check_model_folder(Path(out), original, edits.CONFIG)
-        edits.save_edits(Path(out), Owner.of(original), changes, scales)
+        check_change_folder(Path(out), edits.CONFIG, original)
+        with claimed(Path(out)):  # the checkpoints there are those of `compare_models`, and stay
+            edits.save_edits(Path(out), Owner.of(original), changes, scales)
+            (Path(out) / REPORT).unlink(missing_ok=True)  # it would be of an earlier edit
         edited.recipe = {"name": os.path.abspath(out), "edit": edited.key}
         edited.arguments = {"model": os.path.abspath(out)}
     return edited
@@ -57,10 +63,12 @@ def feature_ids(given: str | os.PathLike[str] | Iterable[str]) -> list[str]:
     return [str(given)] if isinstance(given, FeatureId) else [str(feature) for feature in given]
 
 
+@writes
 def compare_models(
     before: ModelLike,
     after: ModelLike,
     data: Any,
+    out: str | os.PathLike[str] | None = None,
     *,
     cue_only: Any = None,
     target: int | str | None = None,
@@ -69,7 +77,7 @@ def compare_models(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Accuracy before and after an edit: overall, and for each (label, group) pair.
+    """Accuracy before and after an edit: overall, and for each (label, group) pair. `out` gets report.json.
 
     cue_only:  images that show a class's cue without the class. The result then has the ROC-AUC and the average
                precision with which the class's score tells its real images from these. The class is `target`, or else
@@ -82,8 +90,9 @@ def compare_models(
     index = None if target is None else class_index(first, target, partial=True)
     assert first.labels is not None
     result: dict[str, Any] = {"images": len(examples)}
+    folder = None if out is None else Path(out)
     for name, model in models.items():
-        outputs = predict(model, [*examples, *cues], batch_size, f"Scoring the model {name}", progress)
+        outputs = predict(model, [*examples, *cues], batch_size, f"Scoring the model {name}", progress, folder)
         labels, groups = [first.labels[i] for i in classes.tolist()], [example.group for example in examples]
         result[name] = group_accuracies(outputs[: len(examples)].argmax(1) == classes, labels, groups)
         if cues:
@@ -95,4 +104,6 @@ def compare_models(
             own = outputs[:, index] - outputs.mean(1)
             result[name] |= separation(own[: len(examples)][classes == index], own[len(examples) :])
             result["cue_class"] = first.labels[index]
+    if folder:
+        write_json(folder / REPORT, {"format_version": 1, **result})
     return result

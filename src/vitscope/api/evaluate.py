@@ -7,20 +7,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from vitscope.api.contenders import Contender, contenders
 from vitscope.api.evaluation import Evaluation, Scored, check_replaceable
 from vitscope.api.features import FeaturesLike
-from vitscope.api.judging import (
-    Contender,
-    ask_about,
-    candidates,
-    contenders,
-    find_objects,
-    joined,
-    label_index,
-    model_digest,
-    named_labels,
-)
+from vitscope.api.labels import ask_about, candidates, find_objects, joined, label_index, named_labels
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.passes import model_digest
 from vitscope.api.targets import resolve_any
 from vitscope.attribution.registry import METHODS
 from vitscope.data.dataset import check_files, read_data

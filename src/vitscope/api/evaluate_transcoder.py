@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.api.features import TranscoderLike, load_transcoder, model_for
-from vitscope.api.judging import known_classes, model_digest
+from vitscope.api.labels import known_classes
 from vitscope.api.load import ModelLike, announce
+from vitscope.api.passes import model_digest
 from vitscope.data.dataset import check_files, read_data, read_pixels
 from vitscope.data.example import Example
 from vitscope.data.files import make_folder, write_json, write_text
 from vitscope.data.journal import Journal, digest
 from vitscope.data.locks import writes
-from vitscope.errors import InputError, check_counts
+from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.features.activations import data_key
 from vitscope.features.transcoders import contributions
 from vitscope.features.transcoders.cascade import TOKENS, Replacement
@@ -101,8 +102,8 @@ def _cases(
     controls: Sequence[str], diagonal: TranscoderLike | None,
 ) -> dict[Case, Replacement]:  # fmt: skip
     windows, tokens, controls = ([own] if isinstance(own, str | range) else own for own in (windows, tokens, controls))  # type: ignore[assignment]
-    if unknown := [name for name in controls if name not in CONTROLS]:
-        raise InputError(f"There is no control {unknown[0]!r}. Use {' or '.join(CONTROLS)}.")
+    for name in controls:
+        check_choice("control", name, CONTROLS)
     if diagonal is not None and "diagonal" not in controls:
         raise InputError("--diagonal is for the diagonal control. Add that to --controls, or leave it out.")
     stand_ins = dict.fromkeys(["transcoder", *controls], transcoder)

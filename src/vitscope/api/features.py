@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from vitscope.api.load import ModelLike, load, vision_only
-from vitscope.data.files import read_json
+from vitscope.data.files import read_json, write_json
 from vitscope.data.preprocess import as_size
 from vitscope.errors import InputError
 from vitscope.features.collection import Features
@@ -88,9 +88,16 @@ def one_size(model: Model) -> Model:
     return model
 
 
-def rename_features(features: FeaturesLike, names: Mapping[str, str] | str | os.PathLike[str]) -> dict[str, str]:
-    """Keep names with the features: a mapping from ids, or a file that a page saved. An empty name removes one."""
+def rename_features(
+    features: FeaturesLike, names: Mapping[str, str] | str | os.PathLike[str], out: str | os.PathLike[str] | None = None
+) -> dict[str, str]:
+    """Keep names with the features: a mapping from ids, or a file that a page saved. An empty name removes one.
+
+    out:  a .json file for a copy of all your names, which `names` takes again.
+    """
     features = load_dictionary(features)
+    if out is not None and Path(out).exists() and not _holds_names(Path(out)):
+        raise InputError(f"{out} exists, and is no file of names. Choose another --out.")
     if not isinstance(names, Mapping):
         stored = read_json(Path(names))
         if isinstance(stored, dict) and stored.get("features", features.key) != features.key:
@@ -99,4 +106,11 @@ def rename_features(features: FeaturesLike, names: Mapping[str, str] | str | os.
     if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names.values()):
         raise InputError('These are not names of features. Give a mapping such as {"L6#12": "fur"}.')
     features.names.update({str(features.find(feature)): name for feature, name in names.items()})
+    if out is not None:
+        write_json(Path(out), {"format_version": 1, "features": features.key, "names": features.names.own})
     return features.names.own
+
+
+def _holds_names(path: Path) -> bool:
+    stored = read_json(path) if path.is_file() else None
+    return isinstance(stored, dict) and {"features", "names"} <= stored.keys()

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vitscope.api.answer import explain_answer, save_answers
 from vitscope.api.explain import explain_batch, method_for
 from vitscope.api.explanation import Explanation, save_arrays, save_grid
 from vitscope.api.features import FeaturesLike, load_dictionary
-from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce, load
+from vitscope.api.passes import model_digest
 from vitscope.api.targets import resolve_each
 from vitscope.attribution.registry import MethodLike
 from vitscope.data.dataset import batches, read_data, sample
@@ -22,7 +20,7 @@ from vitscope.data.example import Example, Input
 from vitscope.data.files import make_folder
 from vitscope.data.journal import Journal, digest
 from vitscope.data.locks import claimed
-from vitscope.data.outputs import picture_paths
+from vitscope.data.outputs import picture_key, picture_paths
 from vitscope.errors import InputError
 from vitscope.models.language.model import Question
 from vitscope.models.targets import Target, TargetLike, Targets
@@ -104,7 +102,7 @@ def explain_to_folder(
             stack.enter_context(claimed(folder))
         journal = Journal(None if alone else folder / f".progress-{digest(settings, pictures)}.jsonl")
         own = team.share(range(len(examples)))
-        entries = {p: journal[key] for p in own if (key := _key(examples[p], pictures[p])) and key in journal}
+        entries = {p: journal[key] for p in own if (key := picture_key(*named[p], pictures[p])) and key in journal}
         if entries and progress:
             say(f"Resumed after {len(entries)} images.")
         with progress_bar("Explaining", len(own) - len(entries), progress and not (alone and asks)) as advance:
@@ -132,23 +130,12 @@ def explain_to_folder(
                         arrays = str(save_arrays(explanations, picture.with_suffix(".npz"))) if save_raw else None
                         entries[position] = {"image": example.name, "picture": str(picture), **more, "arrays": arrays}
                         entries[position]["explanations"] = [explanation.summary() for explanation in explanations]
-                        journal.put(_key(example, picture) or "", entries[position])
+                        journal.put(picture_key(*named[position], picture) or "", entries[position])
                         advance(1)
                 except InputError as error:
                     if not asks:
                         raise
                     skip(batch[0][0], error, f"{examples[batch[0][0]].name}: ")  # as when its answer lacks the target
         everything = team.unshare([entries[position] for position in own])
-    if journal.path:
-        journal.path.unlink(missing_ok=True)
+    journal.remove()
     return Gallery([own for own in everything if "error" not in own], [own for own in everything if "error" in own])
-
-
-def _key(example: Example, picture: Path) -> str | None:
-    """Changes when the image or its picture is rewritten. None if there is no picture."""
-    if not picture.is_file():
-        return None
-    if isinstance(example.source, np.ndarray):
-        return digest(example.source.tobytes(), picture, picture.stat().st_mtime_ns)
-    files = [own for own in (example.source, picture) if isinstance(own, str | Path) and os.path.isfile(own)]
-    return digest(example.name, [(own, os.stat(own).st_size, os.stat(own).st_mtime_ns) for own in files])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from vitscope.api.features import TranscoderLike, load_transcoder, model_for
 from vitscope.api.load import ModelLike, announce
+from vitscope.api.passes import checkpoint_for
 from vitscope.api.surveying import each_image
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import Example, prepare
@@ -68,7 +70,7 @@ def inspect_transcoder(
     result |= _shares(transcoder, codes, outputs, streams[len(transcoder) - 1], loaded.read_tokens, top)
 
     check_files(examples, loaded.preprocess, masks=False, progress=progress)
-    nearest = _nearest(transcoder, loaded, codes, examples, chosen, neighbours, batch_size, progress)
+    nearest = _nearest(transcoder, loaded, codes, examples, chosen, neighbours, batch_size, progress, folder)
     result["nearest"] = {
         str(layer): [{"image": examples[i].name, "label": examples[i].label, "cosine": cosine} for i, cosine in row]
         for layer, row in nearest.items()
@@ -106,7 +108,7 @@ def _shares(
 
 def _nearest(
     transcoder: Transcoder, model: Model, codes: Mapping[int, Tensor], examples: Sequence[Example], tokens: slice,
-    count: int, batch_size: int, progress: bool,
+    count: int, batch_size: int, progress: bool, folder: Path | None,
 ) -> dict[int, list[tuple[int, float]]]:  # fmt: skip
     def pooled(index: int, z: Tensor) -> Tensor:
         return (z - usual(transcoder[index].usual_codes, len(z), model.prefix > 0))[tokens].mean(0)
@@ -114,11 +116,11 @@ def _nearest(
     if not examples:
         return {}
     query = torch.stack([pooled(*pair) for pair in codes.items()])
-    cosines = [
-        F.cosine_similarity(
-            query, torch.stack([pooled(i, transcoder[i].encode(x)) for i, x in inputs.items()])
-        ).tolist()
-        for _, inputs in each_image(transcoder, model, examples, list(transcoder), batch_size, progress)
-    ]
+    checkpoint = checkpoint_for(folder, model, examples, "nearest", transcoder.key, query, tokens)
+    cosines: list[list[float]] = checkpoint.read() or []
+    for _, inputs in each_image(transcoder, model, examples[len(cosines) :], list(transcoder), batch_size, progress):
+        own = torch.stack([pooled(i, transcoder[i].encode(x)) for i, x in inputs.items()])
+        cosines.append(F.cosine_similarity(query, own).tolist())
+        checkpoint.keep(lambda: cosines)
     best = torch.tensor(cosines).T.topk(min(count, len(examples)))
     return {i: list(zip(best.indices[i].tolist(), best.values[i].tolist(), strict=True)) for i in transcoder}

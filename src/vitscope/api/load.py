@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitscope.circuits import edits
+from vitscope.api.model_folders import CHANGES, change_in
 from vitscope.compact import stored as compacts
 from vitscope.compact.model import PREPROCESS, CompactModel
 from vitscope.compact.network import ZachViT
 from vitscope.data.preprocess import Preprocess, as_size
 from vitscope.errors import InputError
-from vitscope.features.owner import Owner
-from vitscope.features.transcoders import stored as replacements
 from vitscope.models import probe
 from vitscope.models.calling import library
 from vitscope.models.families import find_backbone
@@ -83,14 +81,8 @@ def load(
     recipe: dict[str, Any] = {}
     if isinstance(model, nn.Module):
         if weights is not None:
-            raise InputError(
-                "weights= would change your live module. Load them into it first, or name its architecture."
-            )
-        module = unwrap(model)
-        refuse_opaque(module)
-        if not writes_text(getattr(module, "config", None)):
-            find_backbone(module)
-        module = placed_copy(module, device, dtype)
+            raise InputError("weights= would change your live module. Load them into it, or name its architecture.")
+        module = placed_copy(_checked(unwrap(model)), device, dtype)
         name = getattr(module, "name_or_path", "") or type(module).__name__
     elif isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
@@ -98,20 +90,14 @@ def load(
         if (Path(name) / probe.CONFIG).is_file():
             stored, head = probe.read_probe(Path(name))
             recipe = stored["model"] | {key: value for key, value in recipe.items() if value and key != "name"}
-        if _change_in(source := recipe["name"] if stored else name):
+        if change_in(source := recipe["name"] if stored else name):
             options = {"weights": weights, "image_size": size, "device": device, "dtype": dtype, "tokenizer": tokenizer}
             loaded = _changed(source, {option: value for option, value in options.items() if value is not None})
             if stored:
                 loaded = _probed(loaded, name, stored, head)
             loaded.preprocess = loaded.preprocess.overridden(size, mean, std, resize, resample)
             return loaded if names is None else _labelled(loaded, names, template)
-        target = pick_device(device), pick_dtype(dtype or "float32")
-        file = Path(recipe["weights"]) if recipe["weights"] else None
-        built_size = recipe["image_size"] and as_size(recipe["image_size"])
-        module = build(source, file, built_size, target[1])
-        refuse_opaque(module)
-        # transformers has set the precision itself, and keeps rotary frequencies in float32.
-        module = (module.to(target[0]) if library(module) == "transformers" else module.to(*target)).eval()
+        module = _built(source, recipe, pick_device(device), pick_dtype(dtype or "float32"))
     else:
         raise InputError(
             f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module."
@@ -132,11 +118,33 @@ def load(
     if stored:
         loaded = probe.without_head(loaded).with_head(head, stored["labels"])
     elif not loaded.headless:
-        loaded.labels = find_labels(module, loaded.width)
-        problem = getattr(getattr(module, "config", None), "problem_type", None)
-        regression = loaded.width == 1 or problem == "regression"
-        loaded.link = "sigmoid" if problem == "multi_label_classification" else "none" if regression else loaded.link
+        _describe_head(loaded)
     return loaded if names is None else _labelled(loaded, names, template)
+
+
+def _checked(module: nn.Module) -> nn.Module:
+    """Refuse a live module that we cannot explain, before it is copied."""
+    refuse_opaque(module)
+    if not writes_text(getattr(module, "config", None)):
+        find_backbone(module)
+    return module
+
+
+def _built(source: str, recipe: dict[str, Any], device: torch.device, dtype: torch.dtype) -> nn.Module:
+    weights = Path(recipe["weights"]) if recipe["weights"] else None
+    module = build(source, weights, recipe["image_size"] and as_size(recipe["image_size"]), dtype)
+    refuse_opaque(module)
+    # transformers has set the precision itself, and keeps rotary frequencies in float32.
+    return (module.to(device) if library(module) == "transformers" else module.to(device, dtype)).eval()
+
+
+def _describe_head(model: Model) -> None:
+    model.labels = find_labels(model.module, model.width)
+    problem = getattr(getattr(model.module, "config", None), "problem_type", None)
+    if problem == "multi_label_classification":
+        model.link = "sigmoid"
+    elif model.width == 1 or problem == "regression":
+        model.link = "none"
 
 
 def _compact(model: Any) -> tuple[ZachViT, list[str] | None, str] | None:
@@ -149,22 +157,8 @@ def _compact(model: Any) -> tuple[ZachViT, list[str] | None, str] | None:
     return (model.network, model.classes.labels, "ZachViT") if isinstance(model, compacts.Compact) else None
 
 
-def _read_edit(folder: Path) -> tuple[Owner, Callable[[Model], Model]]:
-    owner, changes = edits.read_edits(folder)
-    return owner, lambda model: edits.with_edits(model, changes)
-
-
-# Folders that hold a change to another model: their index, and what reads that model's description and the change.
-_CHANGES = {edits.CONFIG: _read_edit, replacements.CONFIG: replacements.read_replacement}
-MODEL_INDEXES = {*_CHANGES, probe.CONFIG, compacts.CONFIG, "config.json"}
-
-
-def _change_in(folder: str | Path) -> str | None:
-    return next((index for index in _CHANGES if (Path(folder) / index).is_file()), None)
-
-
 def _changed(folder: str, options: dict[str, Any]) -> Model:
-    owner, change = _CHANGES[str(_change_in(folder))](Path(folder))
+    owner, change = CHANGES[str(change_in(folder))](Path(folder))
     original = load(**owner.arguments | options)
     owner.check(original, "edits")
     original.preprocess = owner.preprocess
@@ -181,27 +175,6 @@ def _probed(changed: Model, folder: str, stored: dict[str, Any], head: nn.Module
     model.preprocess = Preprocess.from_json(stored["preprocess"])
     model.name, model.text, model.arguments = folder, None, {"model": _absolute(folder)}
     return model
-
-
-def source_folders(model: Model) -> list[Path]:
-    """The folder that a model was loaded from, and then those on which it stands, as an edit does on a probe."""
-    source, found = model.arguments.get("model"), []
-    while source and Path(source).is_dir() and (folder := Path(source).resolve()) not in found:
-        found.append(folder)
-        if index := _change_in(folder):
-            source = _CHANGES[index](folder)[0].arguments["model"]
-        elif (folder / probe.CONFIG).is_file():
-            source = probe.read_probe(folder)[0]["model"]["name"]
-    return found
-
-
-def check_model_folder(out: Path, original: Model, index: str) -> None:
-    """A change to `original` may replace an earlier one with the same `index`, and no other model."""
-    if not original.arguments:
-        raise InputError("The folder must name its model, and a live module has no name. Load it from a folder.")
-    others = MODEL_INDEXES - {index}
-    if out.resolve() in source_folders(original) or any((out / name).exists() for name in others):
-        raise InputError(f"{out} holds a model that the edit would hide. Choose another --out.")
 
 
 def vision_only(model: Model) -> Model:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from vitscope.api.judging import predict
-from vitscope.api.load import MODEL_INDEXES, ModelLike, announce, load, source_folders, vision_only
+from vitscope.api.load import ModelLike, announce, load, vision_only
+from vitscope.api.model_folders import check_model_folder, source_folders
+from vitscope.api.passes import predict
 from vitscope.data.dataset import check_files, check_labels, read_data
 from vitscope.data.files import make_folder
 from vitscope.data.locks import writes
@@ -58,9 +59,7 @@ def fit_probe(
             raise InputError(
                 "A probe's folder must name its backbone, and a live module has no name. Load it from a folder."
             )
-        under_an_edit = backbone.key and Path(out).resolve() in source_folders(backbone)[1:]
-        if any((Path(out) / index).exists() for index in MODEL_INDEXES - {CONFIG}) or under_an_edit:
-            raise InputError(f"{out} holds an edit, or the model under one, or a network. Choose another --out.")
+        check_model_folder(Path(out), CONFIG, source_folders(backbone)[1:] if backbone.key else ())
         make_folder(out)
 
     check_files(examples, backbone.preprocess, masks=False, progress=progress)

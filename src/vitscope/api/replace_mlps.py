@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from vitscope.api.features import TranscoderLike, load_transcoder, model_for
-from vitscope.api.load import ModelLike, check_model_folder, load
+from vitscope.api.load import ModelLike, load
+from vitscope.api.model_folders import check_change_folder
 from vitscope.data.locks import writes
 from vitscope.errors import InputError
 from vitscope.features.owner import Owner
@@ -33,6 +34,6 @@ def replace_mlps(
         return replacement
     if not transcoder.folder:
         raise InputError("The folder must name its transcoder, which is not saved. Call its save() first.")
-    check_model_folder(Path(out), loaded, stored.CONFIG)
+    check_change_folder(Path(out), stored.CONFIG, loaded)
     stored.save_replacement(Path(out), Owner.of(loaded), transcoder, replacement.window, tokens)
     return load(out, device=loaded.device, dtype=loaded.dtype)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from vitscope.api.features import FeaturesLike, with_model
 from vitscope.api.goals import class_goal
-from vitscope.api.judging import checkpoint_for, classes_of, predict
+from vitscope.api.labels import classes_of
 from vitscope.api.load import ModelLike, announce
+from vitscope.api.passes import checkpoint_for, predict
 from vitscope.api.surveying import feature_layers, grid_of
 from vitscope.circuits.edits import make_edits, with_edits
 from vitscope.circuits.reliance import reliance
@@ -24,7 +25,7 @@ from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.files import make_folder, write_json, write_text
 from vitscope.data.locks import writes
 from vitscope.data.synsets import short
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_counts
 from vitscope.features.collection import Features
 from vitscope.features.ids import FeatureId
 from vitscope.features.naming import crop
@@ -59,8 +60,7 @@ def find_shortcuts(
     class. With groups, `suggested` also lists up to `suggest` features whose removal helps the worst
     group of these images, and `out` gets them as remove.txt, for `edit`.
     """
-    if min(top, suggest) < 1:
-        raise InputError("top and suggest must be 1 or more. Correct them.")
+    check_counts(top=top, suggest=suggest)
     examples = read_data(data, limit, seed, split="train")
     features, loaded = with_model(features, model)
     chosen = feature_layers(features, loaded, layers)

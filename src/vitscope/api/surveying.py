@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitscope.api.judging import checkpoint_for
+from vitscope.api.passes import checkpoint_for
 from vitscope.data.dataset import batches
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Size

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vitscope.api.judging import known_classes
+from vitscope.api.labels import known_classes
 from vitscope.api.load import ModelLike
 from vitscope.api.training import training
 from vitscope.data.locks import writes

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from vitscope.api.features import one_size
-from vitscope.api.judging import model_digest
 from vitscope.api.load import ModelLike, announce, load, vision_only
+from vitscope.api.passes import model_digest
 from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.files import make_folder, remove_checkpoints, remove_temporaries
 from vitscope.data.journal import digest
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_counts
 from vitscope.features.activations import Activations, Packed, Reader, Store, data_key
 from vitscope.features.learner import Learner
 from vitscope.features.trainer import BATCH, Feed, resume, train
@@ -99,8 +99,7 @@ def training(
         raise InputError(
             f"{len(examples)} images are too few to train on and hold some out. Give a few hundred or more."
         )
-    if batch_size < 1:
-        raise InputError(f"The batch size is {batch_size}. Give 1 or more.")
+    check_counts(batch_size=batch_size)
     loaded = one_size(vision_only(load(model)))
     chosen = choose_layers(loaded, layers)
     order = random.Random(seed).sample(range(len(examples)), len(examples))

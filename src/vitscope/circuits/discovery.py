@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vitscope.circuits.nodes import mask_of
 from vitscope.circuits.replacement import Replacement
-from vitscope.errors import InputError
+from vitscope.errors import check_choice
 
 Discovery = Literal["edges", "nodes", "random"]
 
@@ -33,8 +33,7 @@ class Method:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.discovery not in ("edges", "nodes", "random"):
-            raise InputError(f"There is no discovery {self.discovery!r}. Use edges, nodes or random.")
+        check_choice("discovery", self.discovery, ("edges", "nodes", "random"))
 
 
 @dataclass

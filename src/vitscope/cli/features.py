@@ -166,6 +166,7 @@ def rename(
     features: o.FeaturesFolder,
     feature: Annotated[str, typer.Argument(help="An id such as L6#12, or a file of names that a page saved.")],
     name: Annotated[str | None, typer.Argument(help="Its new name; '' removes it.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A .json file for a copy of all your names.")] = None,
     json: o.Json = False,
 ) -> None:
     """Keep your own names with the features."""
@@ -173,7 +174,7 @@ def rename(
 
     if name is None and not Path(feature).is_file():
         raise InputError(f"{feature} is not a file. Give a file of names, or an id and then its name.")
-    names = rename_features(features, feature if name is None else {feature: name})
+    names = rename_features(features, feature if name is None else {feature: name}, out)
     print_json(names) if json else print_line(f"{len(names)} features have a name of yours.")
 
 

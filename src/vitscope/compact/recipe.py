@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from vitscope.errors import InputError, check_counts, did_you_mean
+from vitscope.errors import check_choice, check_counts
 
 CONDITIONS = {
     "baseline": "ZACH-ViT in FP32",
@@ -36,6 +36,4 @@ def choose_recipe(paper: bool, epochs: int | None, batch_size: int | None) -> Re
 
 
 def check_condition(name: str) -> None:
-    if name not in CONDITIONS:
-        remedy = did_you_mean(name, CONDITIONS, f"Use one of {', '.join(CONDITIONS)}.")
-        raise InputError(f"There is no condition {name!r}. {remedy}")
+    check_choice("condition", name, CONDITIONS)

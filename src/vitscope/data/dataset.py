@@ -21,7 +21,7 @@ from vitscope.data.images import is_url
 from vitscope.data.medmnist import read_npz, splits_of
 from vitscope.data.preprocess import Preprocess
 from vitscope.data.tables import read_table
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_counts
 from vitscope.progress import progress_bar
 
 T = TypeVar("T")
@@ -53,8 +53,7 @@ def sample(items: list[T], limit: int | None, seed: int) -> list[T]:
     """At most `limit` items in their own order. With one seed, a larger sample contains a smaller one."""
     if limit is None:
         return items
-    if limit < 1:
-        raise InputError(f"The limit is {limit}. Give 1 or more.")
+    check_counts(limit=limit)
     order = random.Random(seed).sample(range(len(items)), len(items))
     return [items[i] for i in sorted(order[:limit])]
 
@@ -86,8 +85,7 @@ def read_pixels(examples: Sequence[Example], preprocess: Preprocess, size: Seque
 
 def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[T, Input]]]:
     """Runs of at most `size` neighbours whose pixels have one shape."""
-    if size < 1:
-        raise InputError(f"The batch size is {size}. Give 1 or more.")
+    check_counts(batch_size=size)
     batch: list[tuple[T, Input]] = []
     for item in items:
         if batch and item[1].pixels.shape != batch[0][1].pixels.shape:

@@ -1,12 +1,10 @@
-"""Results that survive an interruption: one JSON line each, appended as they are made."""
+"""Results that survive an interruption: one JSON line each, appended as they are made. It imports no torch."""
 
 import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from vitscope.data.files import make_folder
 
@@ -15,9 +13,8 @@ def digest(*parts: Any) -> str:
     """A short key for settings and tensors."""
     hashed = hashlib.sha256()
     for part in parts:
-        hashed.update(
-            part.detach().float().cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode()
-        )
+        is_tensor = hasattr(part, "detach")
+        hashed.update(part.detach().float().cpu().numpy().tobytes() if is_tensor else repr(part).encode())
     return hashed.hexdigest()[:16]
 
 
@@ -47,6 +44,11 @@ class Journal:
 
     def __getitem__(self, key: str) -> Any:
         return self._entries[key]
+
+    def remove(self) -> None:
+        """Once the work is done."""
+        if self.path:
+            self.path.unlink(missing_ok=True)
 
     def put(self, key: str, value: Any) -> None:
         self._entries[key] = value

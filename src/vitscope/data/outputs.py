@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vitscope.data.journal import digest
 from vitscope.errors import InputError
 
 SIGNATURE = "vitscope"  # in the header of each PNG
@@ -34,6 +35,15 @@ def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
         taken.add(_identity(path))
         paths.append(path)
     return paths
+
+
+def picture_key(name: str, source: Any, picture: Path) -> str | None:
+    """Changes when the image or its picture is rewritten. None if there is no picture."""
+    if not picture.is_file():
+        return None
+    files = [own for own in (source, picture) if isinstance(own, str | Path) and os.path.isfile(own)]
+    held = source.tobytes() if hasattr(source, "tobytes") else source if hasattr(source, "detach") else None
+    return digest(name, held, [(own, os.stat(own).st_size, os.stat(own).st_mtime_ns) for own in files])
 
 
 def is_our_picture(path: Path) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.data.images import check_pixels
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_choice
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -91,12 +91,10 @@ class Preprocess:
             )
             changes |= {"size": size, "resize": scaled}
         if resize is not None:
-            if resize not in ("squash", "crop"):
-                raise InputError(f"There is no resize {resize!r}. Use squash or crop.")
+            check_choice("resize", resize, ("squash", "crop"))
             changes |= {"fit": "squash" if resize == "squash" else "cover", "resize": size or self.size}
         if resample is not None:
-            if resample not in RESAMPLINGS:
-                raise InputError(f"There is no resampling {resample!r}. Use {', '.join(RESAMPLINGS)}.")
+            check_choice("resampling", resample, RESAMPLINGS)
             changes["resample"] = resample
         if mean is not None:
             changes["mean"] = _three("mean", mean)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vitscope.data.example import INSIDE, Example
 from vitscope.data.funnybirds import Bird
-from vitscope.errors import InputError, did_you_mean
+from vitscope.errors import check_choice
 from vitscope.metrics import localisation, robustness
 from vitscope.metrics.funnybirds import BirdJudge, settle_threshold
 from vitscope.metrics.occlusion import Occluder
@@ -217,8 +217,5 @@ METRICS = {
 
 def metric_name(name: str) -> str:
     known = name.lower().replace("ization", "isation").replace("_", "-")
-    if known not in METRICS:
-        raise InputError(
-            f"There is no metric {name!r}. {did_you_mean(name, METRICS, 'Use ' + ', '.join(METRICS) + '.')}"
-        )
+    check_choice("metric", known, METRICS)
     return known

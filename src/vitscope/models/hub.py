@@ -1,9 +1,12 @@
-"""Loading through transformers: quietly, and from the cache at once when there is no network."""
+"""Loading from the hub: quietly, and from the cache at once when there is no network."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from vitscope.errors import InputError
 
 
 @contextmanager
@@ -35,3 +38,14 @@ def local_only(name: str) -> bool:
     except Exception:  # each transport fails in ways of its own
         return True
     return False
+
+
+def check_obtainable(repository: str | None, name: str) -> None:
+    """For timm and open_clip, which take no `local_files_only`, and would retry for a minute."""
+    from huggingface_hub import constants
+
+    if repository:
+        owner, model = [*repository.split("@")[0].split("/"), ""][:2]
+        cached = any(Path(constants.HF_HUB_CACHE, f"models--{owner}--{model}").glob("snapshots/*/*"))
+        if not cached and local_only(f"{owner}/{model}"):
+            raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")

@@ -1,6 +1,7 @@
 """Building a network from a name: a hub id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError, did_you_mean, first_line
 from vitscope.models.families import find_backbone
-from vitscope.models.hub import local_only, quiet_transformers
+from vitscope.models.hub import check_obtainable, local_only, quiet_transformers
 from vitscope.models.language.families import writes_text
 from vitscope.models.weights import class_count, fill, read_weights
 
@@ -111,6 +112,9 @@ def _timm(name: str, weights: Path | None, size: Size | None) -> nn.Module:
     if ":" not in name:
         with torch.device("meta"):  # costs nothing, and refuses a convolutional network before it is downloaded
             family, _ = find_backbone(timm.create_model(name.split(".")[0]))
+        if weights is None:
+            with suppress(RuntimeError):  # an unknown tag, which create_model reports
+                check_obtainable(getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None), f"timm/{name}")
     options: dict[str, Any] = {"img_size": size} if size else {}
     state = read_weights(weights) if weights else None
     if state is not None:
@@ -174,6 +178,8 @@ def _open_clip(name: str, weights: Path | None, size: Size | None) -> nn.Module:
         raise InputError(f"open_clip has no model {architecture!r}. {advice}")
     if not (tag or weights):
         raise InputError(f"Say which weights to use: open_clip/{architecture}/TAG, or --weights FILE.")
+    if weights is None:
+        check_obtainable(open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub"), f"open_clip/{name}")
     try:
         module: Any = open_clip.create_model(architecture, pretrained=str(weights or tag), force_image_size=size)
     except Exception as error:  # the hub's client raises many kinds

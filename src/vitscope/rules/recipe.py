@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_choice
 
 Gamma = float | tuple[float, ...]
 
@@ -35,8 +35,7 @@ class LRP:
 
     def __post_init__(self) -> None:
         for rule in (self.attention, self.language_attention):
-            if rule not in ("cp", "attnlrp", "plain"):
-                raise InputError(f"There is no attention rule {rule!r}. Use 'cp', 'attnlrp' or 'plain'.")
+            check_choice("attention rule", rule, ("cp", "attnlrp", "plain"))
         for kind in ("residual", "patch", "mlp", "attention", "head"):
             given = getattr(self, f"{kind}_gamma")
             values = given if isinstance(given, tuple) and given else (given,)

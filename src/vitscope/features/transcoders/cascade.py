@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.data.journal import digest
-from vitscope.errors import InputError
+from vitscope.errors import InputError, check_choice
 from vitscope.features.sparse import Active, Codes
 from vitscope.features.transcoders.layer import KINDS, Layer
 from vitscope.models.mlps import mlps_of
@@ -23,8 +23,7 @@ TOKENS = (*KINDS, "all")
 
 
 def token_range(model: Model, tokens: str) -> slice:
-    if tokens not in TOKENS:
-        raise InputError(f"There are no tokens {tokens!r}. Use one of {', '.join(TOKENS)}.")
+    check_choice("kind of tokens", tokens, TOKENS)
     if tokens == "class" and not model.prefix:
         raise InputError(f"{model.name} has no class token. Use the tokens 'all'.")
     return {"class": slice(0, 1), "patches": slice(min(model.prefix, 1), None), "all": slice(0, None)}[tokens]

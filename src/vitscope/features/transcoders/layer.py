@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from vitscope.errors import InputError, did_you_mean
+from vitscope.errors import InputError, check_choice
 from vitscope.features import sparse
 from vitscope.features.sparse import Codes
 
@@ -16,9 +16,7 @@ KINDS = ("class", "patches")  # of token; registers count as patches
 
 
 def check_activation(name: str) -> None:
-    if name not in ACTIVATIONS:
-        remedy = did_you_mean(name, ACTIVATIONS, f"Use one of {', '.join(ACTIVATIONS)}.")
-        raise InputError(f"There is no activation {name!r}. {remedy}")
+    check_choice("activation", name, ACTIVATIONS)
 
 
 class Layer(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vitscope.data.example import Input
 from vitscope.data.preprocess import Preprocess
-from vitscope.errors import InputError, first_line
+from vitscope.errors import InputError, check_counts, first_line
 from vitscope.models.hooks import Hooks, evaluating
 from vitscope.models.hub import local_only, quiet_transformers
 from vitscope.models.language.canvas import Canvas, View, geometry
@@ -115,8 +115,7 @@ class VisionLanguageModel(Model):
         return Dialogue(self, photo, prompt, inputs, canvas, ids)
 
     def _generate(self, inputs: dict[str, Tensor], canvas: Canvas, max_tokens: int) -> list[int]:
-        if max_tokens < 1:
-            raise InputError(f"max_tokens is {max_tokens}. Give 1 or more.")
+        check_counts(max_tokens=max_tokens)
         module = self.module
         pixel_values = canvas.pack(canvas.pixels.to(self.device, self.dtype))
         # An image token in the answer would be taken for a part of the photo when the answer is read back.
