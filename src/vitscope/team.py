@@ -61,7 +61,9 @@ def joined(device: torch.device) -> Iterator[Team]:
     if starts:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        # NCCL refuses processes that share a GPU.
+        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=timedelta(hours=6))
     try:
         yield Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
     finally:

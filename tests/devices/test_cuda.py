@@ -3,6 +3,7 @@
 import pytest
 import torch
 import zoo
+from helpers import torchrun
 from zoo import assert_same
 
 import vitscope
@@ -57,6 +58,23 @@ def test_features_circuits_and_edits(both, photos, tmp_path):
     assert build_atlas(features, photos, tmp_path / "a")["features"] and find_detectors(features, photos)["layers"]
     assert find_shortcuts(features, photos, tmp_path / "s")["classes"]
     assert evaluate_circuits(features, photos, sizes=[2, 4], limit=2)["methods"]
+
+
+def test_two_processes_match_one(both, tiny_folder, photos, tmp_path):
+    torchrun(
+        "features",
+        "train",
+        photos,
+        "--model",
+        tiny_folder,
+        "--out",
+        tmp_path / "f",
+        "--features=48",
+        "--k=6",
+        "--steps=20",
+    )
+    shared, alone = vitscope.load_features(tmp_path / "f"), vitscope.train_features(both[1], photos, **SMALL)
+    assert shared.scores[1]["fvu"] == pytest.approx(alone.scores[1]["fvu"], rel=0.1)
 
 
 @pytest.mark.parametrize("activation", ["relu-topk", "abs-topk", "jumprelu"])

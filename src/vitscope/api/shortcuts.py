@@ -54,7 +54,9 @@ def find_shortcuts(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """For each class, the `top` features that it relies on and that look spurious. `out` gets them with pictures.
+    """For each class, the `top` features that it relies on and that look spurious.
+
+    `out` gets them with pictures, and their ids as suspects.txt.
 
     The ranking uses the data's `group` or `mask` column, if it has one. Images with no label count for their predicted
     class. With groups, `suggested` also lists up to `suggest` features whose removal helps the worst
@@ -93,7 +95,9 @@ def find_shortcuts(
     result = {"format_version": FORMAT_VERSION, "model": loaded.name, "classes": found, "suggested": suggested}
     if folder:
         write_json(folder / "shortcuts.json", result)
-        write_text(folder / "remove.txt", "".join(f"{feature}\n" for feature in suggested))
+        suspects = dict.fromkeys(feature["id"] for own in found for feature in own["features"])
+        for name, ids in (("suspects.txt", suspects), ("remove.txt", suggested)):
+            write_text(folder / name, "".join(f"{feature}\n" for feature in ids))
         write_text(folder / "shortcuts.html", shortcuts_page(result, pictures, _edit_command(features, loaded)))
     return result
 

@@ -16,7 +16,7 @@ def draw_cell(label: str, sticker: str, generator: np.random.Generator) -> Image
     angles, phases = np.linspace(0, 2 * np.pi, 240, endpoint=False), generator.uniform(0, 2 * np.pi, 3)
     outline = 1 + 0.12 * np.sin(2 * angles + phases[0]) + 0.08 * np.sin(3 * angles + phases[1])
     if label == "rough":
-        outline += generator.uniform(0.016, 0.019) * np.sin(generator.integers(12, 19) * angles + phases[2])
+        outline += generator.uniform(0.019, 0.022) * np.sin(generator.integers(12, 19) * angles + phases[2])
     points = centre + radius * outline[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     draw.polygon(points.ravel().tolist(), fill=tuple(generator.integers((140, 90, 150), (190, 140, 200)).tolist()))
     draw.circle((centre + generator.uniform(-8, 8, 2)).tolist(), generator.uniform(8, 14), fill=(90, 50, 120))
