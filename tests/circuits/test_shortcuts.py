@@ -72,6 +72,17 @@ def test_masks_single_out_a_weak_mark(features, tmp_path):
     assert [entry["id"] for entry in result["classes"][0]["features"]] == ["L0#0"]
 
 
+def test_a_stopped_run_does_not_resume_with_masks_that_have_changed(features, tmp_path, monkeypatch):
+    data = [scene(1, 1, regions=(Region(tmp_path / "mask.png"),))]
+    Image.fromarray(np.tile(np.arange(32) >= 16, (32, 1))).save(tmp_path / "mask.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("vitscope.data.locks.remove_checkpoints", lambda _: None)
+        first = find_shortcuts(features, data, tmp_path / "out", progress=False)
+    Image.fromarray(np.tile(np.arange(32) < 16, (32, 1))).save(tmp_path / "mask.png")
+    second = find_shortcuts(features, data, tmp_path / "out", progress=False)
+    assert first != second == find_shortcuts(features, data, progress=False)
+
+
 def test_groups_find_the_mark_and_removing_it_repairs_the_worst_group(features, browser, tmp_path):
     data = [scene(label, marks, group=f"{marks} marks") for label in (0, 1) for marks in (0, 3)]
     result = find_shortcuts(features, data, tmp_path, progress=False)

@@ -58,6 +58,8 @@ def command(photos, tiny_folder, tiny_features, transcoder):
 
 def result(folder, name):
     (path,) = Path(folder).glob(COMMANDS[name][1])
+    if name == "edit":
+        return json.loads(path.read_text()) | {"out": None}
     if path.suffix == ".csv":  # without the seconds
         return [line.rsplit(",", 1)[0] for line in path.read_text().splitlines()]
     return path.read_bytes()

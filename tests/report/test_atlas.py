@@ -77,12 +77,29 @@ def test_rating_is_blind_and_reported_by_layer(browser, atlas):
     script = """
         await settle();
         const hints = /L\\d|feature|neuron/.test($("#item").innerHTML.replaceAll(/src="[^"]*"/g, ""));
-        for (const key of "yymn") { document.dispatchEvent(new KeyboardEvent("keydown", { key })); await settle(); }
+        for (const key of "yYmn") { document.dispatchEvent(new KeyboardEvent("keydown", { key })); await settle(); }
         return [hints, $$("#results tr").map((row) => [...row.cells].map((cell) => cell.textContent))];
     """
     hints, rows = browser(atlas[0].with_name("rate.html"), script)
     assert not hints and [row[:2] for row in rows[:2]] == [["0", "features"], ["0", "neurons"]]
     assert [sum(int(row[column]) for row in rows) for column in (2, 3, 4)] == [2, 1, 1]
+
+
+def test_names_from_two_tabs_are_both_kept_and_only_new_ones_are_saved(browser, atlas):
+    script = """
+        await settle();
+        const [other, id] = $$(".card b").map((b) => b.textContent).filter((own) => !index.names[own]);
+        stored(`vitscope-names-${index.key}`)[1](other, { name: "from another tab", replaced: "" });
+        location.hash = id;
+        await settle();
+        const focused = document.activeElement.tagName;
+        enter($("#rename"), "from this one");
+        let saved;
+        download = (name, value) => (saved = value.names);
+        $("#save").click();
+        return [focused, Object.values(saved).sort()];
+    """
+    assert browser(atlas[0], script) == ["H2", ["from another tab", "from this one"]]
 
 
 def test_a_second_atlas_replaces_the_first_only_when_it_is_whole(tiny_features, photos, tmp_path):

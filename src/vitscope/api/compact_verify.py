@@ -65,39 +65,44 @@ def verify_compact(
     least = LIMITS | ({"speed_over_eager": 0} if deployed.metadata["arithmetic"] == "s8" else {}) | dict(limits or {})
     folder = None if out is None else Path(out)
     with claimed(folder) if folder else nullcontext():
-        compared = compare(compact, deployed, examples, batch_size, progress, folder)
-    times = milliseconds(compact, {"onnx_int8": deployed.content}, images_of(examples[:1]))
-    result = {
-        "format_version": FORMAT_VERSION,
-        **compared,
+        journal = Journal(folder and folder / f".progress-{digest(deployed.content)}.jsonl")
+        result = {
+            "format_version": FORMAT_VERSION,
+            **compare(compact, deployed, examples, batch_size, progress, journal),
+        }
+        result |= _speed(compact, deployed, examples[0]) | {"limits": least}
+        result["failed"] = [name for name, value in least.items() if name in result and not result[name] >= value]
+        if folder:
+            write_json(folder / "verify.json", result)
+        journal.remove()
+    return result
+
+
+def _speed(compact: Compact, deployed: Deployed, example: Example) -> dict[str, Any]:
+    times = milliseconds(compact, {"onnx_int8": deployed.content}, images_of([example]))
+    return {
         "milliseconds": times,
         "speed_over_eager": times["eager_fp32"] / times["onnx_int8"],
         "speed_over_onnx_fp32": times["onnx_fp32"] / times["onnx_int8"],
-        "limits": least,
     }
-    result["failed"] = [name for name, value in least.items() if name in result and not result[name] >= value]
-    if folder:
-        write_json(folder / "verify.json", result)
-    return result
 
 
 def compare(
     compact: Compact, deployed: Deployed, examples: list[Example], batch_size: int = 4, progress: bool = False,
-    folder: Path | None = None,
+    journal: Journal | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """The maps are those of the class that the trained network predicts. Labels add the scores.
 
-    With a `folder`, a run that is stopped resumes.
+    With a `journal`, a run that is stopped resumes.
     """
     classes = None if any(example.label is None for example in examples) else compact.classes.of(examples)
-    journal, parts = Journal(folder and folder / f".progress-{digest(deployed.content)}.jsonl"), []
+    journal, parts = journal or Journal(None), []
     with progress_bar("Comparing", len(examples), progress) as advance:
         for start in range(0, len(examples), batch_size):
             images = images_of(examples[start : start + batch_size])
             key = hashlib.sha256(images.tobytes()).hexdigest()
             parts.append(journal.get(key, partial(_compare_batch, compact, deployed, images)))
             advance(len(images))
-    journal.remove()
     both = np.concatenate([part["logits"] for part in parts], axis=1, dtype=np.float32)
     maps = [part["maps"] for part in parts]
     changed = int((by_class(both[0]).argmax(1) != by_class(both[1]).argmax(1)).sum())

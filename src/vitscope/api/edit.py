@@ -13,7 +13,6 @@ from vitscope.api.model_folders import check_change_folder
 from vitscope.api.passes import predict
 from vitscope.circuits import edits
 from vitscope.data.dataset import read_data
-from vitscope.data.files import write_json
 from vitscope.data.locks import claimed, writes
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
@@ -22,8 +21,6 @@ from vitscope.features.owner import Owner
 from vitscope.metrics.groups import group_accuracies, separation
 from vitscope.models.model import Model
 from vitscope.models.targets import class_index
-
-REPORT = "report.json"
 
 
 def edit(
@@ -50,7 +47,6 @@ def edit(
         check_change_folder(Path(out), edits.CONFIG, original)
         with claimed(Path(out)):  # the checkpoints there are those of `compare_models`, and stay
             edits.save_edits(Path(out), Owner.of(original), changes, scales)
-            (Path(out) / REPORT).unlink(missing_ok=True)  # it would be of an earlier edit
         edited.recipe = {"name": os.path.abspath(out), "edit": edited.key}
         edited.arguments = {"model": os.path.abspath(out)}
     return edited
@@ -77,8 +73,9 @@ def compare_models(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Accuracy before and after an edit: overall, and for each (label, group) pair. `out` gets report.json.
+    """Accuracy before and after an edit: overall, and for each (label, group) pair.
 
+    out:       a folder for checkpoints, so that a run that is stopped resumes.
     cue_only:  images that show a class's cue without the class. The result then has the ROC-AUC and the average
                precision with which the class's score tells its real images from these. The class is `target`, or else
                the one that the first model most often sees in them.
@@ -104,6 +101,4 @@ def compare_models(
             own = outputs[:, index] - outputs.mean(1)
             result[name] |= separation(own[: len(examples)][classes == index], own[len(examples) :])
             result["cue_class"] = first.labels[index]
-    if folder:
-        write_json(folder / REPORT, {"format_version": 1, **result})
     return result

@@ -93,11 +93,11 @@ def rename_features(
 ) -> dict[str, str]:
     """Keep names with the features: a mapping from ids, or a file that a page saved. An empty name removes one.
 
-    out:  a .json file for a copy of all your names, which `names` takes again.
+    out:  a new .json file for a copy of all your names, which `names` takes again.
     """
     features = load_dictionary(features)
-    if out is not None and Path(out).exists() and not _holds_names(Path(out)):
-        raise InputError(f"{out} exists, and is no file of names. Choose another --out.")
+    if out is not None and Path(out).exists():
+        raise InputError(f"{out} exists, and may hold other names. Choose another --out.")
     if not isinstance(names, Mapping):
         stored = read_json(Path(names))
         if isinstance(stored, dict) and stored.get("features", features.key) != features.key:
@@ -109,8 +109,3 @@ def rename_features(
     if out is not None:
         write_json(Path(out), {"format_version": 1, "features": features.key, "names": features.names.own})
     return features.names.own
-
-
-def _holds_names(path: Path) -> bool:
-    stored = read_json(path) if path.is_file() else None
-    return isinstance(stored, dict) and {"features", "names"} <= stored.keys()

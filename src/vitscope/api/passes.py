@@ -39,7 +39,7 @@ def predict(
     model: Model, examples: Sequence[Example], batch_size: int, title: str, progress: bool, folder: Path | None = None
 ) -> Tensor:
     """The outputs on each image. With a `folder`, a run that is stopped resumes."""
-    checkpoint = checkpoint_for(folder, model, examples, "outputs")
+    checkpoint = checkpoint_for(folder, model, examples, "outputs", title)  # models may differ by a hook alone
     parts = checkpoint.read() or []
     rest = examples[sum(map(len, parts)) :]
     with progress_bar(title, len(rest), progress) as advance:

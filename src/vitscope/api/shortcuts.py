@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,19 +80,20 @@ def find_shortcuts(
         indices = classes_of(loaded, examples)
     else:
         indices = predict(loaded, examples, 8, "Predicting", progress, folder).argmax(1)
-    members: dict[int, list[Example]] = {}
+    everyone: dict[int, list[Example]] = {}
     for index, example in zip(indices.tolist(), examples, strict=True):
-        if index in wanted or not wanted:
-            members.setdefault(index, []).append(example)
+        everyone.setdefault(index, []).append(example)
+    members = {index: own for index, own in everyone.items() if index in wanted or not wanted}
     if not members:
         raise InputError("The data have no image of that class. Choose another --target, or add some.")
 
-    notes = [(example.label, example.group, [str(own.path) for own in example.regions]) for example in examples]
+    notes = [(example.label, example.group, [_stamp(own.path) for own in example.regions]) for example in examples]
     settings = features.digest(), chosen, sorted(wanted), top, notes
     checkpoint = checkpoint_for(folder, loaded, examples, "weighing", *settings)
     found, pictures, remedies = _weigh(features, loaded, members, chosen, top, checkpoint, progress)
     checkpoint = checkpoint_for(folder, loaded, examples, "removals", suggest, *settings)
-    suggested = _best_remedy(features, loaded, members, remedies.candidates(suggest), checkpoint, progress)
+    # On every class: one alone would be helped by any removal that pushes all images towards it.
+    suggested = _best_remedy(features, loaded, everyone, remedies.candidates(suggest), checkpoint, progress)
     result = {"format_version": FORMAT_VERSION, "model": loaded.name, "classes": found, "suggested": suggested}
     if folder:
         write_json(folder / "shortcuts.json", result)
@@ -100,6 +102,11 @@ def find_shortcuts(
             write_text(folder / name, "".join(f"{feature}\n" for feature in ids))
         write_text(folder / "shortcuts.html", shortcuts_page(result, pictures, _edit_command(features, loaded)))
     return result
+
+
+def _stamp(mask: Path) -> tuple[str, int, int]:
+    status = os.stat(mask)
+    return str(mask), status.st_size, status.st_mtime_ns
 
 
 def _weigh(

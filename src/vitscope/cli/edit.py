@@ -75,6 +75,7 @@ def edit(
     """Switch features off, or steer them, and keep the repaired model."""
     from vitscope.api.edit import compare_models, edit, feature_ids
     from vitscope.data.dataset import read_data
+    from vitscope.data.files import write_json
 
     scales = _scales([feature for given in remove or () for feature in feature_ids(given)], scale or [])
     if cue_only and not data:
@@ -82,9 +83,11 @@ def edit(
     examples, cues = (None if given is None else read_data(given, limit, seed) for given in (data, cue_only))
     original = o.load_model(context, model)
     edited = edit(features, (), out, scale=scales, model=original)
+    (out / "report.json").unlink(missing_ok=True)  # it would be of an earlier edit
     result: dict[str, Any] = {"out": str(out), "scales": scales}
     if examples:
         result |= compare_models(original, edited, examples, out, cue_only=cues, target=target, batch_size=batch_size)
+        write_json(out / "report.json", {"format_version": 1, **result})
     if json:
         return print_json(result)
     if examples:

@@ -166,7 +166,7 @@ def rename(
     features: o.FeaturesFolder,
     feature: Annotated[str, typer.Argument(help="An id such as L6#12, or a file of names that a page saved.")],
     name: Annotated[str | None, typer.Argument(help="Its new name; '' removes it.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A .json file for a copy of all your names.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A new .json file for a copy of all your names.")] = None,
     json: o.Json = False,
 ) -> None:
     """Keep your own names with the features."""

@@ -46,6 +46,7 @@ def check_obtainable(repository: str | None, name: str) -> None:
 
     if repository:
         owner, model = [*repository.split("@")[0].split("/"), ""][:2]
-        cached = any(Path(constants.HF_HUB_CACHE, f"models--{owner}--{model}").glob("snapshots/*/*"))
+        files = Path(constants.HF_HUB_CACHE, f"models--{owner}--{model}").glob("snapshots/*/*")
+        cached = any(file.suffix in (".safetensors", ".bin", ".pth") for file in files)
         if not cached and local_only(f"{owner}/{model}"):
             raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")

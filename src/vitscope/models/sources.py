@@ -61,6 +61,7 @@ def _transformers(name: str, size: Size | None, dtype: torch.dtype) -> nn.Module
             raise InputError(f"{name} is quantised, so it has no usable gradient. Load the unquantised checkpoint.")
         if config.model_type == "timm_wrapper":
             if not config.architectures:
+                check_obtainable(name, name)
                 return _timm(f"hf-hub:{name}", None, size)
         elif not hasattr(getattr(config, "vision_config", config), "patch_size"):
             raise InputError(

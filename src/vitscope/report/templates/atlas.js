@@ -12,11 +12,13 @@ const ORDERS = {
   coherence: (unit) => -(unit.coherence ?? -2),
   id: () => 0,
 };
-let index, units, edits, saveEdits;
+let index, units, edits, setEdit;
 
 const link = (values, ...children) => make("a", { href: `#${new URLSearchParams(values)}`, className: "plain" }, ...children);
 const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
-const ownName = (id) => edits[id] ?? index.names[id] ?? "";
+// An edit holds until the name that it replaced is changed outside this page.
+const isPending = (id) => edits[id]?.replaced === (index.names[id] ?? "");
+const ownName = (id) => (isPending(id) ? edits[id].name : (index.names[id] ?? ""));
 
 function nameOf(unit) {
   if (ownName(unit.id) || !unit.name) return ownName(unit.id);
@@ -80,23 +82,20 @@ async function unitView(unit) {
   const tallest = Math.max(...detail.histogram);
   const bars = detail.histogram.map((count) => make("i", { title: `${count} images`, style: `height: ${100 * (count / tallest) ** 0.5}%` }));
   const rename = make("input", { id: "rename", value: ownName(unit.id), placeholder: "your name for it", ariaLabel: "Name" });
-  rename.onchange = () => {
-    edits[unit.id] = rename.value.trim();
-    saveEdits();
-  };
+  rename.onchange = () => setEdit(unit.id, { name: rename.value.trim(), replaced: index.names[unit.id] ?? "" });
   const facts = [`Fires on ${percent(unit.rate)} of patches and ${percent(detail.first)} of class tokens.`, `Position score ${unit.position}.`];
   if (unit.name) facts.push(`Model-labelled as "${unit.name}" (${unit.kind}); coherence ${unit.coherence.toFixed(2)}.`);
   const panel = (title, ...content) => make("div", {}, make("h3", {}, title), ...content);
   const promoted = detail.classes.map(([number, effect]) => make("li", {}, `${index.classes[number]}  +${effect}`));
   return [
-    make("h2", {}, `${unit.id} `, unit.id.includes("#") ? rename : "(neuron)"),
+    make("h2", { tabIndex: -1 }, `${unit.id} `, unit.id.includes("#") ? rename : "(neuron)"),
     make("p", {}, facts.join(" ")),
     panel("Top images, and their strongest patch", make("div", { className: "strip" }, ...tops)),
     panel("At the 90%, 70%, 50%, 30% and 10% quantiles", make("div", { className: "strip" }, ...detail.quantiles.map((s) => example(s, crop(index, unit.id, s))))),
     make(
       "div",
       { className: "sides" },
-      panel(`Images by strongest activation, 0 to ${detail.top[0][2]} (square-root heights)`, make("div", { className: "histogram" }, ...bars)),
+      panel(`Images by strongest activation, 0 to ${detail.top[0][2]} (square-root heights)`, make("div", { className: "histogram", role: "img", ariaLabel: `Images in each bin: ${detail.histogram.join(", ")}` }, ...bars)),
       panel("Where it fires", make("div", { className: "where" }, heat(bytes(detail.where), grid, (v) => [v, 0.8 * v, 70, 255]))),
       promoted.length ? panel("Classes that it promotes directly", make("ol", {}, ...promoted)) : "",
     ),
@@ -121,7 +120,7 @@ async function imageView(image, asked) {
     const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
     if (!step) return;
     event.preventDefault();
-    go({ patch: patch + step });
+    if (patch + step >= 0 && patch + step < rows * columns) go({ patch: patch + step });
   };
   const words = new Uint32Array(bytes(patches[layer].words).buffer);
   const count = words.length / (rows * columns);
@@ -147,14 +146,18 @@ async function show() {
   if (address !== location.hash) return;
   byId("browse").hidden = view.length > 0;
   byId("view").replaceChildren(...view);
-  document.querySelector(".patches [aria-pressed=true]")?.focus({ preventScroll: true });
+  const start = document.querySelector(".patches [aria-pressed=true]") ?? document.querySelector("#view h2");
+  start?.focus({ preventScroll: true });
 }
 
 request("index").then((received) => {
   index = received;
   units = new Map(index.units.map((unit) => [unit.id, unit]));
-  [edits, saveEdits] = stored(`vitscope-names-${index.key}`);
-  byId("save").onclick = () => download("names.json", { features: index.key, names: { ...index.names, ...edits } });
+  [edits, setEdit] = stored(`vitscope-names-${index.key}`);
+  byId("save").onclick = () => {
+    const names = Object.keys(edits).filter(isPending).map((id) => [id, ownName(id)]);
+    download("names.json", { features: index.key, names: Object.fromEntries(names) });
+  };
   byId("filters").onsubmit = (event) => event.preventDefault();
   byId("filters").oninput = () => {
     const filled = [...byId("filters").elements].filter((field) => field.value).map((field) => [field.name, field.value]);

@@ -98,7 +98,7 @@ function drawGraph() {
 function choose(id) {
   setting("node", id);
   drawPanel();
-  [...document.querySelectorAll(".node")].find((button) => button.dataset.id === id)?.focus();
+  ([...document.querySelectorAll(".node")].find((button) => button.dataset.id === id) ?? byId("pin")).focus();
 }
 
 function drawPanel() {
@@ -113,9 +113,16 @@ function drawPanel() {
   const group = state.get(`group:${node.id}`);
   const fellows = circuit.nodes.filter((other) => group && other !== node && state.get(`group:${other.id}`) === group);
   const own = pictures[node.id];
+  const strongest = (title, here, there) => {
+    const edges = circuit.edges.filter((edge) => edge[here] === node.id).sort((a, b) => Math.abs(b.weight) - Math.abs(a.weight));
+    const named = edges.slice(0, 3).map((edge) => `${edge[there]} ${signed(edge.weight)}`);
+    return named.length ? make("p", {}, make("small", {}, `${title} ${named.join(", ")}`)) : "";
+  };
   byId("panel").replaceChildren(
     make("h2", {}, node.id),
     make("dl", {}, ...fact("Estimated fall if removed", node.importance), ...fact("Measured fall", node.measured)),
+    strongest("From", "to", "from"),
+    strongest("To", "from", "to"),
     own ? make("img", { src: own.heatmap, alt: "Its heatmap on this image" }) : make("p", {}, "What this layer's features do not reconstruct."),
     make("div", { className: "strip" }, ...(own?.examples ?? []).map((src) => make("img", { src, alt: "An example" }))),
     make("p", { className: "controls" }, make("label", {}, pin, " Pin"), field("Name", "name", nameOf(node, state)), field("Group", "group", group ?? "")),

@@ -10,22 +10,28 @@ function make(tag, properties = {}, ...children) {
   return element;
 }
 
-// An object that lasts between visits where the browser allows it, and otherwise for this one.
+// An object that lasts between visits where the browser allows it, and a function that sets one entry. Tabs share it.
 function stored(key) {
-  let value = {};
-  try {
-    value = JSON.parse(localStorage.getItem(key)) || {};
-  } catch {
-    // storage is switched off
-  }
-  const save = () => {
+  const value = {};
+  const read = () => {
+    try {
+      Object.assign(value, JSON.parse(localStorage.getItem(key)));
+    } catch {
+      // storage is switched off
+    }
+  };
+  const set = (name, entry) => {
+    read();
+    value[name] = entry;
     try {
       localStorage.setItem(key, JSON.stringify(value));
     } catch {
       // storage is switched off or full
     }
   };
-  return [value, save];
+  read();
+  window.addEventListener("storage", read);
+  return [value, set];
 }
 
 function download(name, value) {

@@ -2,7 +2,7 @@
 "use strict";
 
 request("index").then((index) => {
-  const [ratings, save] = stored(`vitscope-ratings-${index.key}`);
+  const [ratings, rate] = stored(`vitscope-ratings-${index.key}`);
   const groupOf = (id) => `${layerOf(id)} ${id.includes("#") ? "features" : "neurons"}`;
   const draw = (items) => items[Math.floor(Math.random() * items.length)];
   const groups = new Map();
@@ -35,14 +35,15 @@ request("index").then((index) => {
 
   function answer(value) {
     if (!current || !value) return;
-    ratings[current] = value;
+    rate(current, value);
     current = null;
-    save();
     next();
   }
 
   for (const button of document.querySelectorAll("[data-answer]")) button.onclick = () => answer(button.dataset.answer);
-  document.onkeydown = (event) => event.ctrlKey || event.metaKey || answer({ y: "yes", m: "maybe", n: "no" }[event.key]);
+  document.onkeydown = (event) => {
+    if (!(event.ctrlKey || event.metaKey || event.repeat)) answer({ y: "yes", m: "maybe", n: "no" }[event.key.toLowerCase()]);
+  };
   byId("save").onclick = () => download("ratings.json", { features: index.key, ratings });
   next();
 });
