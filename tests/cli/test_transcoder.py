@@ -154,7 +154,7 @@ def test_bad_input_gets_one_line(run, transcoder, tiny_folder, tiny_features, ph
         "no block 1-3": (*evaluate, "--window", "1-3"),
         "other weights": (*evaluate, "--model", "other"),
         "Train it with --diagonal": (*evaluate, "--diagonal", transcoder.folder),
-        "tokens 'cls'": (*evaluate, "--tokens", "cls"),
+        "no kind of tokens 'cls'": (*evaluate, "--tokens", "cls"),
         "have a gap": ("replace", transcoder.folder, "--window", "0,2"),
         "transcoder train": ("evaluate", tiny_features.folder, photos),
     }.items():

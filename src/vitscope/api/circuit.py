@@ -1,7 +1,7 @@
 """`circuit`: how did features combine into this answer?"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -71,19 +71,23 @@ class Circuit:
 
     def measure(self, batch_size: int = 8, progress: bool = True) -> None:
         """Set each node's `measured`: the fall in the real model's value with that node alone at its baseline."""
-        self._measure(batch_size, progress, lambda: None)
-
-    def _measure(self, batch_size: int, progress: bool, after_layer: Callable[[], None]) -> None:
-        layers = sorted({node["layer"] for node in self.nodes if "measured" not in node})
-        with progress_bar("Removing each node", len(layers), progress) as advance:
-            for layer in layers:
-                *units, error = (node for node in self.nodes if node["layer"] == layer)
-                numbers = torch.tensor([node["number"] for node in units], device=self._model.device)
-                falls = torch.stack([image.measured_effects(layer, numbers, batch_size) for image in self._images])
-                for node, fall in zip([*units, error], falls.mean(0).tolist(), strict=True):
+        with progress_bar("Removing each node", len(self.error_shares), progress) as advance:
+            for layer in self.error_shares:
+                for node, fall in zip(self._layer(layer), self._falls(layer, batch_size), strict=True):
                     node["measured"] = fall
-                after_layer()
                 advance(1)
+
+    def _layer(self, layer: int) -> list[dict[str, Any]]:
+        """Its nodes. The error is the last."""
+        return [node for node in self.nodes if node["layer"] == layer]
+
+    def _falls(self, layer: int, batch_size: int) -> list[float]:
+        nodes = self._layer(layer)
+        if "measured" in nodes[0]:
+            return [node["measured"] for node in nodes]
+        numbers = torch.tensor([node["number"] for node in nodes[:-1]], device=self._model.device)
+        falls = torch.stack([image.measured_effects(layer, numbers, batch_size) for image in self._images])
+        return falls.mean(0).tolist()
 
     @writes
     def save(
@@ -107,23 +111,18 @@ class Circuit:
         plain = [(node["id"], node["importance"]) for node in self.nodes]
         key = digest(model_digest(self._model), self._pixels, self.target, self.settings, plain, method)
         checkpoint = Checkpoint(folder, key)
-        kept: tuple[list[float], dict[int, list[Tensor]]] = checkpoint.read() or ([], {})
-        falls, heatmaps = kept
-        for node, fall in zip(self.nodes, falls, strict=False):
-            node["measured"] = fall
-
-        def state() -> tuple[list[float], dict[int, list[Tensor]]]:
-            return [node["measured"] for node in self.nodes if "measured" in node], heatmaps
-
-        self._measure(batch_size, progress, lambda: checkpoint.keep(state))
+        done: dict[int, tuple[list[float], list[Tensor]]] = checkpoint.read() or {}
         photo = self._model.preprocess.restore(self._pixels)
         pictures: dict[str, Pictures] = {}
-        with progress_bar("Drawing the nodes", len(layers), progress) as advance:
+        with progress_bar("Removing and drawing each node", len(layers), progress) as advance:
             for layer in layers:
-                if layer not in heatmaps:
-                    heatmaps[layer] = self._heatmaps(layer, method, batch_size)
-                    checkpoint.keep(state)
-                pictures |= self._pictures(layer, photo, examples[layer], heatmaps[layer])
+                if layer not in done:
+                    done[layer] = self._falls(layer, batch_size), self._heatmaps(layer, method, batch_size)
+                    checkpoint.keep(lambda: done)
+                falls, heatmaps = done[layer]
+                for node, fall in zip(self._layer(layer), falls, strict=True):
+                    node["measured"] = fall
+                pictures |= self._pictures(layer, photo, examples[layer], heatmaps)
                 advance(1)
         summary = self.summary()
         write_json(folder / "circuit.json", summary)
@@ -135,8 +134,7 @@ class Circuit:
 
     def _units(self, layer: int) -> tuple[list[dict[str, Any]], Tensor, Size]:
         """A layer's nodes but the error, their (tokens, nodes) change on the first image, and its grid."""
-        own = self._images[0].nodes[layer]
-        nodes = [node for node in self.nodes if node["layer"] == layer and node["number"] is not None]
+        own, nodes = self._images[0].nodes[layer], self._layer(layer)[:-1]
         return nodes, own.change[:, [node["number"] for node in nodes]], grid_of(self._model, own.x, self._pixels.shape)
 
     def _heatmaps(self, layer: int, method: MethodLike, batch_size: int) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from vitscope.compact.contract import PATCH, by_class, resized
 from vitscope.compact.runtime import Deployed
 from vitscope.data.folders import list_images
 from vitscope.data.images import ImageSource, read_image
-from vitscope.data.journal import Journal, digest
-from vitscope.data.locks import claimed
+from vitscope.data.journal import digest, resuming
 from vitscope.data.outputs import picture_key, picture_paths
 from vitscope.errors import InputError
 from vitscope.progress import progress_bar, say
@@ -46,8 +44,8 @@ def predict_compact(
         raise InputError("There are no images there. Give image files, or a folder of them.")
     pictures, results = None if out is None else picture_paths(named, Path(out)), []
     folder = pictures[0].parent if pictures and len(named) > 1 else None
-    with claimed(folder) if folder else nullcontext(), progress_bar("Predicting", len(named), progress) as advance:
-        journal = Journal(folder and folder / f".progress-{digest(deployed.content, pictures)}.jsonl")
+    settings = digest(deployed.content, pictures)
+    with resuming(folder, settings) as journal, progress_bar("Predicting", len(named), progress) as advance:
         for position, (name, source) in enumerate(named):
             picture = pictures[position] if pictures else None
             try:
@@ -64,7 +62,6 @@ def predict_compact(
                 found = {"error": str(error)}
             results.append({"image": name, **found})
             advance(1)
-        journal.remove()
     return results
 
 

@@ -1,9 +1,7 @@
 """`verify_compact`: does the deployed file decide and explain as the trained network does?"""
 
-import hashlib
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +18,7 @@ from vitscope.compact.timing import milliseconds
 from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.data.files import write_json
-from vitscope.data.journal import Journal, digest
-from vitscope.data.locks import claimed
+from vitscope.data.journal import Journal, digest, resuming
 from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.progress import progress_bar
 
@@ -64,8 +61,7 @@ def verify_compact(
         raise InputError(f"{graph} was exported from another model. Export this one, or give that one's folder.")
     least = LIMITS | ({"speed_over_eager": 0} if deployed.metadata["arithmetic"] == "s8" else {}) | dict(limits or {})
     folder = None if out is None else Path(out)
-    with claimed(folder) if folder else nullcontext():
-        journal = Journal(folder and folder / f".progress-{digest(deployed.content)}.jsonl")
+    with resuming(folder, digest(deployed.content)) as journal:
         result = {
             "format_version": FORMAT_VERSION,
             **compare(compact, deployed, examples, batch_size, progress, journal),
@@ -74,7 +70,6 @@ def verify_compact(
         result["failed"] = [name for name, value in least.items() if name in result and not result[name] >= value]
         if folder:
             write_json(folder / "verify.json", result)
-        journal.remove()
     return result
 
 
@@ -100,8 +95,7 @@ def compare(
     with progress_bar("Comparing", len(examples), progress) as advance:
         for start in range(0, len(examples), batch_size):
             images = images_of(examples[start : start + batch_size])
-            key = hashlib.sha256(images.tobytes()).hexdigest()
-            parts.append(journal.get(key, partial(_compare_batch, compact, deployed, images)))
+            parts.append(journal.get(digest(images.tobytes()), partial(_compare_batch, compact, deployed, images)))
             advance(len(images))
     both = np.concatenate([part["logits"] for part in parts], axis=1, dtype=np.float32)
     maps = [part["maps"] for part in parts]

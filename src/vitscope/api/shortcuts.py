@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from vitscope.circuits.shortcuts import ClassTally, Remedies, loss, ranked
 from vitscope.data.checkpoints import Checkpoint
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import OUTSIDE, Example, Input
-from vitscope.data.files import make_folder, write_json, write_text
+from vitscope.data.files import make_folder, stamp, write_json, write_text
 from vitscope.data.locks import writes
 from vitscope.data.synsets import short
 from vitscope.errors import InputError, check_counts
@@ -87,7 +86,7 @@ def find_shortcuts(
     if not members:
         raise InputError("The data have no image of that class. Choose another --target, or add some.")
 
-    notes = [(example.label, example.group, [_stamp(own.path) for own in example.regions]) for example in examples]
+    notes = [(e.label, e.group, [(own.path, stamp(own.path)) for own in e.regions]) for e in examples]
     settings = features.digest(), chosen, sorted(wanted), top, notes
     checkpoint = checkpoint_for(folder, loaded, examples, "weighing", *settings)
     found, pictures, remedies = _weigh(features, loaded, members, chosen, top, checkpoint, progress)
@@ -102,11 +101,6 @@ def find_shortcuts(
             write_text(folder / name, "".join(f"{feature}\n" for feature in ids))
         write_text(folder / "shortcuts.html", shortcuts_page(result, pictures, _edit_command(features, loaded)))
     return result
-
-
-def _stamp(mask: Path) -> tuple[str, int, int]:
-    status = os.stat(mask)
-    return str(mask), status.st_size, status.st_mtime_ns
 
 
 def _weigh(

@@ -106,6 +106,12 @@ def check_version(stored: Any, newest: int, path: Path) -> None:
         raise InputError(f"{path} has format {version}, and this vitscope reads up to {newest}. Upgrade vitscope.")
 
 
+def stamp(path: str | Path) -> tuple[int, int]:
+    """Changes when the file is rewritten."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
 def remove_checkpoints(folder: Path) -> None:
     for path in folder.glob(".checkpoint-*.pt"):
         path.unlink(missing_ok=True)

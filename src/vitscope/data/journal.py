@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from vitscope.data.files import make_folder
+from vitscope.data.locks import claimed
 
 
 def digest(*parts: Any) -> str:
-    """A short key for settings and tensors."""
+    """A short key for settings, tensors and bytes."""
     hashed = hashlib.sha256()
     for part in parts:
-        is_tensor = hasattr(part, "detach")
-        hashed.update(part.detach().float().cpu().numpy().tobytes() if is_tensor else repr(part).encode())
+        if hasattr(part, "detach"):
+            part = part.detach().float().cpu().numpy().tobytes()
+        hashed.update(part if isinstance(part, bytes) else repr(part).encode())
     return hashed.hexdigest()[:16]
 
 
@@ -56,3 +59,12 @@ class Journal:
         if self.path:
             with self.path.open("ab") as file:  # one write, so that the lines of several processes do not mix
                 file.write(f"\n{json.dumps([key, value])}".encode())  # a new line even after a cut-off one
+
+
+@contextmanager
+def resuming(folder: Path | None, key: str) -> Iterator[Journal]:
+    """Claim the folder, and keep a journal there until the work succeeds."""
+    with claimed(folder) if folder else nullcontext():
+        journal = Journal(folder and folder / f".progress-{key}.jsonl")
+        yield journal
+        journal.remove()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vitscope.data.files import stamp
 from vitscope.data.journal import digest
 from vitscope.errors import InputError
 
@@ -43,7 +44,7 @@ def picture_key(name: str, source: Any, picture: Path) -> str | None:
         return None
     files = [own for own in (source, picture) if isinstance(own, str | Path) and os.path.isfile(own)]
     held = source.tobytes() if hasattr(source, "tobytes") else source if hasattr(source, "detach") else None
-    return digest(name, held, [(own, os.stat(own).st_size, os.stat(own).st_mtime_ns) for own in files])
+    return digest(name, held, [(own, stamp(own)) for own in files])
 
 
 def is_our_picture(path: Path) -> bool:

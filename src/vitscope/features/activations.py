@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
-from vitscope.data.files import check_disk, make_folder, replacing
+from vitscope.data.files import check_disk, make_folder, replacing, stamp
 from vitscope.data.journal import digest
 from vitscope.models.model import Model, check_finite
 from vitscope.team import Team
@@ -143,8 +143,7 @@ def data_key(examples: Sequence[Example], model: Model) -> str:
 
     def identity(index: int, example: Example) -> object:
         if isinstance(example.source, str | Path) and Path(example.source).is_file():
-            status = Path(example.source).stat()
-            return example.name, status.st_size, status.st_mtime_ns
+            return example.name, *stamp(example.source)
         return digest(example.read(model.preprocess).pixels) if index in sampled else example.name
 
     return digest([identity(*pair) for pair in enumerate(examples)])
