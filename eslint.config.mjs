@@ -1,7 +1,7 @@
 const readonly = (names) => Object.fromEntries(names.map((name) => [name, "readonly"]));
 const browser = ["document", "window", "location", "history", "localStorage", "navigator", "URL", "URLSearchParams", "Blob", "atob"];
 const served = ["fetch", "AbortController", "TextDecoderStream", "XMLSerializer"];
-const common = ["byId", "make", "settings", "copyButton"]; // from report/templates/common.js
+const common = ["byId", "make", "settings", "copyButton"]; // from drawing/templates/common.js
 
 export default [
   {

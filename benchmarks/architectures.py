@@ -120,7 +120,7 @@ def outcome(network: nn.Module, options: dict) -> tuple[str, str]:
         warnings.simplefilter("always")
         try:
             model = vitscope.load(network, **options)
-            calibrate(network, model.noise(2))
+            calibrate(network, model.network.noise(2))
             pixels = torch.randn(1, *model.preprocess.shape).requires_grad_()
             default, plain = (vitscope.explain(model, pixels[0], 1, m, check=False) for m in (None, "input-x-grad"))
         except vitscope.InputError as error:
@@ -131,8 +131,8 @@ def outcome(network: nn.Module, options: dict) -> tuple[str, str]:
     if not (is_right and (plain.relevance - expected).abs().max() <= 1e-2 * expected.abs().max()):
         return "wrong", f"score {default.score:.4g} against {score:.4g}"
     unruled = [str(each.message).split(", with no")[0].split(" uses ")[1] for each in caught if "LRP rule" in str(each)]
-    remarks = [model.why_not("grid"), *(f"no rule for {names}" for names in unruled)]
-    return "map, no grid" if model.why_not("grid") else "map and grid", "; ".join(filter(None, remarks))
+    remarks = [model.structure.why_not("grid"), *(f"no rule for {names}" for names in unruled)]
+    return "map, no grid" if model.structure.why_not("grid") else "map and grid", "; ".join(filter(None, remarks))
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from vitscope.audits.layout import shown_in
 from vitscope.cli.output import print_view
 from vitscope.data.dataset import read_data
 from vitscope.metrics.groups import separation
-from vitscope.models.targets import class_index
+from vitscope.targets.resolving import class_index
 
 
 def describe(audit: vitscope.Audit) -> None:

@@ -15,7 +15,7 @@ def main() -> None:
     args = parser.parse_args()
     models = {key: imagenette_model(key, args.data, args.out) for key in args.model or ("vit", "dinov2", "siglip2")}
     for key, model in models.items():
-        model.name = MODELS[key]
+        model = model.derive(name=MODELS[key])
     examples = read_data(args.data / "imagenette/val", limit=args.images)
     summary = vitscope.diagnose(list(models.values()), examples, out=args.out / "cancellation").summary()
     print("| Model | | Blocks 0-2 | 3-5 | 6-8 | 9-11 | Mean of all |\n|---|---|---|---|---|---|---|")

@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=2)
     args = parser.parse_args()
     models = {name: real_or_random("vit", args.device, dtype) for name, dtype in (("mixed", None), ("float32",) * 2)}
-    if not models["mixed"].product_dtype:
+    if not models["mixed"].precision.product_dtype:
         print("This device has no native bfloat16, so the two take the same passes, and are not timed.")
         return
     rankings = {}

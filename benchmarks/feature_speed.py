@@ -17,11 +17,11 @@ from timing import crops, in_turns, options, ratio, real_or_random
 from torch import Tensor
 
 from vitscope.data.dataset import read_data
-from vitscope.features.activations import Activations
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer
-from vitscope.features.trainer import BATCH
 from vitscope.models.precision import lowered
+from vitscope.sparse.activations import Activations
+from vitscope.sparse.trainer import BATCH
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "0" if torch.cuda.is_available() else "1"
 SIZES = (3072, 32), (1536, 96)
@@ -107,7 +107,14 @@ def main() -> None:
     held = torch.arange(len(tokens)) % 10 == 0
     print("| F, k | Trainer | Tokens a second | Time, over ours | Held-out FVU |\n|---|---|---|---|---|")
     for features, k in SIZES:
-        race(tokens[~held].flatten(0, 1), tokens[held].flatten(0, 1), features, k, args.rounds, model.product_dtype)
+        race(
+            tokens[~held].flatten(0, 1),
+            tokens[held].flatten(0, 1),
+            features,
+            k,
+            args.rounds,
+            model.precision.product_dtype,
+        )
 
 
 if __name__ == "__main__":

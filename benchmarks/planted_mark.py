@@ -13,10 +13,10 @@ from suites import MODELS, arguments
 import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
-from vitscope.features.ids import FeatureId
-from vitscope.models.labels import classes_of
 from vitscope.models.passes import predict
 from vitscope.runs.run import Run
+from vitscope.sparse.ids import FeatureId
+from vitscope.targets.labels import classes_of
 
 MARKED, SIDE = "0", 36
 

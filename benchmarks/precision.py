@@ -15,10 +15,10 @@ from torch import Tensor
 import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
-from vitscope.features.activations import Activations
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_trainer import unexplained
 from vitscope.models import precision
+from vitscope.sparse.activations import Activations
 
 LXT = vitscope.LRP(attention="cp", residual_gamma=0, attention_gamma=0)
 METHODS = ["contrastive-reslrp", "gated-reslrp", "reslrp-gamma", "reslrp", "attnlrp", "cp-lrp", "libra-fullgrad+", LXT]

@@ -21,11 +21,11 @@ from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
 from vitscope.metrics.groups import ClassifierScores, group_accuracies
 from vitscope.models.heads import linear_head
-from vitscope.models.labels import classes_of
 from vitscope.models.passes import collect
 from vitscope.models.probe import choose_penalty, fit_head
 from vitscope.models.refit import RefitSettings, balanced, refit
 from vitscope.runs.run import Run
+from vitscope.targets.labels import classes_of
 
 PENALTIES = 1e-3, 1e-2, 1e-1, 1.0
 

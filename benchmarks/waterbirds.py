@@ -12,10 +12,10 @@ from torch import Tensor
 
 import vitscope
 from vitscope.data.dataset import read_data
-from vitscope.features.ids import FeatureId
 from vitscope.metrics.groups import group_accuracies
-from vitscope.models.labels import classes_of
 from vitscope.models.probe import choose_penalty, fit_head, without_head
+from vitscope.sparse.ids import FeatureId
+from vitscope.targets.labels import classes_of
 
 START = 7  # no edit lies below this block, so its output is computed once
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import vitscope
 from vitscope.attribution.base import Request
-from vitscope.models.targets import Target, Targets
+from vitscope.targets.resolving import Target, Targets
 
 CLASSES = 5
 HF = {

@@ -43,16 +43,16 @@ if TYPE_CHECKING:
         train_transcoder as train_transcoder,
     )
     from vitscope.app.serving import serve as serve
+    from vitscope.audits.audit_result import Audit as Audit
     from vitscope.data.source import Data as Data
     from vitscope.errors import InputError as InputError
-    from vitscope.models.dense_targets import Detection as Detection, InRegion as InRegion
-    from vitscope.models.families import Family as Family, register_family as register_family
+    from vitscope.explanations.explanation import Explanation as Explanation
     from vitscope.models.model import Model as Model
-    from vitscope.models.similarity import Similar as Similar
-    from vitscope.models.targets import Contrast as Contrast
-    from vitscope.report.audit import Audit as Audit
-    from vitscope.report.explanation import Explanation as Explanation
     from vitscope.rules.recipe import LRP as LRP
+    from vitscope.targets.dense import Detection as Detection, InRegion as InRegion
+    from vitscope.targets.resolving import Contrast as Contrast
+    from vitscope.targets.similarity import Similar as Similar
+    from vitscope.tracing.families import Family as Family, register_family as register_family
 
 __version__ = "0.1.0"
 

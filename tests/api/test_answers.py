@@ -10,7 +10,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.data.images import SAMPLE, read_image
-from vitscope.models.language.words import find_span, pieces, words
+from vitscope.vlm.words import find_span, pieces, words
 
 ASK = {"prompt": "Who?", "answer": "a cat, a dog", "tiles": False, "progress": False}
 

@@ -6,8 +6,8 @@ import torch
 import zoo
 
 import vitscope
-from vitscope.metrics.cancellation import Sums, channel_gammas
-from vitscope.models.hooks import Hooks
+from vitscope.evaluation.cancellation import Sums, channel_gammas
+from vitscope.tracing.hooks import Hooks
 
 
 def test_c_and_a_against_their_definitions():

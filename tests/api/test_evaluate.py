@@ -12,7 +12,7 @@ from toys import spot
 
 import vitscope
 from vitscope import InputError
-from vitscope.models.targets import class_index
+from vitscope.targets.resolving import class_index
 
 
 @pytest.fixture

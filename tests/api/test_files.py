@@ -20,8 +20,8 @@ from zoo import assert_same
 
 import vitscope
 from vitscope import InputError
+from vitscope.loading.sources.model_args import read_model_args
 from vitscope.models import hub
-from vitscope.models.sources.model_args import read_model_args
 
 X = zoo.pixels()
 

@@ -14,7 +14,7 @@ from zoo import assert_same
 import vitscope
 from vitscope import InputError
 from vitscope.data.images import SAMPLE, read_image
-from vitscope.models import families
+from vitscope.tracing import families
 
 PHOTOS = [read_image(SAMPLE), read_image(SAMPLE).resize((131, 290))]
 TIMM_TINY = "test_vit"

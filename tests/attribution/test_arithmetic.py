@@ -37,7 +37,7 @@ def test_targets_share_one_forward_pass_and_get_their_own_maps(name, method):
     model, image, targets = zoo.model(name), zoo.pixels()[0], [3, 0, vitscope.Contrast(1, 2)]
     alone = [vitscope.explain(model, image, target, method, check=False) for target in targets]
     batches = []
-    model.embedding.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    model.network.embedding.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
     together = vitscope.explain(model, image, targets, method, check=False, progress=False)
     assert set(batches) == {1}
     for shared, single in zip(together, alone, strict=True):

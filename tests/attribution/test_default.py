@@ -91,7 +91,7 @@ def test_the_contrast_takes_its_share_from_every_familys_head(name):
     model = vitscope.load(module)
     if model.labels is None:
         model = model.with_head(zoo.shaken(nn.Linear(model.num_outputs, 3, bias=False)), "abc")
-    with pytest.warns() if model.pooling == "class" else np.errstate():
+    with pytest.warns() if model.structure.pooling == "class" else np.errstate():
         e = vitscope.explain(model, PIXELS, TARGET, layer=-1)
     assert e.tokens.sum().item() == pytest.approx((1 - CONTRAST) * e.score, rel=1e-3)
 

@@ -10,7 +10,7 @@ import vitscope
 from vitscope.attribution.gated import RECIPE, GatedResLRP
 from vitscope.attribution.registry import Method
 from vitscope.attribution.smoothing import blurred
-from vitscope.models.hooks import Hooks
+from vitscope.tracing.hooks import Hooks
 
 PIXELS = zoo.pixels()[0]
 

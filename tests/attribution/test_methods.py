@@ -12,7 +12,7 @@ import vitscope
 from vitscope.attribution.base import min_max
 from vitscope.attribution.gate import class_gate
 from vitscope.metrics.robustness import cosine
-from vitscope.models.hooks import Hooks
+from vitscope.tracing.hooks import Hooks
 
 TARGET = 2
 PIXELS = zoo.pixels()

@@ -143,7 +143,9 @@ def test_a_detection_is_its_querys_logit_and_has_its_box(run, tmp_path, photos):
     config.id2label = dict(enumerate(["cat", "dog", "fox"]))
     module, x = zoo.shaken(transformers.YolosForObjectDetection(config)).eval(), pixels()
     model, result = vitscope.load(module), module(x[None])
-    assert (model.task, model.labels) == ("detection", ["cat", "dog", "fox"]) and not model.why_not("grid")
+    assert (model.structure.task, model.labels) == ("detection", ["cat", "dog", "fox"]) and not model.structure.why_not(
+        "grid"
+    )
     probabilities = result.logits[0].softmax(1)[:, :3]
     for target, query in (
         (None, probabilities.amax(1).argmax()),

@@ -34,7 +34,7 @@ def model(request, vit_base, tmp_path_factory):
 @pytest.mark.parametrize("name", REFERENCE["maps"])
 def test_each_recipe(model, name):
     expected = REFERENCE["maps"][name]
-    preset = PRESETS.get(name) if model.family.name == "vit" else None
+    preset = PRESETS.get(name) if model.structure.family.name == "vit" else None
     e = vitscope.explain(model, SAMPLE, method=preset or vitscope.LRP(**expected["recipe"]))
     assert (e.index, e.label) == (REFERENCE["target"], "Egyptian cat")
     assert e.score == pytest.approx(REFERENCE["logit"], abs=0.01)

@@ -19,7 +19,7 @@ from vitscope.audits.swaps import Swap, painted_over
 from vitscope.audits.trials import Trials, plan
 from vitscope.data.example import Region
 from vitscope.metrics.statistics import wilson
-from vitscope.models.model import Model
+from vitscope.tracing import forward
 
 audit = partial(vitscope.audit, progress=False)
 MARKUP = "<img src=x onerror=document.title='ran'>"
@@ -207,8 +207,8 @@ def test_another_model_may_supply_the_tokens(home, tmp_path):
 
 
 def test_the_passes_stay_within_their_budgets(audited, monkeypatch):
-    call, passes = Model._call, []
-    monkeypatch.setattr(Model, "_call", lambda *args: passes.append(len(args[2])) or call(*args))
+    call, passes = forward._call, []
+    monkeypatch.setattr(forward, "_call", lambda *args: passes.append(len(args[2])) or call(*args))
     monkeypatch.setattr("vitscope.audits.survey.SAMPLE", 64)
     result = audit(audited._findings.survey.model, planted.examples(200, "own"))
     assert 2 * 200 < sum(passes) <= 3.4 * 200 and [cue.images for cue in result.cues[:2]] == [100, 100]

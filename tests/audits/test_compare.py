@@ -11,10 +11,10 @@ from toys import reader
 
 import vitscope
 from vitscope.audits.comparison import compare_predictions
+from vitscope.audits.comparison_result import Comparison
 from vitscope.data.example import Example
 from vitscope.metrics.statistics import holm, mcnemar_p, wilson
-from vitscope.models.model import Model
-from vitscope.report.comparison import Comparison
+from vitscope.tracing import forward
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 compare = partial(vitscope.compare, progress=False)
@@ -150,8 +150,8 @@ def test_a_thousand_classes_take_few_passes_and_give_a_short_page(browser, tmp_p
     classes = torch.cat([torch.arange(1000).repeat(2), torch.zeros(30, dtype=torch.long)])
     examples = [Example(MARKUP, lambda: zoo.pixels()[0], group=f"swap {n // 1000}") for n in range(len(classes))]
     before, after = classes.where(classes % 7 != 1, 5), classes.where(classes % 10 != 0, 3)
-    call, passes = Model._call, []
-    monkeypatch.setattr(Model, "_call", lambda *args: passes.append(len(args[2])) or call(*args))
+    call, passes = forward._call, []
+    monkeypatch.setattr(forward, "_call", lambda *args: passes.append(len(args[2])) or call(*args))
     result = Comparison.of(compare_predictions(model, model, examples, classes, before, after))
     assert 24 <= sum(passes) <= 3 * 24 and len(result.view()[1].rows) < 40
     result.save(tmp_path)

@@ -17,8 +17,8 @@ from vitscope.audits.repairing import _refusal
 from vitscope.audits.training_set import training_rows
 from vitscope.data.dataset import read_data, read_pixels
 from vitscope.models.heads import linear_head
-from vitscope.models.model import Model
 from vitscope.models.refit import RefitSettings, balanced, refit
+from vitscope.tracing import forward
 
 repair = partial(vitscope.repair, progress=False)
 
@@ -154,7 +154,7 @@ def stored(folder, name):
 def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(audited, home, run, monkeypatch, name):
     inputs = {"audit": (home / "train.csv", "--model", home / "cheat"), "repair": (home / "audit", "--blocks=1")}
     command = name, *inputs[name], "--device=cpu"
-    call, passes, stop = Model._call, [], [0]
+    call, passes, stop = forward._call, [], [0]
 
     def counted(model, module, pixels, trace):
         passes.append(1)
@@ -162,7 +162,7 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(audited, home, 
             raise KeyboardInterrupt
         return call(model, module, pixels, trace)
 
-    monkeypatch.setattr(Model, "_call", counted)
+    monkeypatch.setattr(forward, "_call", counted)
     monkeypatch.setattr(keep_blocks.SETTING, keep_blocks.ALWAYS)
     assert run(*command, "--out=whole")[0] == 0
     whole, stop[0] = len(passes), len(passes) // 2

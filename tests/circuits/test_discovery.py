@@ -39,7 +39,7 @@ def test_the_edges_equal_the_full_jacobians(tiny, tiny_features, pass_through):
     (z1, e1, stream1), (z2, e2, stream2) = written_out(tiny_features[1], x1), written_out(tiny_features[2], x2)
 
     def m(z, e):
-        logits = tiny.module.classifier(tiny.backbone.layernorm(stream2(z, e))[0])
+        logits = tiny.module.classifier(tiny.network.backbone.layernorm(stream2(z, e))[0])
         return logits[1] - logits.mean()
 
     def next_nodes(z, e):
@@ -83,7 +83,7 @@ def test_importance_within_a_circuit_is_the_gradient_on_each_nodes_gate(tiny, ti
         (z, _, stream), usual = written_out(tiny_features[layer], x), tiny_features[layer].baseline.codes
         x = stream(usual + gates[layer] * (z - usual), graph.nodes[layer].error)
         x = tiny.blocks[layer + 1](x[None])[0] if layer < 2 else x
-    logits = tiny.module.classifier(tiny.backbone.layernorm(x)[0])
+    logits = tiny.module.classifier(tiny.network.backbone.layernorm(x)[0])
     (expected,) = torch.autograd.grad(logits[3] - logits.mean(), gates)
     within = graph.importance_within(dict(enumerate(gates.bool())), corrected=False)
     assert_same(torch.stack([within[layer][:-1] for layer in LAYERS]), expected)

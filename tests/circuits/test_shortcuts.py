@@ -42,7 +42,7 @@ class Idle(nn.Module):
 @pytest.fixture
 def features(monkeypatch):
     """L0#0 is red, L0#1 green and L0#2 blue."""
-    monkeypatch.setattr("vitscope.models.families._families", [vitscope.Family("counter", Counter, "blocks", "attn")])
+    monkeypatch.setattr("vitscope.tracing.families._families", [vitscope.Family("counter", Counter, "blocks", "attn")])
     model = vitscope.load(Counter(), image_size=32, resize="squash", mean=0, std=1, labels=["sky", "<b>leaf"])
     coder = Autoencoder(torch.eye(3), torch.zeros(3), torch.eye(3), torch.zeros(3), 1, standardises=False)
     coder.baseline = Baseline(*torch.zeros(3, 16, 3))

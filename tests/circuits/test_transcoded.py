@@ -8,8 +8,8 @@ import zoo
 from zoo import assert_same
 
 import vitscope
-from vitscope.models.hooks import Hooks
 from vitscope.models.mlps import mlp_pairs, mlps_of, watch_mlps
+from vitscope.tracing.hooks import Hooks
 
 PIXELS, BLOCKS, STEP = zoo.pixels(), [0, 1, 2], 0.02
 

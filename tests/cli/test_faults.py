@@ -22,8 +22,8 @@ from helpers import draw_photos, serving, torchrun
 from safetensors.torch import save_file
 
 import vitscope
-from vitscope.models.model import Model
 from vitscope.runs.locks import claimed
+from vitscope.tracing import forward
 
 # Each long command: its arguments, and the file that holds its result.
 COMMANDS = {
@@ -75,7 +75,7 @@ def result(folder, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_after_ctrl_c_a_command_goes_on_where_it_was_and_ends_the_same(run, command, monkeypatch, name):
-    call, passes, stop = Model._call, [], [0]
+    call, passes, stop = forward._call, [], [0]
 
     def counted(model, module, pixels, trace):
         if pixels.any():  # a read-out passes zeros
@@ -84,7 +84,7 @@ def test_after_ctrl_c_a_command_goes_on_where_it_was_and_ends_the_same(run, comm
                 raise KeyboardInterrupt
         return call(model, module, pixels, trace)
 
-    monkeypatch.setattr(Model, "_call", counted)
+    monkeypatch.setattr(forward, "_call", counted)
     assert run(*command(name), "--out", "whole")[0] == 0
     whole, stop[0] = len(passes), 11 if name in ("atlas", "detectors") else 2 * len(passes) // 3
     passes.clear()
@@ -219,7 +219,7 @@ def test_running_out_of_memory_suggests_a_smaller_batch(run, command, monkeypatc
     def fail(*_):
         raise error or torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr("vitscope.report.painter.explain_batch", fail)
+    monkeypatch.setattr("vitscope.explanations.batch_explainer.explain_batch", fail)
     code, _, err = run(*command("explain"))
     assert code == 1 and "--batch-size" in err
 

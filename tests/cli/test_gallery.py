@@ -13,8 +13,8 @@ from PIL import Image
 import vitscope
 from vitscope.api.explain import explain_to_folder
 from vitscope.data.dataset import gather
-from vitscope.models.question import Question
-from vitscope.report.painter import Painter
+from vitscope.explanations.batch_explainer import BatchExplainer
+from vitscope.vlm.question import Question
 
 MISTAKES = ["goldfish/a#b %.png", "teapot/9.png"]
 
@@ -53,7 +53,7 @@ def test_entries_and_pictures_hold_the_true_label(colours, mixed, tmp_path, targ
 
 
 def test_only_keeps_the_mistakes_and_resumes(colours, mixed, tmp_path, monkeypatch):
-    write = Painter._write
+    write = BatchExplainer._write
 
     def stop_at_the_second(painter, explained):
         if explained.job.example.name == MISTAKES[1]:
@@ -61,7 +61,7 @@ def test_only_keeps_the_mistakes_and_resumes(colours, mixed, tmp_path, monkeypat
         return write(painter, explained)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Painter, "_write", stop_at_the_second)
+        patched.setattr(BatchExplainer, "_write", stop_at_the_second)
         explained(colours, mixed, tmp_path / "out", only="wrong", batch_size=1)
     images = []
     colours.module.register_forward_pre_hook(lambda _, args: images.append(len(args[0])))

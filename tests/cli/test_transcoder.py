@@ -10,12 +10,12 @@ from helpers import draw_photos, same_weights, torchrun
 
 import vitscope
 from vitscope.data.dataset import read_data
-from vitscope.features.activations import Activations
-from vitscope.features.buffer import ActivationBuffer
-from vitscope.features.trainer import Trainer
-from vitscope.models.hooks import Hooks
 from vitscope.models.mlps import mlp_pairs, mlps_of
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse.activations import Activations
+from vitscope.sparse.buffer import ActivationBuffer
+from vitscope.sparse.trainer import Trainer
+from vitscope.tracing.hooks import Hooks
 
 SMALL = {"features": 48, "k": 6, "steps": 12, "progress": False}
 
@@ -151,7 +151,7 @@ def test_an_images_shares_are_its_parts_projections_and_it_is_its_own_nearest(tr
 
     pixels, added = read_data(image)[0].read(tiny.preprocess).pixels[None], []
     with Hooks() as hooks:
-        hooks.after(tiny.backbone.embeddings, lambda y: added.append(y[0, 0]))
+        hooks.after(tiny.network.backbone.embeddings, lambda y: added.append(y[0, 0]))
         for block in tiny.blocks:
             hooks.after(block.attention, lambda y: added.append(y[0][0, 0]))
         h = tiny.hidden_states(pixels, [2])[2][0, 0]

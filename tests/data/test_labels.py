@@ -19,7 +19,7 @@ from vitscope import Data, InputError
 from vitscope.cli import app, main
 from vitscope.data.dataset import read_data, sample
 from vitscope.data.synsets import short
-from vitscope.models.labels import classes_of
+from vitscope.targets.labels import classes_of
 
 FLAGS = {"--image-column", "--label-column", "--group-column", "--root", "--split"}
 

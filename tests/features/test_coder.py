@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 from zoo import assert_same
 
-from vitscope.features import detectors, sparse
+from vitscope.features import detector_scores as detectors
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, Search, unexplained
 from vitscope.features.naming import coherence
 from vitscope.features.scaling import fit_law
-from vitscope.features.trainer import DEAD_AFTER
+from vitscope.sparse import topk as sparse
+from vitscope.sparse.trainer import DEAD_AFTER
 
 
 def random(*shape, seed=0):

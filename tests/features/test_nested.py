@@ -7,9 +7,9 @@ from helpers import same_weights, torchrun
 
 import vitscope
 from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.buffer import Runs
 from vitscope.features.nested import PARTS, NestedTrainer, Place
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse.buffer import Runs
 
 
 def test_a_run_has_other_class_tokens_then_its_own_and_then_its_patches():

@@ -12,13 +12,13 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.data.dataset import read_data
-from vitscope.features import activations, buffer
-from vitscope.features.trainer import BATCH, Trainer
-from vitscope.features.training import first_release_key
+from vitscope.drawing.tables import number
 from vitscope.models.passes import data_key
-from vitscope.report.tables import number
 from vitscope.runs.keys import digest
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse import activations, buffer
+from vitscope.sparse.trainer import BATCH, Trainer
+from vitscope.sparse.training_loop import first_release_key
 
 SMALL = {"features": 48, "k": 4, "steps": 12, "progress": False}
 

@@ -14,7 +14,7 @@ from vitscope.attribution.base import Attribution
 from vitscope.attribution.registry import Method
 from vitscope.data.images import SAMPLE
 from vitscope.metrics.check import Checker
-from vitscope.models.targets import Target
+from vitscope.targets.resolving import Target
 
 ONES = torch.ones(3, 32, 32)
 

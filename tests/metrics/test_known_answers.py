@@ -13,7 +13,7 @@ from vitscope.data.example import IGNORE
 from vitscope.metrics import localisation, robustness
 from vitscope.metrics.occlusion import Occluder
 from vitscope.metrics.statistics import summarise
-from vitscope.models.targets import Target
+from vitscope.targets.resolving import Target
 
 IMAGE = torch.full((3, 32, 32), 2.0)
 RIGHT = spot(1, 2)
@@ -134,7 +134,7 @@ def test_randomising_a_two_tower_model_changes_the_image_side_of_a_copy(name):
     model = zoo.model(name)
     before = model.predict(zoo.pixels())
     twin = robustness.randomised(model, 0)
-    assert not any(map(torch.equal, twin.backbone.parameters(), model.backbone.parameters()))
+    assert not any(map(torch.equal, twin.network.backbone.parameters(), model.network.backbone.parameters()))
     assert torch.equal(model.predict(zoo.pixels()), before)
 
 

@@ -11,12 +11,12 @@ from zoo import ZOO, assert_same
 import vitscope
 from vitscope.attribution.lrp import libra_terms
 from vitscope.attribution.registry import METHODS
-from vitscope.models.calling import call_module
-from vitscope.models.families import families
-from vitscope.models.trace import Trace
 from vitscope.rules.audit import operations_without_rule
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import ATTNLRP, RESLRP, RESLRP_GAMMA
+from vitscope.tracing.calling import call_module
+from vitscope.tracing.families import families
+from vitscope.tracing.trace import Trace
 
 every_family = pytest.mark.parametrize("name", ZOO)
 SLOW = ("rise", "integrated-gradients", "reslrp+")  # they only repeat passes that other methods make
@@ -34,7 +34,11 @@ def test_the_zoo_has_every_family():
 @every_family
 def test_the_parts_are_found(name):
     model, entry = zoo.model(name), ZOO[name]
-    assert (model.family.name, model.pooling, model.num_prefix_tokens) == (entry.family, entry.pooling, entry.prefix)
+    assert (model.structure.family.name, model.structure.pooling, model.num_prefix_tokens) == (
+        entry.family,
+        entry.pooling,
+        entry.prefix,
+    )
 
 
 @every_family
@@ -53,7 +57,7 @@ def test_the_output_is_unchanged_and_every_residual_is_seen(name):
 @every_family
 def test_the_read_out_is_the_models_own_head(name):
     model, pixels = zoo.model(name), zoo.pixels(2)
-    trace = Trace(model)
+    trace = Trace(model.network)
     outputs = model(pixels, trace, all_tokens=True)
     assert_same(model.read_out(trace.outputs[-1], pixels.shape), outputs, 1e-5)
 
@@ -133,10 +137,12 @@ def test_a_signal_comes_back_where_it_was_planted(name):
         if re.search(r"(bias|tokens?|class_embedding)$|pos(ition|itional)?_embed", path):
             parameter.detach().zero_()
     model = vitscope.load(module)
-    cells = square[:: model.patch[0], :: model.patch[1]]
+    cells = square[:: model.structure.patch[0], :: model.structure.patch[1]]
     output = call_module(module, (pixels * square)[None]).values[0, 0].item()
     conserving = vitscope.LRP(residual_gamma=0, patch_gamma=0, mlp_gamma=0, attention_gamma=0, head_gamma=0)
-    with model.embedding.register_forward_hook(lambda _, __, y: y * (cells if y.ndim == 4 else cells.reshape(-1, 1))):
+    with model.network.embedding.register_forward_hook(
+        lambda _, __, y: y * (cells if y.ndim == 4 else cells.reshape(-1, 1))
+    ):
         found = [vitscope.explain(model, pixels, 0, recipe) for recipe in (conserving, ATTNLRP)]
     for e in found:
         assert torch.equal(e.relevance != 0, square.bool()) and torch.equal(e.patches != 0, cells.bool())

@@ -18,7 +18,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope import InputError
-from vitscope.models.export import onnx_format, transformers_format
+from vitscope.exporters import onnx_format, transformers_format
 from vitscope.models.heads import linear_head, with_weights
 from vitscope.models.probe import with_probe, without_head
 from vitscope.models.text import ZeroShotHead

@@ -11,12 +11,12 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.data.example import prepare
-from vitscope.models.hooks import Hooks
-from vitscope.models.language.families import LANGUAGE_FAMILIES
-from vitscope.models.trace import Trace
 from vitscope.rules.audit import operations_without_rule
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import ATTNLRP, RESLRP, RESLRP_GAMMA
+from vitscope.tracing.hooks import Hooks
+from vitscope.tracing.trace import Trace
+from vitscope.vlm.families import LANGUAGE_FAMILIES
 
 every_family = pytest.mark.parametrize("name", TALKERS)
 ASK = {"prompt": "Who?", "answer": "a cat", "progress": False, "check": False}
@@ -87,7 +87,7 @@ def test_the_towers_tokens_are_put_back_in_place(name):
     dialogue = ask(talkers.model(name), tiles=False)
     changed = dialogue.pixels.clone()
     changed[:, 20:24, 8:12] += 1
-    traces = Trace(dialogue), Trace(dialogue)
+    traces = Trace(dialogue.network), Trace(dialogue.network)
     for trace, pixels in zip(traces, (dialogue.pixels, changed), strict=True):
         dialogue(pixels[None], trace)
     moved = (traces[0].inputs[0] - traces[1].inputs[0]).abs().sum(-1).view(1, -1)

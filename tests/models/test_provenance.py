@@ -15,8 +15,8 @@ from zoo import assert_same
 import vitscope
 from vitscope import InputError
 from vitscope.data.example import Example
-from vitscope.models.labels import classes_of
-from vitscope.models.twins import rewired
+from vitscope.targets.labels import classes_of
+from vitscope.tracing.twins import rewired
 
 PIXELS = zoo.pixels(2)
 

@@ -15,9 +15,9 @@ from zoo import assert_same
 from vitscope import InputError
 from vitscope.data.images import SAMPLE, read_image
 from vitscope.data.preprocess import Preprocess
+from vitscope.loading.metadata import find_labels, find_preprocess
+from vitscope.loading.sources import build
 from vitscope.models import processors
-from vitscope.models.metadata import find_labels, find_preprocess
-from vitscope.models.sources import build
 
 PHOTOS = [read_image(SAMPLE).resize(size) for size in ((150, 100), (61, 190), (77, 77))]
 SQUARE = {"height": 32, "width": 32}

@@ -52,7 +52,12 @@ def photos(count=30):
 def test_a_network_with_no_record_gives_its_listed_twins_maps(name):
     build, lacking = TWINS[name]
     model, twin, images = vitscope.load(build()), vitscope.load(vit()), zoo.pixels(2)
-    assert (model.preprocess.size, model.patch, len(model.blocks), model.pooling) == ((32, 32), (8, 8), 5, "class")
+    assert (model.preprocess.size, model.structure.patch, len(model.blocks), model.structure.pooling) == (
+        (32, 32),
+        (8, 8),
+        5,
+        "class",
+    )
     assert refused(model) == lacking
     methods = {"contrastive-reslrp", "reslrp", "reslrp-gamma", *NEED_GRID} - lacking
     for method, layer in [*((method, None) for method in sorted(methods)), (None, 2)]:
@@ -76,7 +81,7 @@ def test_sinks_are_mended_at_their_own_patch(name, monkeypatch):
 def test_a_found_pooler_and_a_found_swin_agree_with_their_records(monkeypatch):
     modules = [vit(global_pool="map"), zoo.module("timm-swin"), zoo.module("swin"), zoo.module("siglip")]
     on_record = [vitscope.load(module) for module in modules]
-    monkeypatch.setattr("vitscope.models.families._families", [])
+    monkeypatch.setattr("vitscope.tracing.families._families", [])
     for module, listed in zip(modules, on_record, strict=True):
         found, image = vitscope.load(module), listed.noise()[0]
         assert not found.parts.has_record and (found.pooling, found.limits) == (listed.pooling, listed.limits | {})
@@ -87,7 +92,7 @@ def test_a_found_pooler_and_a_found_swin_agree_with_their_records(monkeypatch):
 def test_torchvisions_swin_has_a_grid_that_halves():
     module = zoo.shaken(torchvision.models.SwinTransformer([4, 4], 8, [2, 2], [1, 2], [4, 4], num_classes=5)).eval()
     model = vitscope.load(module, image_size=32)
-    assert model.family.windowed and refused(model) == ROLLOUTS | {"legrad", "libra-fullgrad+"}
+    assert model.structure.family.windowed and refused(model) == ROLLOUTS | {"legrad", "libra-fullgrad+"}
     assert check(module, method="gated-reslrp", image_size=32).patches.shape == (8, 8)
 
 
@@ -120,7 +125,7 @@ def two_crops():
 def test_without_a_grid_there_is_a_pixel_map_and_nothing_that_needs_one(build, reason):
     module = build()
     model = vitscope.load(module, image_size=32)
-    assert refused(model) == NEED_GRID and reason in model.why_not("grid")
+    assert refused(model) == NEED_GRID and reason in model.structure.why_not("grid")
     zoo.assert_same(*(check(module, image_size=32).relevance for _ in range(2)))
     x = pixels()[None].requires_grad_()
     zoo.assert_same(
@@ -185,7 +190,7 @@ def test_compiled_inside_a_wrapper():
 def test_a_record_that_does_not_fit_gives_way_to_what_is_found(monkeypatch):
     module = strangers.bare_pairs()
     record = vitscope.Family("pairs", Net, "layers", "0", "1", ("1.out",))
-    monkeypatch.setattr("vitscope.models.families._families", [record])
+    monkeypatch.setattr("vitscope.tracing.families._families", [record])
     assert not vitscope.load(module).parts.has_record
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 import vitscope
 from vitscope.data.dataset import read_data, read_pixels
-from vitscope.report.evaluation_verdict import Contest, judge
+from vitscope.evaluation.verdict import Contest, judge
 
 
 @pytest.fixture

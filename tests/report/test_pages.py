@@ -3,7 +3,7 @@ import talkers
 from PIL import Image
 
 import vitscope
-from vitscope.report.heatmaps import overlay
+from vitscope.drawing.heatmaps import overlay
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 

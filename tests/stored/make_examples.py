@@ -19,7 +19,7 @@ from vitscope.audits.stored import StoredAudit
 from vitscope.cli import app
 from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.stored import Compact
-from vitscope.features.examples import recall
+from vitscope.sparse.examples import recall
 
 COMMANDS = """
 probe DATA --model tiny --out probe

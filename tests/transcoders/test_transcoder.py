@@ -9,8 +9,8 @@ from scipy.stats import spearmanr
 from zoo import assert_same
 
 import vitscope
-from vitscope.models.hooks import Hooks
 from vitscope.models.mlps import mlp_gains, mlp_pairs, mlps_of
+from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import contributions
 from vitscope.transcoders.cascade import Replacement
 from vitscope.transcoders.layer import ACTIVATIONS, Layer

@@ -9,9 +9,11 @@ from typing import Any
 from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load, load_as_stored
 from vitscope.audits import auditing, repairing
-from vitscope.audits.choosing import check_one_choice, chosen_cues, of_classes
+from vitscope.audits.audit_result import Audit
 from vitscope.audits.class_matching import check_classifier
+from vitscope.audits.cue_selection import check_one_choice, chosen_cues, of_classes
 from vitscope.audits.fine_tuning import check_blocks
+from vitscope.audits.repair_result import Repair
 from vitscope.audits.stored import AUDIT, REPAIR, StoredAudit
 from vitscope.audits.subject import NAMING_MODEL, check_namer
 from vitscope.audits.tokens import CUE_MODEL, TokenReader, supplies_own_tokens
@@ -22,12 +24,12 @@ from vitscope.data.listing import origin_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError, check_counts
 from vitscope.models.heads import linear_head
-from vitscope.models.labels import classes_of
+from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
-from vitscope.report.audit import Audit
-from vitscope.report.repair import Repair
+from vitscope.models.requirements import require_plain_vit
 from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
+from vitscope.targets.labels import classes_of
 
 CueIds = str | Iterable[str] | None
 
@@ -178,7 +180,7 @@ def _run(out: Out, key: str, progress: bool, shared: bool | None, model: Model) 
 
 
 def _classifier(model: ModelLike) -> Model:
-    loaded = load(model).as_plain_vit().with_one_size()
+    loaded = with_fixed_size(require_plain_vit(load(model)))
     check_classifier(loaded)
     if loaded.link == "none" or (loaded.link == "sigmoid" and not loaded.text):
         raise InputError(f"{loaded.name} does not choose one class for an image. Audit a model that does, or a probe.")
@@ -202,7 +204,7 @@ def _namer(subject: str, subject_model: ModelLike, model: Model) -> Model:
 def _beside(helper: ModelLike, model: Model) -> Model:
     """On the audited model's device."""
     loaded = helper if isinstance(helper, Model) else load(helper, device=model.device)
-    return loaded.as_plain_vit().with_one_size()
+    return with_fixed_size(require_plain_vit(loaded))
 
 
 def _path_of(data: Any) -> str | None:

@@ -10,28 +10,28 @@ from typing import Any
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for, with_model
 from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike
+from vitscope.audits.comparison_result import REPORT
+from vitscope.circuits.circuit_result import Circuit
+from vitscope.circuits.circuit_search import Search, find_circuit
 from vitscope.circuits.discovery import Discovery, DiscoverySettings
 from vitscope.circuits.edits import EDIT, make_edits, refitted_head, save_edit, with_edits, with_head_weights
-from vitscope.circuits.finding import Search, find_circuit
 from vitscope.circuits.graph import NodeInspector
 from vitscope.circuits.nodes import KINDS, Units, follows_position, with_flat_baselines
 from vitscope.circuits.objective import find_objective
+from vitscope.circuits.scores_result import CircuitScores
 from vitscope.circuits.scoring import DEFAULT_METHODS, DEFAULT_SIZES, ScoringSettings, score_circuits
 from vitscope.circuits.shortcut_search import SearchSettings, search_shortcuts
+from vitscope.circuits.shortcuts_result import Shortcuts, edit_command
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.features.collection import Features
-from vitscope.features.ids import FeatureId
-from vitscope.features.passes import feature_layers
-from vitscope.models.labels import classes_of
 from vitscope.models.model import Model
-from vitscope.models.targets import class_index
-from vitscope.report.circuit import Circuit
-from vitscope.report.circuit_scores import CircuitScores
-from vitscope.report.comparison import REPORT
-from vitscope.report.shortcuts import Shortcuts, edit_command
 from vitscope.runs.run import Out, Run
+from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.passes import feature_layers
+from vitscope.targets.labels import classes_of
+from vitscope.targets.resolving import class_index
 
 MOST_IMAGES = 100
 

@@ -22,19 +22,19 @@ from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.splits import read_splits
 from vitscope.compact.stored import COMPACT, Compact, CompactLike, load_compact
 from vitscope.compact.study import MAP_METRICS, POST_HOC, StudySettings, run_study
+from vitscope.compact.study_result import Study
 from vitscope.compact.summary import summarise
 from vitscope.compact.training import TrainingSettings
+from vitscope.compact.training_result import write_training_report
 from vitscope.compact.verification import LIMITS, compare, failed_checks, limits_for, measure_speed
+from vitscope.compact.verification_result import Verification
 from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.data.source import Data
 from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.extras import require
+from vitscope.loading.placement import pick_device
 from vitscope.models.model import Model
-from vitscope.models.placement import pick_device
-from vitscope.report.compact import write_training_report
-from vitscope.report.compact_study import Study
-from vitscope.report.compact_verification import Verification
 from vitscope.runs.files import write_bytes
 from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vitscope.compact.prediction import Prediction, SkippedImage, predict
+from vitscope.compact.prediction_result import drawn_prediction
 from vitscope.compact.runtime import OnnxModel
 from vitscope.data.folders import list_images
 from vitscope.data.images import ImageSource, read_image
@@ -13,7 +14,6 @@ from vitscope.data.outputs import picture_paths
 from vitscope.data.source import Data
 from vitscope.data.suffixes import is_data_file
 from vitscope.errors import InputError
-from vitscope.report.compact_predictions import drawn_prediction
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.runs.run import Out, Run

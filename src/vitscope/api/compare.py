@@ -6,14 +6,14 @@ from typing import Any
 from vitscope.api.models import ModelLike, load
 from vitscope.audits.class_matching import check_classifier, match_classes
 from vitscope.audits.comparison import compare_classifiers
+from vitscope.audits.comparison_result import Comparison
 from vitscope.data.dataset import check_labels, read_data
 from vitscope.data.example import Example
 from vitscope.errors import InputError, check_counts
 from vitscope.models.model import Model
-from vitscope.models.targets import class_index
-from vitscope.report.comparison import Comparison
 from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
+from vitscope.targets.resolving import class_index
 
 
 def compare(

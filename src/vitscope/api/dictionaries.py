@@ -7,9 +7,11 @@ from typing import Any, TypeVar, cast
 from vitscope.api.models import ModelLike, load, load_as_stored
 from vitscope.errors import InputError
 from vitscope.features.collection import Features
-from vitscope.features.dictionary import Dictionary
+from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
 from vitscope.models.provenance import Provenance
+from vitscope.models.requirements import require_token_access
+from vitscope.sparse.dictionary import Dictionary
 from vitscope.transcoders.transcoder import Transcoder
 
 FeaturesLike = str | os.PathLike[str] | Dictionary
@@ -75,8 +77,8 @@ def with_model(features: FeaturesLike, model: ModelLike | None) -> tuple[Feature
 
 def model_for(features: Dictionary, model: ModelLike | None) -> Model:
     """`model` or else the features' own, with the features moved to its device. One of other weights is refused."""
-    loaded = own_model(features) if model is None else load(model).with_plain_blocks()
+    loaded = own_model(features) if model is None else require_token_access(load(model))
     if model is None:
         features.model = loaded
     features.on(loaded)
-    return loaded.with_one_size()
+    return with_fixed_size(loaded)

@@ -9,14 +9,15 @@ from vitscope.api.models import ModelLike, load
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.features.targets import resolve_any
-from vitscope.metrics import diagnosis, harness
-from vitscope.metrics.explainers import choose_explainers
-from vitscope.models.question import Question
-from vitscope.models.targets import TargetLike, resolve
-from vitscope.report.diagnosis import Diagnosis
-from vitscope.report.evaluation import Evaluation, check_replaceable
+from vitscope.evaluation import diagnosis, harness
+from vitscope.evaluation.diagnosis_result import Diagnosis
+from vitscope.evaluation.evaluation_result import Evaluation, check_replaceable
+from vitscope.evaluation.explainers import choose_explainers
 from vitscope.runs.run import Out, Run
+from vitscope.sparse.targets import resolve_any
+from vitscope.targets.resolving import TargetLike, resolve
+from vitscope.targets.viewers import viewer_of
+from vitscope.vlm.question import Question
 
 
 def evaluate(
@@ -68,9 +69,9 @@ def evaluate(
     examples = list(read_data(data, limit, seed, progress=progress))
     metric_names = harness.choose_metrics(metrics, examples)
     model, question = load(model), Question(prompt, answer, tiles, checkpoint=checkpoint)
-    model.check_question(question)
+    viewer_of(model).check_question(question)
     dictionary = None if features is None else load_dictionary(features)
-    model, (resolved,) = resolve_any(model, [model.parse_target(target)], dictionary)
+    model, (resolved,) = resolve_any(model, [viewer_of(model).parse_target(target)], dictionary)
     explainers = choose_explainers(model, methods, seed, batch_size)
     settings = harness.Settings(metric_names, None if target is None else resolved, question, steps, batch_size, seed)
     harness.check_examples(model, examples, settings)
@@ -128,9 +129,9 @@ def diagnose(
         split = diagnosis.split_for_channels(examples, seed) if channels else diagnosis.Split(examples, [])
         for number, given in enumerate(models, start=1):
             loaded = load(given)
-            question = loaded.part_of(asked) if len(models) > 1 else asked
-            loaded.check_question(question)
-            loaded, (resolved,) = resolve(loaded, [loaded.parse_target(target)])
+            question = viewer_of(loaded).supported_question(asked) if len(models) > 1 else asked
+            viewer_of(loaded).check_question(question)
+            loaded, (resolved,) = resolve(loaded, [viewer_of(loaded).parse_target(target)])
             measured = diagnosis.measure_model(run, loaded, split, diagnosis.Settings(resolved, question, batch_size))
 
             experiments: dict[str, tuple[Mapping[str, Any], list[Example]]] = {}

@@ -17,15 +17,15 @@ from vitscope.data.images import ImageSource
 from vitscope.data.outputs import index_path, picture_paths
 from vitscope.data.source import Data
 from vitscope.errors import InputError
-from vitscope.models.question import MAX_TOKENS, NO_QUESTION, Question
-from vitscope.models.targets import TargetLike
-from vitscope.report.answer_explanation import AnswerExplanation
-from vitscope.report.explaining import Settings, explain_images
-from vitscope.report.explanation import Explanation
-from vitscope.report.gallery import Gallery, Picture, Skipped, index_page
-from vitscope.report.painter import LEFT_OUT, Painter
+from vitscope.explanations.answer_explanation import AnswerExplanation
+from vitscope.explanations.batch_explainer import LEFT_OUT, BatchExplainer
+from vitscope.explanations.explaining import Settings, explain_images
+from vitscope.explanations.explanation import Explanation
+from vitscope.explanations.gallery import Gallery, Picture, Skipped, index_page
 from vitscope.runs.files import make_folder, write_text
 from vitscope.runs.run import Run
+from vitscope.targets.resolving import TargetLike
+from vitscope.vlm.question import MAX_TOKENS, NO_QUESTION, Question
 
 
 @overload
@@ -188,7 +188,7 @@ def explain_to_folder(
     model, alone, path = load(model), len(examples) == 1, Path(out).expanduser()
     dictionary = None if features is None else load_dictionary(features)
     settings = Settings(question, dictionary, layer, alone if check is None else check, batch_size, seed)
-    painter = Painter(model, examples, targets, methods, settings, save_raw, only)
+    painter = BatchExplainer(model, examples, targets, methods, settings, save_raw, only)
     if (painter.presenter.has_page or model.call.frames) and path.suffix.lower() == ".html":
         path = path.with_suffix(".png")
     pictures = picture_paths([(example.name, example.source) for example in examples], path)

@@ -6,13 +6,13 @@ from pathlib import Path
 from vitscope.api.models import ModelLike, load
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError, check_choice
+from vitscope.exporters import destination
+from vitscope.exporters.base import Source
+from vitscope.exporters.checks import BATCH_SIZES
+from vitscope.exporters.export_result import Export
+from vitscope.exporters.formats import FORMATS, exporter_for, write_checked
 from vitscope.extras import require
-from vitscope.models.export import destination
-from vitscope.models.export.base import Source
-from vitscope.models.export.checks import BATCH_SIZES
-from vitscope.models.export.formats import FORMATS, exporter_for, write_checked
 from vitscope.models.model import Model
-from vitscope.report.export import Export
 from vitscope.runs.run import Run
 
 

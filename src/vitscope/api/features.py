@@ -10,25 +10,27 @@ from vitscope.api.dictionaries import FeaturesLike, load_dictionary, load_featur
 from vitscope.api.models import ModelLike, load
 from vitscope.data.dataset import check_files, read_data
 from vitscope.errors import InputError, check_counts
-from vitscope.features.activations import Activations
 from vitscope.features.atlas import AtlasContents
+from vitscope.features.atlas_result import Atlas, atlas_files, write_atlas
 from vitscope.features.collection import Features
-from vitscope.features.detection import detect
+from vitscope.features.detector_search import detect
 from vitscope.features.exchange import find_files, write_saelens
 from vitscope.features.importing import measure_imported, read_features
-from vitscope.features.learning import AutoencoderConfig, check_size, learn_features, warn_of_misses
 from vitscope.features.naming import Namer
-from vitscope.features.passes import feature_layers
+from vitscope.features.results import FORMAT_VERSION, Detectors, Sweep
 from vitscope.features.sweep import sweep
-from vitscope.features.training import training
-from vitscope.models.hooks import differentiable
+from vitscope.features.training import AutoencoderConfig, check_size, learn_features, warn_of_misses
+from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
-from vitscope.report.atlas import Atlas, atlas_files, write_atlas
-from vitscope.report.feature_results import FORMAT_VERSION, Detectors, Sweep
+from vitscope.models.requirements import require_token_access
 from vitscope.runs.files import read_json, write_json
 from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
+from vitscope.sparse.activations import Activations
+from vitscope.sparse.passes import feature_layers
+from vitscope.sparse.training_loop import training
+from vitscope.tracing.hooks import differentiable
 
 PathLike = str | os.PathLike[str]
 
@@ -95,7 +97,7 @@ def train_features(
     loaded = load(model)
 
     def plan(source: Activations) -> None:
-        source.model.check_resumable(source.layers[0])
+        source.model.network.check_resumable(source.layers[0])
         check_size(source, features or 0)
 
     with _training_run(out, "features-train", progress, loaded, shared) as run, differentiable():
@@ -310,7 +312,7 @@ def import_features(
         files = [file for path in given for file in find_files(Path(path).expanduser())]
         if not files or (layer is not None and len(files) > 1):
             raise InputError(f"Found {len(files)} autoencoders. Give at least one, and with --layer exactly one.")
-        features = read_features(files, load(model).with_plain_blocks().with_one_size(), layer)
+        features = read_features(files, with_fixed_size(require_token_access(load(model))), layer)
         if data is not None:
             measure_imported(
                 run, features, read_data(data, limit, seed, split="train", progress=progress), batch_size, seed

@@ -9,11 +9,11 @@ from vitscope.audits.stored import REPAIR, read_repair
 from vitscope.circuits.edits import EDIT, read_edit
 from vitscope.compact.stored import COMPACT
 from vitscope.errors import InputError
-from vitscope.models.adapters import ADAPTER_CONFIG
+from vitscope.loading.adapters import ADAPTER_CONFIG
+from vitscope.loading.sources.names import is_code
 from vitscope.models.model import Model
 from vitscope.models.probe import PROBE, read_probe
 from vitscope.models.provenance import Provenance
-from vitscope.models.sources.names import is_code
 from vitscope.runs.artefacts import Artefact
 from vitscope.transcoders.stored import REPLACEMENT, read_replacement
 

@@ -16,13 +16,13 @@ from vitscope.compact.network import ZachViT
 from vitscope.data.class_names import read_labels
 from vitscope.data.preprocess import as_size
 from vitscope.errors import InputError
-from vitscope.models.adapters import is_adapter_folder
-from vitscope.models.building import from_module, from_source, labelled, with_inputs, with_sigmoid
+from vitscope.loading.adapters import is_adapter_folder
+from vitscope.loading.building import from_module, from_source, labelled, with_inputs, with_sigmoid
+from vitscope.loading.options import LoadOptions
+from vitscope.loading.placement import pick_device, pick_dtype, placed_copy
+from vitscope.loading.sources.model_args import read_model_args
 from vitscope.models.model import Model
-from vitscope.models.options import LoadOptions
-from vitscope.models.placement import pick_device, pick_dtype, placed_copy
 from vitscope.models.provenance import Provenance
-from vitscope.models.sources.model_args import read_model_args
 from vitscope.models.text import TEMPLATE
 from vitscope.runs.artefacts import Artefact
 
@@ -145,7 +145,7 @@ def _compact(network: ZachViT, labels: list[str] | None, name: str, options: Loa
     if options.weights is not None or pick_dtype(options.dtype or "float32") != torch.float32:
         raise InputError("A compact model has its own weights, and needs float32. Leave out --weights and --dtype.")
     placed: Any = placed_copy(network, options.device, options.dtype)
-    return CompactModel(placed, PREPROCESS.overridden(*options.of_input), name, labels)
+    return CompactModel.of(placed, PREPROCESS.overridden(*options.of_input), name, labels)
 
 
 def _derived_kind(name: str | os.PathLike[str]) -> Artefact | None:

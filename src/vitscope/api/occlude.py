@@ -9,14 +9,15 @@ from vitscope.api.models import ModelLike, load
 from vitscope.attribution.registry import MethodLike
 from vitscope.data.example import prepare
 from vitscope.errors import InputError, check_counts
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.targets import resolve_each
+from vitscope.explanations.explanation import Explanation
+from vitscope.explanations.occlusion import Frame, Occlusion, OcclusionCurves
 from vitscope.metrics.hiding import Reading, StepwiseOccluder, donor_pixels, read_patches, with_patches_filled
 from vitscope.models.model import Model
-from vitscope.models.question import MAX_TOKENS, NO_QUESTION, Question
-from vitscope.report.explanation import Explanation
-from vitscope.report.occlusion import Frame, Occlusion, OcclusionCurves
 from vitscope.runs.run import Out, Run
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.targets import resolve_each
+from vitscope.targets.viewers import viewer_of
+from vitscope.vlm.question import MAX_TOKENS, NO_QUESTION, Question
 
 
 def occlude(
@@ -107,9 +108,9 @@ def read_target(
     model: Model, image: Any, target: Any, features: Dictionary | None, question: Question = NO_QUESTION
 ) -> Reading:
     """One pass over one image. The arguments are as in `explain`."""
-    model.check_question(question)
-    ((reader, resolved),) = resolve_each(model, [model.parse_target(target)], features)
-    return Reading.of(reader.view(prepare(image, reader.preprocess), question), resolved)
+    viewer_of(model).check_question(question)
+    ((reader, resolved),) = resolve_each(model, [viewer_of(model).parse_target(target)], features)
+    return Reading.of(viewer_of(reader).view(prepare(image, reader.preprocess), question), resolved)
 
 
 def _check_choices(patches: object, top: int | None, steps: int | None) -> None:

@@ -13,7 +13,8 @@ from vitscope.errors import InputError
 from vitscope.models import probe
 from vitscope.models.model import Model
 from vitscope.models.passes import predict
-from vitscope.report.result import Table, Viewable
+from vitscope.models.requirements import require_plain_vit
+from vitscope.runs.results import Table, Viewable
 from vitscope.runs.run import Out, Run
 
 
@@ -54,7 +55,7 @@ class Probe(Viewable):
         folder = Path(out).expanduser()
         check_model_folder(folder, probe.PROBE, self.model.probed)
         probe.save_probe(folder, self.model, self.summary())
-        self.model.provenance = self.model.provenance.stored_in(folder)
+        self.model.note_saved_in(folder)
 
 
 def fit_probe(
@@ -87,7 +88,7 @@ def fit_probe(
             check_labels(examples)
         read_targets = probe.multi_label_targets if multi_label else probe.class_targets
         names, classes = read_targets([example.label for example in examples])
-        given = load(model).as_plain_vit()
+        given = require_plain_vit(load(model))
         backbone = (given.probed or given).derive(preprocess=given.preprocess)
         if run.folder:
             check_model_folder(run.folder, probe.PROBE, backbone)

@@ -3,8 +3,8 @@
 import os
 
 from vitscope.data.drawn import draw_sample
+from vitscope.data.sample_result import SampleData
 from vitscope.errors import check_counts
-from vitscope.report.sample_data import SampleData
 from vitscope.runs.run import Run
 
 

@@ -11,12 +11,13 @@ from vitscope.data.example import prepare
 from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
-from vitscope.report.transcoder import TranscoderEvaluation
-from vitscope.report.transcoder_image import Pictures, TranscoderInspection
+from vitscope.models.requirements import require_token_access
 from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 from vitscope.transcoders import evaluation, inspection, training
 from vitscope.transcoders.cascade import token_range
+from vitscope.transcoders.evaluation_result import TranscoderEvaluation
+from vitscope.transcoders.inspection_result import Pictures, TranscoderInspection
 from vitscope.transcoders.layer import check_activation
 from vitscope.transcoders.stored import REPLACEMENT, save_replacement
 from vitscope.transcoders.transcoder import Transcoder
@@ -66,7 +67,7 @@ def train_transcoder(
     """
     check_activation(activation)
     check_counts(features=features, k=k, steps=steps, class_weight=class_weight, batch_size=batch_size)
-    loaded = load(model).with_plain_blocks()
+    loaded = require_token_access(load(model))
     features, k = training.choose_size(loaded, features, k)
     settings = training.Settings(
         activation=activation,

@@ -7,10 +7,10 @@ from vitscope.app.jobs import Reply
 from vitscope.app.predictions import Predictions
 from vitscope.app.workbench import MAIN, Workbench, data_words
 from vitscope.data.synsets import short
+from vitscope.drawing.commands import model_flags
 from vitscope.errors import InputError
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.metrics.predictions import KEPT, Outcome
-from vitscope.report.commands import model_flags
 
 PAGE = 21
 

@@ -10,17 +10,17 @@ from vitscope.app.jobs import Reply
 from vitscope.app.predictions import step_size
 from vitscope.app.workbench import MAIN, NoQuestion, Workbench
 from vitscope.data.example import prepare
+from vitscope.drawing.commands import model_flags
+from vitscope.drawing.figures import data_uri
 from vitscope.errors import InputError
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.examples import TopExamples, recall, remember
-from vitscope.features.ids import FeatureId, is_feature_id
-from vitscope.features.passes import feature_stats, grid_of
-from vitscope.models.model import check_finite
-from vitscope.report.commands import model_flags
-from vitscope.report.figures import data_uri
-from vitscope.report.occlusion import Frame, changes_table
+from vitscope.explanations.occlusion import Frame, changes_table
+from vitscope.models.requirements import check_finite
 from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.examples import TopExamples, recall, remember
+from vitscope.sparse.ids import FeatureId, is_feature_id
+from vitscope.sparse.passes import feature_stats, grid_of
 
 LISTED = 5  # features of a patch
 EXAMPLE_IMAGES, EXAMPLE_SIDE = 500, 96

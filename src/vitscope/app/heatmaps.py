@@ -13,17 +13,18 @@ from vitscope.app.predictions import step_size
 from vitscope.app.workbench import MAIN, Workbench
 from vitscope.data.example import prepare
 from vitscope.data.synsets import short
+from vitscope.drawing.commands import model_flags
+from vitscope.drawing.figures import data_uri
+from vitscope.drawing.heatmaps import overlay
 from vitscope.errors import InputError
-from vitscope.features.ids import is_feature_id
+from vitscope.explanations.answer_explanation import AnswerExplanation
+from vitscope.explanations.explanation import Explanation, seen_part
 from vitscope.metrics.hiding import StepwiseChecker, ranks_classes, top_classes
 from vitscope.models.model import Model
-from vitscope.models.question import Question
-from vitscope.models.targets import Target, class_index
-from vitscope.report.answer_explanation import AnswerExplanation
-from vitscope.report.commands import model_flags
-from vitscope.report.explanation import Explanation, seen_part
-from vitscope.report.figures import data_uri
-from vitscope.report.heatmaps import overlay
+from vitscope.sparse.ids import is_feature_id
+from vitscope.targets.resolving import Target, class_index
+from vitscope.targets.viewers import viewer_of
+from vitscope.vlm.question import Question
 
 REMEMBERED = 6  # explanations, for the slider and for the words of an answer
 SIDES = 448, 560  # the least and the most pixels on the longer side of an overlay
@@ -69,7 +70,7 @@ def classes(bench: Workbench, question: Look) -> Reply:
     photo = seen_part(image.photo, model.preprocess.box(image.photo)) if image.photo else None
     rows = []
     if ranks_classes(model):
-        outputs = model.view(image).model.predict(image.pixels[None])[0]
+        outputs = viewer_of(model).view(image).model.predict(image.pixels[None])[0]
         rows = [
             {
                 "target": class_word(model, index),

@@ -9,8 +9,8 @@ from vitscope.app.jobs import Reply
 from vitscope.app.predictions import step_size
 from vitscope.app.workbench import Workbench
 from vitscope.data.synsets import short
-from vitscope.report.figures import data_uri
-from vitscope.report.occlusion import changes_table
+from vitscope.drawing.figures import data_uri
+from vitscope.explanations.occlusion import changes_table
 
 STEPS = 10  # of the curves
 

@@ -13,6 +13,7 @@ from vitscope.features.atlas import label_in_words
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.metrics.predictions import Grader, Outcome
 from vitscope.models.model import Model
+from vitscope.targets.viewers import viewer_of
 
 PATIENCE = 0.3  # seconds, after which no further batch is begun
 
@@ -60,7 +61,7 @@ class Predictions:
             except InputError as error:
                 self.errors[number] = str(error)
         for batch in batches(readable_images, len(numbers)):
-            model = self.model.view(batch[0][1]).model
+            model = viewer_of(self.model).view(batch[0][1]).model
             outputs = model.predict(torch.stack([image.pixels for _, image in batch]))
             for (number, _), row in zip(batch, outputs, strict=True):
                 if row.isfinite().all():

@@ -6,18 +6,18 @@ from pathlib import Path
 import vitscope
 from vitscope.app.jobs import Reply
 from vitscope.app.workbench import MAIN, NoQuestion, Workbench, data_words
+from vitscope.audits import audit_text as text
+from vitscope.audits.audit_result import Audit
 from vitscope.audits.auditing import Cue
+from vitscope.audits.comparison_text import with_interval
+from vitscope.audits.pictures import cue_pictures
+from vitscope.audits.repair_result import PAGE
+from vitscope.drawing.commands import UNNAMED, model_flags
 from vitscope.errors import InputError
 from vitscope.models.model import Model
-from vitscope.report import audit_text as text
-from vitscope.report.audit import Audit
-from vitscope.report.audit_pictures import cue_pictures
-from vitscope.report.commands import UNNAMED, model_flags
-from vitscope.report.comparison_text import with_interval
-from vitscope.report.repair import PAGE
-from vitscope.report.result import Table
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import progress_bar
+from vitscope.runs.results import Table
 
 AUDIT, AUDITED = "audit", "audited"  # the name of the audit's folder, and the key of its model
 

@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 
-import vitscope.report
+import vitscope.drawing
 from vitscope.app import browsing, features, heatmaps, hiding, repairs
 from vitscope.app.images import check_upload_size
 from vitscope.app.jobs import Job, JobQueue, Reply
@@ -39,7 +39,7 @@ LONG: dict[str, Answerer] = {
 }
 PROGRESS_EVERY = 0.25  # seconds
 
-_STATIC, _TEMPLATES = Path(__file__).parent / "static", Path(vitscope.report.__file__).parent / "templates"
+_STATIC, _TEMPLATES = Path(__file__).parent / "static", Path(vitscope.drawing.__file__).parent / "templates"
 _FILES = {path.name: path for path in (*_STATIC.iterdir(), _TEMPLATES / "page.css", _TEMPLATES / "common.js")}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  # Windows may know others
 _REPORT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"

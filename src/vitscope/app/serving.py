@@ -15,11 +15,11 @@ from vitscope.api.dictionaries import FeaturesLike
 from vitscope.api.models import ModelLike
 from vitscope.app.jobs import JobQueue
 from vitscope.app.workbench import Workbench
+from vitscope.audits.audit_result import Audit
 from vitscope.errors import InputError
 from vitscope.extras import require
-from vitscope.report.audit import Audit
-from vitscope.report.result import Table, Viewable
 from vitscope.runs.records import Record
+from vitscope.runs.results import Table, Viewable
 
 PORT = 8765
 

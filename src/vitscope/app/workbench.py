@@ -15,20 +15,20 @@ from vitscope.api.models import ModelLike, load
 from vitscope.app.images import Images
 from vitscope.app.jobs import Reply
 from vitscope.app.predictions import Predictions
+from vitscope.audits.audit_result import Audit
 from vitscope.data.dataset import read_data
 from vitscope.data.hub import is_hub_name
 from vitscope.data.images import MAX_DOWNLOAD, SAMPLE
 from vitscope.data.source import Data, flag
 from vitscope.data.synsets import short
 from vitscope.errors import InputError
+from vitscope.explanations.explanation import Explanation
 from vitscope.features.collection import Features
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.examples import TopExamples
-from vitscope.features.ids import FeatureId
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.models.model import Model
-from vitscope.report.audit import Audit
-from vitscope.report.explanation import Explanation
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.examples import TopExamples
+from vitscope.sparse.ids import FeatureId
 
 MAIN = "0"  # the key of the model that the server was started with
 IMAGES = ".images"  # hidden, so that it does not become data where the output lies among photos
@@ -114,7 +114,7 @@ class Workbench:
             "models": [_describe(key, model) for key, model in list(self.models.items())],
             "labels": sorted([name, label] for label, name in self.predictions.names.items()),
             "layers": list(self.features or ()),
-            "has_one_grid": not self.models[MAIN].family.windowed,
+            "has_one_grid": not self.models[MAIN].structure.family.windowed,
             "feature_methods": self._feature_methods(),
             "max_upload": MAX_DOWNLOAD,
             "can_edit": isinstance(self.features, Features),

@@ -12,16 +12,16 @@ from torch import Tensor
 from vitscope.attribution.base import Attribution, Request, token_relevance
 from vitscope.attribution.smoothing import blurred
 from vitscope.errors import InputError
-from vitscope.models.geometry import patch_sums, to_pixels
-from vitscope.models.hooks import Hooks, differentiable
-from vitscope.models.language.model import Dialogue
 from vitscope.models.model import Model
-from vitscope.models.trace import Trace
-from vitscope.rules.audit import audit
+from vitscope.rules.audit import audit, claim_first_audit
 from vitscope.rules.batched import gradients_of_each
 from vitscope.rules.checkpoint import Checkpoints
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP
+from vitscope.tracing.geometry import patch_sums, to_pixels
+from vitscope.tracing.hooks import Hooks, differentiable
+from vitscope.tracing.trace import Trace
+from vitscope.vlm.model import Dialogue
 
 MEMORY = 4 * 2**30  # by default, a pass that would keep more bytes than this is checkpointed
 KEPT = 30  # values that a block keeps for each token and channel, roughly
@@ -59,7 +59,7 @@ class AnswerMethod:
     def finish(self, model: Dialogue, relevance: Tensor) -> Tensor:
         if not self.gate:
             return relevance
-        patch = model.origin.patch
+        patch = model.origin.structure.patch
         cells = patch_sums(relevance, patch)
         around = F.unfold(F.pad(cells[None, None], (1, 1, 1, 1), mode="replicate"), 3)
         gate = blurred(around.median(1).values.view(1, *cells.shape), self.gate * cells.numel() ** 0.5).abs()
@@ -72,8 +72,8 @@ GATED = AnswerMethod(replace(LRP(), patch_gamma=0), gate=0.05)
 
 def kept_bytes(model: Dialogue) -> int:
     """About what a pass keeps for its backward pass, without checkpointing."""
-    weight = next(model.embedding.parameters())
-    patches = model.pack(model.pixels).numel() // weight[0].numel()
+    weight = next(model.network.embedding.parameters())
+    patches = model.canvas.pack(model.pixels).numel() // weight[0].numel()
     text = model.module.config.get_text_config()
     values = patches * len(weight) * len(model.blocks) + len(model.is_image) * text.hidden_size * text.num_hidden_layers
     return int(KEPT * values * weight.element_size())
@@ -84,7 +84,10 @@ class AnswerPass:
 
     def __init__(self, model: Dialogue, canvas: Tensor, method: AnswerMethod) -> None:
         self.model, self.method = model, method
-        fresh: Callable[[], Trace] = partial(Rules, model, method.recipe) if method.recipe else partial(Trace, model)
+
+        def fresh() -> Trace:
+            return Rules(model, method.recipe) if method.recipe else Trace(model.network)
+
         self.trace = fresh()
         wanted = kept_bytes(model) > MEMORY if model.checkpoint is None else model.checkpoint
         inspect = _auditor(model.origin, method.recipe)
@@ -134,7 +137,6 @@ class AnswerPass:
 
 def _auditor(model: Model, recipe: LRP | None) -> Callable[[Tensor], None]:
     """Checks each piece of a model's first graph under the rules."""
-    if model.audited or not recipe or not recipe.norm or "plain" in (recipe.attention, recipe.language_attention):
+    if not recipe or not recipe.norm or "plain" in (recipe.attention, recipe.language_attention):
         return lambda _: None
-    model.audited = True
-    return partial(audit, model.name)
+    return partial(audit, model.name) if claim_first_audit(model) else lambda _: None

@@ -12,17 +12,17 @@ from torch import Tensor
 from vitscope.attribution.base import Attribution, Pass, Request, gradients, min_max
 from vitscope.attribution.gate import pooling_gradients
 from vitscope.errors import InputError
-from vitscope.models.attention import Attention
 from vitscope.models.model import Model
-from vitscope.models.trace import Trace
 from vitscope.rules.variants import CheferRules
+from vitscope.tracing.attention import Attention
+from vitscope.tracing.trace import Trace
 
 DISCARDED = 0.9  # the share of entries that gradient rollout zeroes
 
 
 def rollout(request: Request) -> Attribution:
     """Abnar and Zuidema, arXiv 2005.00928."""
-    trace = Trace(request.model)
+    trace = Trace(request.model.network)
     run = Pass(request, trace)
     maps = [record.weights().mean(1) for record in _records(trace)]
     return request.from_tokens(_roll(request.model, maps, normalise=True), run.outputs)
@@ -71,10 +71,10 @@ def _chefer_lrp(request: Request) -> Attribution:
 def legrad(request: Request) -> Attribution:
     """Bousselham et al., arXiv 2404.03214, over all blocks."""
     model, size = request.model, request.pixels.shape
-    trace = Trace(model)
+    trace = Trace(model.network)
     run = Pass(request, trace, all_tokens=True)
-    if model.pooling == "attention":
-        scores = pooling_gradients(trace, run.targets, size, range(len(model.blocks))).relu().mean(2).sum(0)
+    if model.structure.pooling == "attention":
+        scores = pooling_gradients(model, trace, run.targets, size, range(len(model.blocks))).relu().mean(2).sum(0)
     else:
         by_block = []
         for record, tokens in zip(_records(trace), trace.outputs, strict=True):
@@ -87,16 +87,16 @@ def legrad(request: Request) -> Attribution:
 
 def _records(trace: Trace) -> list[Attention]:
     """Each block's attention, then the pooler's."""
-    if len(trace.attention) != len(trace.model.blocks):
+    if len(trace.attention) != len(trace.network.blocks):
         raise InputError(
-            f"The attention of {trace.model.name} is neither softmax and matmul nor SDPA. Use an LRP method."
+            f"The attention of {trace.network.name} is neither softmax and matmul nor SDPA. Use an LRP method."
         )
-    pooling = [trace.pooling] if trace.pooling and trace.model.pooling == "attention" else []
+    pooling = [trace.pooling] if trace.pooling and trace.network.structure.pooling == "attention" else []
     return [*trace.attention.values(), *pooling]
 
 
 def _with_gradients(request: Request) -> tuple[Pass, list[Attention], list[Tensor]]:
-    trace = Trace(request.model)
+    trace = Trace(request.model.network)
     run = Pass(request, trace)
     records = _records(trace)
     at_outputs = run.gradients([record.output for record in records])
@@ -107,10 +107,10 @@ def _roll(model: Model, maps: Sequence[Tensor], normalise: bool) -> Tensor:
     """The read-out's row of the product of (I + map), later blocks on the left."""
     blocks = maps[: len(model.blocks)]
     row = torch.zeros_like(blocks[0][:, :1])
-    if model.pooling == "attention":
+    if model.structure.pooling == "attention":
         row[..., -maps[-1].shape[-1] :] = maps[-1].mean(1, keepdim=True)
-    elif model.pooling == "class":
-        row[..., : model.read_tokens] = 1 / model.read_tokens
+    elif model.structure.pooling == "class":
+        row[..., : model.structure.read_tokens] = 1 / model.structure.read_tokens
     else:
         row += 1 / row.shape[-1]
     for weights in reversed(blocks):

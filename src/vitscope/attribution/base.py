@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vitscope.errors import InputError
-from vitscope.models.geometry import spread
 from vitscope.models.model import Model
-from vitscope.models.targets import Targets
-from vitscope.models.trace import Trace
 from vitscope.rules.batched import Gradients, gradients_of_each
+from vitscope.targets.resolving import Targets
+from vitscope.tracing.geometry import spread
+from vitscope.tracing.trace import Trace
 
 
 class Attribution(NamedTuple):
@@ -53,7 +53,7 @@ class Request:
 
     def from_cells(self, cells: Tensor, outputs: Tensor) -> Attribution:
         """The result of a method that scores tokens and not pixels."""
-        return Attribution(spread(cells.float(), self.pixels.shape, self.model.patch), outputs.detach())
+        return Attribution(spread(cells.float(), self.pixels.shape, self.model.structure.patch), outputs.detach())
 
     def from_tokens(self, scores: Tensor, outputs: Tensor) -> Attribution:
         return self.from_cells(self.model.on_grid(scores, self.pixels.shape), outputs)
@@ -106,7 +106,7 @@ def token_relevance(tokens: Tensor, gradient: Tensor) -> Tensor:
 def times_input(request: Request, run: Pass, trace: Trace) -> Attribution:
     """Activation × gradient at the input, and at the requested layer."""
     layers = [] if request.layer is None else [trace.outputs[request.layer]]
-    by_round, by_image = run.gradients_by_round([run.pixels, *layers]), request.model.by_image
+    by_round, by_image = run.gradients_by_round([run.pixels, *layers]), request.model.structure.by_image
     relevance = torch.cat([(run.pixels.detach().float() * at_input).sum(1) for at_input, *_ in by_round])
     tokens = [token_relevance(by_image(x), by_image(at_layer)) for x in layers for *_, at_layer in by_round]
     return Attribution(relevance, request.for_each_round(run.outputs.detach()), torch.cat(tokens) if layers else None)

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -10,18 +11,18 @@ from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request, times_input
 from vitscope.models.inner import InnerModel
-from vitscope.models.targets import Targets
-from vitscope.models.trace import Trace
+from vitscope.targets.resolving import Targets
+from vitscope.tracing.trace import Trace
 
 
 def input_x_grad(request: Request) -> Attribution:
-    trace = Trace(request.model)
+    trace = Trace(request.model.network)
     return times_input(request, Pass(request, trace), trace)
 
 
 def saliency(request: Request) -> Attribution:
     """The gradient's largest magnitude over the colours (Simonyan et al., arXiv 1312.6034)."""
-    run = Pass(request, Trace(request.model))
+    run = Pass(request, Trace(request.model.network))
     return Attribution(run.gradients([run.pixels])[0].abs().amax(1), run.outputs.detach())
 
 
@@ -35,7 +36,7 @@ def integrated_gradients(request: Request, steps: int = 32) -> Attribution:
         mean_gradient = torch.zeros_like(image)
         for node, weight in zip(nodes.split(request.batch_size), weights.split(request.batch_size), strict=True):
             path = replace(request, pixels=image * (node.to(image) + 1) / 2, targets=Targets([target] * len(node)))
-            run = Pass(path, Trace(model))
+            run = Pass(path, Trace(model.network))
             mean_gradient += (run.gradients([run.pixels])[0] * weight.to(image) / 2).sum(0)
         maps.append((image * mean_gradient).sum(0))
     return Attribution(torch.stack(maps), outputs)
@@ -47,12 +48,12 @@ def grad_cam(request: Request) -> Attribution:
     With a class token these are the last block's input, since the patches of its output have no gradient.
     """
     model, size = request.model, request.pixels.shape
-    trace = Trace(model)
+    trace = Trace(model.network)
     run = Pass(request, trace)
-    tokens = trace.inputs[-1] if model.pooling == "class" else trace.outputs[-1]
+    tokens = trace.inputs[-1] if model.structure.pooling == "class" else trace.outputs[-1]
     (gradient,) = run.gradients([tokens])
-    states, gradient = (model.by_image(t).flatten(1, -2) for t in (tokens.detach().float(), gradient))
-    order = model.token_order
+    states, gradient = (model.structure.by_image(t).flatten(1, -2) for t in (tokens.detach().float(), gradient))
+    order = model.structure.token_order
     on_patches = gradient[:, model.num_prefix_tokens :] if order is None else gradient[:, order.flatten()]
     cam = (states * on_patches.mean(1, keepdim=True)).sum(-1).relu()
     return request.from_cells(model.on_grid(cam, size), run.outputs)
@@ -93,8 +94,18 @@ def activation_map(request: Request) -> Attribution:
     return request.from_tokens(_on_tokens(request, values, values.sum(1)), values.sum(1))
 
 
+@runtime_checkable
+class SelfExplaining(Protocol):
+    """A model whose outputs are the sums of its own `evidence`, which is (images, outputs, rows, columns)."""
+
+    has_evidence: bool
+
+    def evidence(self, pixels: Tensor) -> Tensor: ...
+
+
 def evidence(request: Request) -> Attribution:
     """A self-explaining model's own part of the target on each patch."""
+    assert isinstance(request.model, SelfExplaining)
     by_patch = request.model.evidence(request.pixels)
     outputs = by_patch.sum((2, 3))
     return request.from_tokens(_on_tokens(request, by_patch.flatten(2).mT, outputs), outputs)

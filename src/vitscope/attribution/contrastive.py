@@ -37,8 +37,10 @@ class ContrastiveResLRP:
 
     def __call__(self, request: Request) -> Attribution:
         # With constant weights, much of a detection's relevance ends at the image's border.
-        recipe = replace(self.recipe, attention="attnlrp") if request.model.task == "detection" else self.recipe
-        rules, patch = ContrastRules(request.model, recipe), request.model.patch
+        recipe = (
+            replace(self.recipe, attention="attnlrp") if request.model.structure.task == "detection" else self.recipe
+        )
+        rules, patch = ContrastRules(request.model, recipe), request.model.structure.patch
         run = ruled_pass(request, rules)
         rules.take_out_common(self.contrast, run.round_scores)
         sinks = find_sinks(rules, request.pixels.shape, self.sink_norm)

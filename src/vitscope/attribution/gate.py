@@ -17,19 +17,19 @@ import torch
 from torch import Tensor
 
 from vitscope.attribution.base import Pass, Request, gradients, min_max, token_relevance
-from vitscope.models.hooks import evaluating, stream_out, with_stream_in, with_stream_out
 from vitscope.models.model import Model
-from vitscope.models.structure import Need
-from vitscope.models.targets import Targets
-from vitscope.models.trace import Trace
-from vitscope.models.twins import shadow
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import CP_LRP
+from vitscope.targets.resolving import Targets
+from vitscope.tracing.hooks import evaluating, stream_out, with_stream_in, with_stream_out
+from vitscope.tracing.structure import Need
+from vitscope.tracing.trace import Trace
+from vitscope.tracing.twins import with_replaced_forwards
 
 
 def why_no_gate(model: Model) -> str | None:
-    needs: list[Need] = ["attention", "projection"] if model.pooling == "class" else []
-    return model.why_not("grid", "order", "read-out", *needs)
+    needs: list[Need] = ["attention", "projection"] if model.structure.pooling == "class" else []
+    return model.structure.why_not("grid", "order", "read-out", *needs)
 
 
 def readable_blocks(trace: Trace) -> list[int]:
@@ -37,16 +37,17 @@ def readable_blocks(trace: Trace) -> list[int]:
     return [index for index, tokens in enumerate(trace.outputs) if tokens.shape == trace.outputs[-1].shape]
 
 
-def pooling_gradients(trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
+def pooling_gradients(
+    model: Model, trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]
+) -> Tensor:
     """∂s_l/∂(pooling weight) from a finished pass, as (blocks, images, heads, tokens)."""
-    model = trace.model
-    if model.pooling == "class":
-        return _class_token(trace, targets, size, blocks)
-    if len(blocks) > 1 and not model.takes_batches:
-        return torch.cat([pooling_gradients(trace, targets, size, [index]) for index in blocks])
+    if model.structure.pooling == "class":
+        return _class_token(model, trace, targets, size, blocks)
+    if len(blocks) > 1 and not model.structure.takes_batches:
+        return torch.cat([pooling_gradients(model, trace, targets, size, [index]) for index in blocks])
     tokens = torch.cat([trace.outputs[index].detach() for index in blocks]).requires_grad_()
-    if model.pooling == "attention":
-        head = Trace(model)
+    if model.structure.pooling == "attention":
+        head = Trace(model.network)
         scores = targets(model.read_out(tokens, size, head))
         assert head.pooling is not None
         (gradient,) = gradients(scores, [head.pooling.output])
@@ -61,33 +62,34 @@ def pooling_gradients(trace: Trace, targets: Targets, size: Sequence[int], block
 
 def class_gate(request: Request) -> Tensor:
     """The plain gate, (images, rows, columns): positive parts, averaged over heads, summed over depth, in [0, 1]."""
-    trace = Trace(request.model)
+    trace = Trace(request.model.network)
     run = Pass(request, trace)
-    by_head = pooling_gradients(trace, run.targets, request.pixels.shape, readable_blocks(trace))
+    by_head = pooling_gradients(request.model, trace, run.targets, request.pixels.shape, readable_blocks(trace))
     return min_max(request.model.on_grid(by_head.relu().mean(2).sum(0), request.pixels.shape))
 
 
-def _class_token(trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
-    model = trace.model
+def _class_token(model: Model, trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
     records = [trace.attention[index] for index in blocks]
-    mixed = [r.by_head(r.output.detach())[:, :, : model.read_tokens].clone().requires_grad_() for r in records]
+    mixed = [
+        r.by_head(r.output.detach())[:, :, : model.structure.read_tokens].clone().requires_grad_() for r in records
+    ]
     with evaluating(model.module):
         read = torch.cat([_finish_block(trace, index, heads) for index, heads in zip(blocks, mixed, strict=True)])
-    unread = read.new_zeros(len(read), trace.outputs[-1].shape[1] - model.read_tokens, read.shape[2])
+    unread = read.new_zeros(len(read), trace.outputs[-1].shape[1] - model.structure.read_tokens, read.shape[2])
     at_heads = gradients(targets(model.read_out(torch.cat([read, unread], dim=1), size)), mixed)
     return torch.stack([record.weight_gradient(g).mean(2) for record, g in zip(records, at_heads, strict=True)])
 
 
 def _finish_block(trace: Trace, index: int, heads: Tensor) -> Tensor:
     """Run a block on its class token alone, from the point where attention has mixed the values."""
-    model = trace.model
-    block = model.blocks[index]
+    network = trace.network
+    block = network.blocks[index]
 
     def project(*_: Any, **__: Any) -> Any:
         merged = heads.transpose(1, 2).flatten(2)
-        for layer in model.projection(index):
+        for layer in network.projection(index):
             merged = layer(merged)
         return with_stream_out(trace.attention_result, merged)
 
-    args, kwargs = with_stream_in(*trace.calls[index], trace.inputs[index].detach()[:, : model.read_tokens])
-    return stream_out(shadow(block, {model.attentions[index]: project})(*args, **kwargs))
+    args, kwargs = with_stream_in(*trace.calls[index], trace.inputs[index].detach()[:, : network.structure.read_tokens])
+    return stream_out(with_replaced_forwards(block, {network.attentions[index]: project})(*args, **kwargs))

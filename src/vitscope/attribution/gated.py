@@ -19,10 +19,10 @@ from vitscope.attribution.base import Attribution, Request, times_input
 from vitscope.attribution.gate import pooling_gradients, readable_blocks
 from vitscope.attribution.lrp import ruled_pass
 from vitscope.attribution.smoothing import blurred, find_sinks, from_neighbours, mend_sinks
-from vitscope.models.geometry import to_pixels
-from vitscope.models.targets import Targets
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP
+from vitscope.targets.resolving import Targets
+from vitscope.tracing.geometry import to_pixels
 
 # No patch γ: it draws the photo's own edges into the map, and they are still there under random weights.
 RECIPE = LRP(attention="attnlrp", residual_gamma=0.75, mlp_gamma=0.05, patch_gamma=0, attention_gamma=0, head_gamma=0)
@@ -47,8 +47,10 @@ class GatedResLRP:
         gate = torch.cat([self._gate(rules, targets, size, sinks) for targets in run.rounds])
         relevance, outputs, tokens = times_input(request, run, rules)
 
-        relevance = mend_sinks(relevance, request.for_each_round(sinks), model.patch)
-        relevance = blurred(relevance, self.blur * model.patch[0]) * to_pixels(gate, size, model.patch, smooth=True)
+        relevance = mend_sinks(relevance, request.for_each_round(sinks), model.structure.patch)
+        relevance = blurred(relevance, self.blur * model.structure.patch[0]) * to_pixels(
+            gate, size, model.structure.patch, smooth=True
+        )
         if tokens is not None:
             grid = model.on_grid(tokens, size).shape[1:]
             tokens[:, model.num_prefix_tokens :] *= F.interpolate(gate[:, None], grid, mode="bilinear").flatten(1)
@@ -57,7 +59,7 @@ class GatedResLRP:
     def _gate(self, trace: Rules, targets: Targets, size: Sequence[int], sinks: Tensor) -> Tensor:
         """(images, rows, columns) from 0 to 1."""
         blocks = readable_blocks(trace)[-math.ceil(self.gate_depth * len(trace.model.blocks)) :]
-        by_head = pooling_gradients(trace, targets, size, blocks)
+        by_head = pooling_gradients(trace.model, trace, targets, size, blocks)
         # The first term is above 0 nearly everywhere, and keeps the map's ranking alive where the heads disagree.
         votes = by_head.relu().mean(2) + by_head.mean(2).relu()
         gate = from_neighbours(trace.model.on_grid(votes.sum(0), size), sinks)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request, times_input, token_relevance
 from vitscope.errors import InputError
-from vitscope.rules.audit import audit
+from vitscope.rules.audit import audit, claim_first_audit
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP, RESLRP
 from vitscope.rules.variants import Bias, LibraRules
@@ -23,8 +23,7 @@ def ruled_pass(request: Request, rules: Rules, all_tokens: bool = False) -> Pass
             f"No residual addition was seen in the blocks of {model.name}. "
             "Turn off checkpointing, compilation and no_grad inside it."
         )
-    if not model.audited and rules.recipe.norm and rules.recipe.attention != "plain":
-        model.audited = True
+    if rules.recipe.norm and rules.recipe.attention != "plain" and claim_first_audit(model):
         audit(model.name, run.outputs)
     return run
 
@@ -38,7 +37,7 @@ def reslrp_plus(request: Request) -> Attribution:
     """The mean over four inputs shifted diagonally by a quarter of a patch, which averages the patch grid away."""
     outputs = request.model.predict(request.pixels)
     request = replace(request, targets=request.targets.bind(outputs))
-    down, right = (max(side // 4, 1) for side in request.model.patch)
+    down, right = (max(side // 4, 1) for side in request.model.structure.patch)
     maps, coverage = [], []
     for dy, dx in ((down, right), (down, -right), (-down, right), (-down, -right)):
         relevance = lrp(RESLRP, replace(request, pixels=_shift(request.pixels, dy, dx, "replicate"))).relevance

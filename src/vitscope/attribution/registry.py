@@ -13,9 +13,10 @@ from vitscope.attribution.gate import why_no_gate
 from vitscope.attribution.gated import GatedResLRP
 from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
 from vitscope.errors import InputError, did_you_mean
-from vitscope.models.hooks import differentiable
 from vitscope.models.model import Model, OutputKind
 from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP, RESLRP, RESLRP_GAMMA
+from vitscope.targets.viewers import viewer_of
+from vitscope.tracing.hooks import differentiable
 
 DEFAULT, DEFAULT_FOR_ANSWERS = "contrastive-reslrp", "gated-reslrp"
 
@@ -31,7 +32,7 @@ class Method:
     shares_pass: bool = False  # whether one forward pass serves several targets of an image
 
     def undefined_for(self, model: Model) -> str | None:
-        reason = model.why_not("gradient") if self.needs_gradient else None
+        reason = model.structure.why_not("gradient") if self.needs_gradient else None
         return reason or VARIANTS[model.output_kind].of_method(self).why_not(model)
 
     def __call__(self, request: Request) -> Attribution:
@@ -53,25 +54,28 @@ def _input_times_gradient(
 
 
 def _needs_one_grid(model: Model) -> str | None:
-    reason = model.why_not("attention")
+    reason = model.structure.why_not("attention")
     return reason and f"it follows one set of tokens through all blocks, and {reason}"
 
 
 def _needs_plain_tokens(model: Model) -> str | None:
-    return _needs_one_grid(model) or model.why_not("order")
+    return _needs_one_grid(model) or model.structure.why_not("order")
 
 
 def _needs_one_width(model: Model) -> str | None:
-    reason = None if model.reads_every_block else "it reads every block with the head, and they differ in width"
+    reason = (
+        None if model.structure.reads_every_block else "it reads every block with the head, and they differ in width"
+    )
     return _needs_plain_tokens(model) or reason or why_no_gate(model)
 
 
 def _needs_last_tokens(model: Model) -> str | None:
-    return model.why_not("grid")
+    return model.structure.why_not("grid")
 
 
 def _needs_evidence(model: Model) -> str | None:
-    return None if model.has_evidence else "it is built into the models of 'vitscope compact train' alone"
+    has_evidence = isinstance(model, baselines.SelfExplaining) and model.has_evidence
+    return None if has_evidence else "it is built into the models of 'vitscope compact train' alone"
 
 
 def _needs_a_feature(model: Model) -> str | None:
@@ -178,7 +182,7 @@ def choose_method(model: Model, method: MethodLike, layer: int | None = None) ->
     if reason := chosen.undefined_for(model):
         raise InputError(f"{chosen.name} is undefined for {model.name}: {reason}. See: vitscope methods --model ID")
     if layer is not None:
-        model.check_layer(layer)
+        viewer_of(model).check_layer(layer)
         if not chosen.has_layers:
             able = ", ".join(name for name, known in METHODS.items() if known.has_layers)
             raise InputError(f"{chosen.name} gives no relevance for a layer. Use one of {able}.")

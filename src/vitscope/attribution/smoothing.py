@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vitscope.data.preprocess import Size
-from vitscope.models.geometry import patch_sums, to_pixels
-from vitscope.models.trace import Trace
+from vitscope.tracing.geometry import patch_sums, to_pixels
+from vitscope.tracing.trace import Trace
 
 
 def find_sinks(trace: Trace, size: Sequence[int], sink_norm: float) -> Tensor:
@@ -17,13 +17,14 @@ def find_sinks(trace: Trace, size: Sequence[int], sink_norm: float) -> Tensor:
     A sink gathers evidence from the whole image, so what flows back through it says nothing about its own pixels.
     Swin has none here, since its last tokens each cover a large part of the image.
     """
-    model = trace.model
-    if model.why_not("grid"):
-        return torch.zeros(size[0], *model.grid(size), dtype=torch.bool, device=model.device)
-    later = [tokens for tokens in trace.inputs[len(model.blocks) // 2 :] if tokens.shape == trace.inputs[-1].shape]
-    norms = torch.stack([model.on_grid(model.by_image(tokens.detach()).float().norm(dim=-1), size) for tokens in later])
+    network, structure = trace.network, trace.network.structure
+    if structure.why_not("grid"):
+        return torch.zeros(size[0], *structure.grid(size), dtype=torch.bool, device=network.device)
+    later = [tokens for tokens in trace.inputs[len(network.blocks) // 2 :] if tokens.shape == trace.inputs[-1].shape]
+    token_norms = [structure.by_image(tokens.detach()).float().norm(dim=-1) for tokens in later]
+    norms = torch.stack([structure.on_grid(of_block, size) for of_block in token_norms])
     typical = norms.flatten(2).median(2).values[..., None, None]
-    return (norms > sink_norm * typical).any(0) & (not model.family.windowed)
+    return (norms > sink_norm * typical).any(0) & (not structure.family.windowed)
 
 
 def mend_sinks(relevance: Tensor, sinks: Tensor, patch: Size) -> Tensor:

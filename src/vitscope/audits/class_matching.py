@@ -10,9 +10,9 @@ from torch import Tensor
 from vitscope.data.dataset import check_labels
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.models.labels import distinct_names, label_class
 from vitscope.models.model import Model
-from vitscope.models.targets import class_index, is_imagenet
+from vitscope.targets.labels import distinct_names, label_class
+from vitscope.targets.resolving import class_index, is_imagenet
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,9 @@ from vitscope.metrics.groups import (
 from vitscope.metrics.statistics import holm, mcnemar_p, wilson
 from vitscope.models.model import Model
 from vitscope.models.passes import predict
-from vitscope.models.targets import Target, Targets
 from vitscope.runs.records import Record, optional
 from vitscope.runs.run import Run
+from vitscope.targets.resolving import Target, Targets
 
 SHOWN = 4  # images of each outcome that get heatmaps
 Outcome = Literal["mended", "broken", "both wrong", "unlabelled"]

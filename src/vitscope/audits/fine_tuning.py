@@ -15,10 +15,10 @@ from vitscope.audits.training_set import Row
 from vitscope.data.dataset import read_pixels
 from vitscope.errors import InputError
 from vitscope.models.heads import Weights, with_weights
-from vitscope.models.hooks import differentiable
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
 from vitscope.runs.run import Run
+from vitscope.tracing.hooks import differentiable
 
 RATE = 2e-5  # Adam's, which falls to zero
 LEAST_STEPS = 60  # otherwise, each pair is seen once

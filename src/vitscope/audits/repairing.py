@@ -24,11 +24,11 @@ from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.metrics.statistics import mcnemar_p
 from vitscope.models.heads import LinearHead, Weights, with_weights
-from vitscope.models.labels import classes_of
 from vitscope.models.model import Model
 from vitscope.models.passes import collect, predict
 from vitscope.models.refit import RefitSettings, balanced, refit
 from vitscope.runs.run import Run
+from vitscope.targets.labels import classes_of
 
 PAIR_WEIGHTS, PENALTIES = (0.1, 1.0), (0.03, 0.3, 3.0)
 SHARPNESS = 2 ** torch.arange(-1, 4.1, 0.25)  # factors on the logits

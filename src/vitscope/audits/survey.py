@@ -24,10 +24,10 @@ from vitscope.audits.tokens import TokenReader, Tokens
 from vitscope.data.dataset import check_files, sample
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.models.labels import classes_of
 from vitscope.models.model import Model
 from vitscope.models.passes import collect, collect_several
 from vitscope.runs.run import Run
+from vitscope.targets.labels import classes_of
 
 LEAST_IMAGES = 20
 SAMPLE = 512  # images whose tokens are kept, to learn the cues from

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.models.hooks import Hooks, stream_out
 from vitscope.models.model import Model
+from vitscope.tracing.hooks import Hooks, stream_out
 
 CUE_MODEL = "facebook/dinov2-small"
 _CUE_MODEL_COST = 22e6 * 256  # weights × tokens
@@ -27,15 +27,19 @@ class Tokens(NamedTuple):
 def cost(model: Model) -> float:
     """Of a forward pass, roughly, with that of CUE_MODEL as 1."""
     height, width = model.preprocess.size
-    tokens = height * width / (16**2 if model.family.windowed else model.patch[0] * model.patch[1])
-    return sum(weight.numel() for weight in model.backbone.parameters()) * tokens / _CUE_MODEL_COST
+    tokens = (
+        height
+        * width
+        / (16**2 if model.structure.family.windowed else model.structure.patch[0] * model.structure.patch[1])
+    )
+    return sum(weight.numel() for weight in model.network.backbone.parameters()) * tokens / _CUE_MODEL_COST
 
 
 def supplies_own_tokens(model: Model) -> bool:
     """A whole DINO separates objects from scenes itself, and beside a tiny model CUE_MODEL would cost too much."""
-    if model.why_not("grid", "order", "modules"):
+    if model.structure.why_not("grid", "order", "modules"):
         return False
-    return (model.family.name.startswith("dino") and len(model.blocks) >= 12) or cost(model) < 0.45
+    return (model.structure.family.name.startswith("dino") and len(model.blocks) >= 12) or cost(model) < 0.45
 
 
 @dataclass(frozen=True)

@@ -17,21 +17,21 @@ from torch import Tensor, nn
 from vitscope.circuits.nodes import baseline_for, check_tokens
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.features import sparse
 from vitscope.features.autoencoder import EPSILON, standardise
 from vitscope.features.collection import Features
-from vitscope.features.ids import FeatureId
 from vitscope.models.heads import Weights, linear_head, with_weights
-from vitscope.models.hooks import stream_out, with_stream_out
-from vitscope.models.labels import classes_of
 from vitscope.models.model import Model
 from vitscope.models.passes import collect
 from vitscope.models.provenance import Provenance
 from vitscope.models.refit import RefitSettings, balanced, refit
-from vitscope.models.twins import replaced, rewired, twin_of
 from vitscope.runs.artefacts import Artefact
 from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
+from vitscope.sparse import topk as sparse
+from vitscope.sparse.ids import FeatureId
+from vitscope.targets.labels import classes_of
+from vitscope.tracing.hooks import stream_out, with_stream_out
+from vitscope.tracing.twins import replaced, rewired, twin_of
 
 EDIT = Artefact("edit.json", "edit", (lambda index: index | {"head": None},))  # format 1 has no refitted head
 REFIT = RefitSettings(kept=1.0, pair_weight=0.0, penalty=0.01)
@@ -95,7 +95,7 @@ def make_edits(features: Features, model: Model, scales: Mapping[FeatureId, floa
         }
         if coder.threshold is not None:
             tensors["threshold"] = coder.threshold
-        edits[layer] = Edit(tensors, coder.k, coder.standardises, model.read_tokens)
+        edits[layer] = Edit(tensors, coder.k, coder.standardises, model.structure.read_tokens)
     return edits
 
 
@@ -109,7 +109,7 @@ def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
         blocks[block] = twin
     changes = (value for layer, e in sorted(edits.items()) for value in (layer, e.directions, e.baseline))
     key, name = digest(model.provenance.change, *changes), f"{model.name} (edited)"
-    return model.derive(module=replaced(model.module, blocks), change=key, name=name, announced=False)
+    return model.derive(module=replaced(model.module, blocks), change=key, name=name)
 
 
 def _edited(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,12 +14,12 @@ from vitscope.circuits.discovery import DiscoveredCircuits
 from vitscope.circuits.nodes import Units
 from vitscope.circuits.sizing import ImageGraph
 from vitscope.data.preprocess import Size
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.ids import FeatureId
-from vitscope.features.passes import grid_of
 from vitscope.models.model import Model
-from vitscope.models.targets import Target, Targets
 from vitscope.runs.records import Record, optional
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.passes import grid_of
+from vitscope.targets.resolving import Target, Targets
 
 TARGET = "target"
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from vitscope.errors import InputError
 from vitscope.features.autoencoder import EPSILON, Autoencoder, Baseline
 from vitscope.features.collection import Features
-from vitscope.features.sparse import Codes
+from vitscope.sparse.topk import Codes
 
 Units = Literal["features", "neurons"]
 

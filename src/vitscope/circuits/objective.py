@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vitscope.errors import InputError
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.passes import feature_layers
-from vitscope.features.targets import resolve_any
 from vitscope.models.model import Model
-from vitscope.models.targets import Target, Targets
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.passes import feature_layers
+from vitscope.sparse.targets import resolve_any
+from vitscope.targets.resolving import Target, Targets
 
 
 @dataclass(frozen=True)

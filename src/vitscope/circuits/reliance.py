@@ -9,8 +9,8 @@ from torch import Tensor
 from vitscope.circuits.nodes import FeatureNodes
 from vitscope.circuits.objective import Objective
 from vitscope.features.collection import Features
-from vitscope.models.hooks import differentiable
 from vitscope.rules.variants import LibraGradients
+from vitscope.tracing.hooks import differentiable
 
 
 class Reliance(NamedTuple):
@@ -31,7 +31,7 @@ def reliance(objective: Objective, features: Features, layers: Sequence[int], pi
     for image, value in enumerate(values.tolist()):
         nodes, by_token = {}, {}
         for layer, state, gradient in zip(layers, states, gradients, strict=True):
-            tokens, g = (model.by_image(part.detach())[image].flatten(0, -2) for part in (state, gradient))
+            tokens, g = (model.structure.by_image(part.detach())[image].flatten(0, -2) for part in (state, gradient))
             nodes[layer] = FeatureNodes(features[layer], tokens)
             by_token[layer] = nodes[layer].by_token(g.float())
         yield Reliance(value, nodes, by_token)

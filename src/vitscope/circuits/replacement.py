@@ -12,10 +12,10 @@ from torch import Tensor
 from vitscope.circuits.nodes import KINDS, Nodes, Units
 from vitscope.circuits.objective import Objective
 from vitscope.features.collection import Features
-from vitscope.models.hooks import Finished, Hooks, differentiable, stream_out, with_stream_out
-from vitscope.models.model import check_finite
-from vitscope.models.trace import Trace
+from vitscope.models.requirements import check_finite
 from vitscope.rules.variants import LibraGradients
+from vitscope.tracing.hooks import Finished, Hooks, differentiable, stream_out, with_stream_out
+from vitscope.tracing.trace import Trace
 
 Pull = Callable[[Tensor | None], Tensor]
 
@@ -58,7 +58,7 @@ class ReplacementGraph:
     def _onwards(self, layer: int, stream: Tensor, corrected: bool) -> tuple[Tensor, Pull]:
         with differentiable():
             x = stream[None].clone().requires_grad_()
-            trace = LibraGradients(self.model) if corrected else Trace(self.model)
+            trace = LibraGradients(self.model) if corrected else Trace(self.model.network)
             if (later := self.following(layer)) is None:
                 end = self.objective(self.model.read_out(x, self.pixels, trace, after=layer))
             else:
@@ -85,12 +85,12 @@ class ReplacementGraph:
 
     def direct_gradient(self, layer: int, corrected: bool) -> Tensor | float:
         """That of m at this layer which does not pass the next, where the head reads several blocks."""
-        if not self.model.why_not("read-out") or (later := self.following(layer)) is None:
+        if not self.model.structure.why_not("read-out") or (later := self.following(layer)) is None:
             return 0.0
         with differentiable(), Hooks() as hooks:
             hooks.after(self.model.blocks[later], lambda result: with_stream_out(result, stream_out(result).detach()))
             x = self.nodes[layer].x[None].clone().requires_grad_()
-            trace = LibraGradients(self.model) if corrected else Trace(self.model)
+            trace = LibraGradients(self.model) if corrected else Trace(self.model.network)
             value = self.objective(self.model.read_out(x, self.pixels, trace, after=layer))
             return torch.autograd.grad(value, x)[0][0] if value.requires_grad else 0.0
 

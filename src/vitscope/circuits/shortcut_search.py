@@ -22,16 +22,16 @@ from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.synsets import short
 from vitscope.errors import InputError
 from vitscope.features.collection import Features
-from vitscope.features.ids import FeatureId
-from vitscope.features.passes import grid_of
-from vitscope.features.statistics import FeatureStats
-from vitscope.models.labels import classes_of
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for, predict
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.keys import stamp
 from vitscope.runs.records import Record
 from vitscope.runs.run import Run
+from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.passes import grid_of
+from vitscope.sparse.statistics import FeatureStats
+from vitscope.targets.labels import classes_of
 
 PLACES = 4  # kept for each suspect
 BATCH = 8  # images
@@ -180,7 +180,7 @@ def _weigh(
 
 
 def _at_once(model: Model) -> int:
-    return BATCH if model.takes_batches else 1
+    return BATCH if model.structure.takes_batches else 1
 
 
 def _outside(model: Model, example: Example, image: Input) -> Tensor | None:

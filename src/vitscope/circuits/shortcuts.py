@@ -17,9 +17,9 @@ from torch import Tensor
 
 from vitscope.circuits.reliance import Reliance
 from vitscope.data.preprocess import Size
-from vitscope.features.detectors import position_scores
-from vitscope.features.ids import FeatureId
-from vitscope.features.statistics import FeatureStats
+from vitscope.features.detector_scores import position_scores
+from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.statistics import FeatureStats
 
 ByLayer = dict[int, Tensor]
 

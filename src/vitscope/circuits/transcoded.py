@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from vitscope.circuits.objective import Objective
-from vitscope.features.sparse import Codes
-from vitscope.models.hooks import Hooks, differentiable, stream_in
 from vitscope.models.mlps import mlp_pairs, mlps_of, watch_mlps
-from vitscope.models.model import check_finite
-from vitscope.models.trace import Trace
+from vitscope.models.requirements import check_finite
 from vitscope.rules.batched import gradients_of_each
 from vitscope.rules.variants import LibraGradients
+from vitscope.sparse.topk import Codes
+from vitscope.tracing.hooks import Hooks, differentiable, stream_in
+from vitscope.tracing.trace import Trace
 from vitscope.transcoders.cascade import usual
 from vitscope.transcoders.transcoder import Transcoder
 
@@ -128,7 +128,7 @@ class TranscodedGraph:
             inputs, _ = watch_mlps(self.model, hooks, self.layers)
             for block in self.written:
                 hooks.after(mlps_of(self.model)[block], partial(keep, block))
-            trace = LibraGradients(self.model) if corrected else Trace(self.model)
+            trace = LibraGradients(self.model) if corrected else Trace(self.model.network)
             return self.objective(self.model(self._input(1).requires_grad_(), trace, all_tokens=True)), inputs, outputs
 
     def _gradients(self, corrected: bool) -> ByBlock:

@@ -48,7 +48,7 @@ def train(
     unlabelled: Annotated[str | None, typer.Option(help="Further images for the teacher to label.")] = None,
 ) -> None:
     """Train qZACH-ViT on a few images of each class. A run that is stopped resumes."""
-    from vitscope.report.compact import training_view
+    from vitscope.compact.training_result import training_view
 
     compact = vitscope.train_compact(
         data,

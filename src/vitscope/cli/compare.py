@@ -35,8 +35,8 @@ def compare(
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", rich_help_panel="Models")] = None,
 ) -> None:
     """Say which of two classifiers is better, on which classes and groups, and show the images where they differ."""
+    from vitscope.audits.comparison_result import PAGE
     from vitscope.data.dataset import read_data
-    from vitscope.report.comparison import PAGE
 
     examples = read_data(data, limit, seed, progress=True)
     before = vitscope.load(a, weights=weights_a, labels=labels_a, device=device, dtype=dtype)

@@ -9,8 +9,8 @@ from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_json, print_result, print_view
 from vitscope.cli.reading import reads
 from vitscope.errors import InputError
-from vitscope.report.result import Table
 from vitscope.runs.progress import say
+from vitscope.runs.results import Table
 
 
 @loads()
@@ -72,8 +72,8 @@ def edit(
 ) -> None:
     """Switch features off, or steer them, and keep the edited model."""
     from vitscope.api.circuits import feature_ids
+    from vitscope.audits.comparison_result import write_report
     from vitscope.data.dataset import halves, read_data
-    from vitscope.report.comparison import write_report
 
     scales = _scales([feature for given in remove or () for feature in feature_ids(given)], scale or [])
     if cue_only and not data:

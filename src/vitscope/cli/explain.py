@@ -58,7 +58,7 @@ def explain(
     from vitscope.attribution.registry import method_named
     from vitscope.data.dataset import gather
     from vitscope.data.images import SAMPLE
-    from vitscope.models.question import Question
+    from vitscope.vlm.question import Question
 
     methods = [method_named(name) for name in method or ()]
     labels: Sequence[str | None] = target or [None]

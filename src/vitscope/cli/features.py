@@ -217,7 +217,7 @@ def export(features: o.FeaturesFolder, out: o.Out = Path("vitscope-out/saelens")
 
 
 def _print_features(features: "Features", json: bool) -> None:
-    from vitscope.report.feature_results import features_view
+    from vitscope.features.results import features_view
 
     if json:
         return print_json({"out": str(features.folder), **features.summary()})

@@ -27,7 +27,7 @@ def methods(
         print_json(records)
     else:
         if loaded:
-            from vitscope.report.structure import describe
+            from vitscope.models.description import describe
 
             print_view(describe(loaded))
         rows = [

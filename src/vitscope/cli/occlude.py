@@ -31,7 +31,7 @@ def occlude(
     model: o.AnyModel = None,
 ) -> None:
     """Hide patches of an image, or take them from another, and see how the scores change."""
-    from vitscope.report.occlusion import PICTURE
+    from vitscope.explanations.occlusion import PICTURE
 
     result = vitscope.occlude(
         load_model(context, model),

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vitscope.report.result import Table as ViewTable, Viewable
 from vitscope.runs.processes import is_follower
 from vitscope.runs.progress import printable
+from vitscope.runs.results import Table as ViewTable, Viewable
 
 
 def print_json(value: Any) -> None:

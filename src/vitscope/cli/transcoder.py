@@ -47,7 +47,7 @@ def train(
 ) -> None:
     """Train a cross-layer transcoder on all of the MLPs. A run that is stopped resumes."""
     from vitscope.data.dataset import read_data
-    from vitscope.report.transcoder import training_view
+    from vitscope.transcoders.evaluation_result import training_view
 
     examples = read_data(data, limit, seed, split="train", progress=True)
     trained = vitscope.train_transcoder(

@@ -14,10 +14,10 @@ from vitscope.compact.splits import Splits, images_of
 from vitscope.compact.stored import Compact
 from vitscope.compact.training import CompactTrainer, TrainingSettings
 from vitscope.data.example import Example
-from vitscope.models.hooks import differentiable
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
+from vitscope.tracing.hooks import differentiable
 
 VALIDATIONS = 10  # points on the validation curve
 SCORING_BATCH = 4

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 from vitscope.compact.contract import SIDE
 from vitscope.compact.network import STAGE_WEIGHTS, ZachViT
 from vitscope.data.preprocess import Preprocess
-from vitscope.models.hooks import evaluating
-from vitscope.models.model import Model
-from vitscope.models.trace import Trace
+from vitscope.models.model import Model, inspect_module
+from vitscope.tracing.hooks import evaluating
+from vitscope.tracing.trace import Trace
 
 PREPROCESS = Preprocess((SIDE, SIDE), (SIDE, SIDE), mean=(0.0,) * 3, std=(1.0,) * 3, origin="the compact model's own")
 
@@ -24,21 +25,27 @@ class _BothSides(nn.Module):
         return logits * logits.new_tensor([-1, 1]).view(2, *[1] * (logits.ndim - 2))
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CompactModel(Model):
+    has_evidence: bool
     kind = "compact"
-    looks_back_until = 1
 
-    def __init__(self, network: ZachViT, preprocess: Preprocess, name: str, labels: Sequence[str] | None) -> None:
-        super().__init__(network, preprocess, name)
-        self.limits = {need: why for need, why in self.limits.items() if need != "read-out"}  # it has its own
-        self.has_evidence, self.reads_every_block, self.link = network.explains, False, "softmax"
+    @classmethod
+    def of(cls, network: ZachViT, preprocess: Preprocess, name: str, labels: Sequence[str] | None) -> "CompactModel":
+        model = inspect_module(network, preprocess, name).derive(link="softmax")
         if network.outputs == 1:
-            self.head, self.num_outputs, self.link = _BothSides(), 2, "sigmoid"
-        self.labels = list(labels or map(str, range(self.num_outputs)))
+            model = model.derive(head=_BothSides(), num_outputs=2, link="sigmoid")
+        structure = model.structure.without_limit("read-out")  # it has a `read_out` of its own
+        return cls.derived_from(
+            model,
+            structure=replace(structure, looks_back_until=1, reads_every_block=False),
+            labels=list(labels or map(str, range(model.num_outputs))),
+            has_evidence=network.explains,
+        )
 
     @torch.no_grad()
     def evidence(self, pixels: Tensor) -> Tensor:
-        network: Any = self.backbone
+        network: Any = self.network.backbone
         with evaluating(network):
             evidence: Tensor = network.evidence(pixels.to(self.device, self.dtype)).float()
         return evidence if self.head is None else self.head(evidence)
@@ -47,8 +54,8 @@ class CompactModel(Model):
         self, tokens: Tensor, size: Sequence[int] | Tensor, trace: Trace | None = None, after: int = -1
     ) -> Tensor:
         """The part of the outputs that comes from the last block, which is what the class gate asks about."""
-        self.check_resumable(after % len(self.blocks))
-        network: Any = self.backbone
+        self.network.check_resumable(after % len(self.blocks))
+        network: Any = self.network.backbone
         if trace:
             trace.place = "head"
         with evaluating(network), trace or nullcontext():

@@ -149,7 +149,7 @@ class _Trial:
 
     def map_scores(self, scorer: MapScorer, method: str, count: int) -> dict[str, float]:
         """For the predicted class."""
-        model = CompactModel(self.compact.network, PREPROCESS, "compact", self.splits.classes.labels)
+        model = CompactModel.of(self.compact.network, PREPROCESS, "compact", self.splits.classes.labels)
         examples = [replace(example, label=None) for example in sample(self.splits.test, count, self.training.seed)]
         return scorer(model, examples, method, self.training.seed)
 

@@ -9,10 +9,10 @@ from vitscope.compact.splits import Classes
 from vitscope.data.example import Example
 from vitscope.data.listing import some
 from vitscope.errors import InputError
-from vitscope.models.labels import distinct_names, label_class
 from vitscope.models.model import Model
 from vitscope.models.passes import predict
 from vitscope.runs.run import Run
+from vitscope.targets.labels import distinct_names, label_class
 
 BATCH_SIZE = 8
 
@@ -28,7 +28,7 @@ class Teacher:
     @classmethod
     def of(cls, model: Model, classes: Classes | None) -> "Teacher":
         """For the data's classes, or for the model's own if the data has none."""
-        is_classifier = model.output_kind == "scores" and model.task == "classes" and model.link != "none"
+        is_classifier = model.output_kind == "scores" and model.structure.task == "classes" and model.link != "none"
         if not is_classifier or model.labels is None or model.num_outputs < 2:
             raise InputError(
                 f"{model.name} does not classify an image, so it cannot teach. Give --teacher a classifier, such as "

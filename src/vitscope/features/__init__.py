@@ -1,1 +1,1 @@
-"""Sparse autoencoders on a model's blocks: the coder, its trainer, the activations, and what the features detect."""
+"""Sparse autoencoders on a model's blocks: training them, and the atlas of what their features detect."""

@@ -18,18 +18,19 @@ from vitscope.data.example import Example
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
 from vitscope.features.autoencoder import standardise
-from vitscope.features.detectors import position_scores
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.examples import TopExamples, remember
-from vitscope.features.naming import CROPS, KINDS, Namer, crop
-from vitscope.features.passes import each_image, grid_of
+from vitscope.features.detector_scores import position_scores
+from vitscope.features.naming import KINDS, Namer
 from vitscope.features.promotion import head_slopes
-from vitscope.features.statistics import FeatureStats
-from vitscope.models.labels import label_class
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
+from vitscope.sparse.crops import CROPS, crop
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.examples import TopExamples, remember
+from vitscope.sparse.passes import each_image, grid_of
+from vitscope.sparse.statistics import FeatureStats
+from vitscope.targets.labels import label_class
 
 UNITS = {"features": "#", "neurons": ":"}  # L6#12 is a feature, and L6:12 a channel of the same tokens
 HEAD_IMAGES = 16  # the head is linearised at their mean
@@ -138,7 +139,7 @@ class AtlasContents:
     def class_slopes(self) -> Tensor | None:
         """(width, classes) of the head, if it has classes."""
         model = self.model
-        if not model.labels or model.why_not("read-out"):
+        if not model.labels or model.structure.why_not("read-out"):
             return None
         last, pixels = len(model.blocks) - 1, read_pixels(sample(self.examples, HEAD_IMAGES, 0), model.preprocess)
         tokens = torch.cat([model.hidden_states(part, [last])[last] for part in pixels.split(4)]).float().mean(0)

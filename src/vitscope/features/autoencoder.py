@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.features import sparse
-from vitscope.features.sparse import Codes
+from vitscope.sparse import topk as sparse
+from vitscope.sparse.topk import Codes
 
 EPSILON = 1e-5
 

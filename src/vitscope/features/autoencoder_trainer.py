@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitscope.features import sparse
-from vitscope.features.activations import Packed
 from vitscope.features.autoencoder import Autoencoder, standardise
-from vitscope.features.trainer import Trainer
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse import topk as sparse
+from vitscope.sparse.activations import Packed
+from vitscope.sparse.trainer import Trainer
 
 RATE = 0.1
 AUXILIARY = 1 / 32

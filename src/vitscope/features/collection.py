@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.features.autoencoder import Autoencoder, Baseline
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.ids import FeatureId
 from vitscope.models.identity import hash_modules
 from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
 from vitscope.runs.artefacts import Artefact
 from vitscope.runs.keys import digest
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.ids import FeatureId
 
 
 class Features(Dictionary[Autoencoder]):

@@ -8,13 +8,13 @@ import torch
 
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.features.activations import Activations
 from vitscope.features.collection import Features
 from vitscope.features.exchange import KIM, read_foreign
 from vitscope.features.measures import measure
 from vitscope.models.layers import choose_layers
 from vitscope.models.model import Model
 from vitscope.runs.run import Run
+from vitscope.sparse.activations import Activations
 
 SCORED_IMAGES = 64
 
@@ -29,7 +29,7 @@ def read_features(files: Sequence[Path], model: Model, layer: int | None) -> Fea
         if block in coders:
             raise InputError(f"{file} is a second autoencoder for block {block}. Name one folder for each block.")
         (block,) = choose_layers(model, block)
-        width = model.hidden_states(model.noise(), [block])[block].shape[-1]
+        width = model.hidden_states(model.network.noise(), [block])[block].shape[-1]
         if foreign.coder.width != width:
             raise InputError(
                 f"{file} reads width {foreign.coder.width}, and {model.name} has {width}. Give its own model."

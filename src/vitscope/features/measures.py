@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.data.dataset import read_pixels
-from vitscope.features.activations import Activations, Packed
 from vitscope.features.autoencoder import Autoencoder, Baseline
 from vitscope.features.collection import Features
-from vitscope.models.labels import known_classes
 from vitscope.models.model import Model
 from vitscope.runs.run import Run
+from vitscope.sparse.activations import Activations, Packed
+from vitscope.targets.labels import known_classes
 
 BASELINE_IMAGES = 128
 EFFECT_IMAGES = 32
@@ -27,7 +27,9 @@ def measure(run: Run, features: Features, source: Activations, typical: Sequence
     images = sorted(held_out[:EFFECT_IMAGES]) + sorted(held_out[EFFECT_IMAGES:])
     classes = known_classes(model, [source.examples[index] for index in images[:EFFECT_IMAGES]])
     original = None
-    whole = [source.examples[index] for index in images[:EFFECT_IMAGES]] if model.why_not("read-out") else None
+    whole = (
+        [source.examples[index] for index in images[:EFFECT_IMAGES]] if model.structure.why_not("read-out") else None
+    )
     inputs = source.size if whole is None else read_pixels(whole, model.preprocess)
     with run.bar("Measuring", len(features)) as advance:
         for layer in reversed(list(features)):  # from the last, the original outputs cost least

@@ -10,27 +10,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
-from vitscope.features.detectors import POSITION_SCORE
+from vitscope.features.detector_scores import POSITION_SCORE
 from vitscope.models.model import Model
 
-CROPS = 4
-CROP_SIDE = 0.3  # of the image's, at every depth, so that the crop's size cannot shape the plot of kinds by depth
 KINDS = "colour", "line", "texture", "shape", "part", "object", "position"
-
-
-def crop(image: Image.Image, patch: int, grid: Size) -> Image.Image:
-    """The surroundings of a patch, or for a class token the whole image."""
-    if patch < 0:
-        return image
-    row, column = divmod(patch, grid[1])
-    left, top = (
-        min(max((place + 0.5) / count - CROP_SIDE / 2, 0), 1 - CROP_SIDE)
-        for place, count in ((column, grid[1]), (row, grid[0]))
-    )
-    box = left * image.width, top * image.height, (left + CROP_SIDE) * image.width, (top + CROP_SIDE) * image.height
-    return image.crop(tuple(map(round, box)))  # type: ignore[arg-type]
 
 
 def coherence(embeddings: Tensor) -> float:

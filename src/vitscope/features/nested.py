@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitscope.features.activations import Packed
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer
-from vitscope.features.buffer import Runs
-from vitscope.features.sparse import Codes
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse.activations import Packed
+from vitscope.sparse.buffer import Runs
+from vitscope.sparse.topk import Codes
 
 K = 32
 PARTS = 16, 128, 64, None  # None is the whole code

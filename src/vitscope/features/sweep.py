@@ -8,10 +8,10 @@ from vitscope.errors import InputError
 from vitscope.features import measures
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, most_k
-from vitscope.features.learning import START_IMAGES
 from vitscope.features.scaling import ScalingLaw, fit_law
-from vitscope.features.training import Training
+from vitscope.features.training import START_IMAGES
 from vitscope.runs.records import Record
+from vitscope.sparse.training_loop import Training
 
 
 @dataclass(frozen=True, eq=False)

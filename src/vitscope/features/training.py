@@ -1,194 +1,86 @@
-"""What the commands that train sparse coders share: the images' split, their activations, and a loop that resumes."""
+"""Learning a model's features: one autoencoder for each block, trained in step and then measured."""
 
-import random
-from collections.abc import Callable, Sequence
+import warnings
 from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from vitscope.data.dataset import check_files
-from vitscope.data.example import Example
-from vitscope.errors import InputError, check_counts
-from vitscope.features.activations import Activations, Packed, Reader, Store
-from vitscope.features.buffer import ActivationBuffer, Runs
-from vitscope.features.trainer import BATCH, Trainer
-from vitscope.models.layers import choose_layers
-from vitscope.models.model import Model
-from vitscope.models.passes import data_key
-from vitscope.models.precision import lowered
-from vitscope.runs.checkpoints import Checkpoint
-from vitscope.runs.keys import digest
-from vitscope.runs.run import WORK, Run
+from vitscope.features.autoencoder import Autoencoder, standardise
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, Search, most_k
+from vitscope.features.collection import Features
+from vitscope.features.measures import measure
+from vitscope.features.nested import NestedTrainer, Place
+from vitscope.runs.memory import check_memory
+from vitscope.sparse.activations import Activations
+from vitscope.sparse.buffer import Runs
+from vitscope.sparse.training_loop import Training
 
-HELD = 200  # at most this many images to choose k on, and as many again to report on
+EXPANSION = 4
+START_IMAGES = 128  # the first features lean towards their tokens
 
 
-@dataclass
-class Training:
-    """Made by `training`.
+@dataclass(frozen=True)
+class AutoencoderConfig:
+    """As `train_features` takes them. Each None is chosen from the data."""
 
-    fitting, tuning, held_out:  the numbers of the images to learn from, to choose settings on, and to report on.
-    scratch:                    the folder of the stored activations. Its name stands for the model and the images.
-    """
+    features: int | None
+    k: int | None
+    steps: int | None
+    max_fvu: float
+    nested: bool | None
 
-    run: Run
-    source: Activations
-    fitting: list[int]
-    tuning: list[int]
-    held_out: list[int]
-    scratch: Path
-    seed: int
 
-    def usual_steps(self, passes: float = 5, batch: int = BATCH) -> int:
-        """So many passes over the tokens, within limits."""
-        tokens = len(self.fitting) * max(tokens for tokens, _ in self.source.shapes.values())
-        return min(max(100 * round(passes * tokens / batch / 100), 300), 30_000)
+def check_size(source: Activations, features: int) -> None:
+    """Each layer's encoder and decoder must fit in memory, with their gradients and Adam's two moments."""
+    weights = sum(2 * features * width for _, width in source.shapes.values())
+    check_memory(source.model.device, 4 * weights * torch.float32.itemsize, "Give fewer --features.")
 
-    def sample(self, images: Sequence[int], count: int = 4096) -> dict[int, Tensor]:
-        """For each layer, about `count` tokens, spread over these images."""
-        tokens: dict[int, list[Tensor]] = {layer: [] for layer in self.source.layers}
-        generator = torch.Generator().manual_seed(self.seed)
-        for image in sorted(images):
-            for layer, packed in self.source.read([image]).items():
-                chosen = torch.randperm(packed.values.shape[1], generator=generator)[: count // len(images) + 1]
-                tokens[layer].append(Packed(*(part[0, chosen] for part in packed)).unpack())
-        return {layer: torch.cat(parts).to(self.source.model.device) for layer, parts in tokens.items()}
 
-    def fit(
-        self, trainers: Sequence[Trainer[Any]], settings: Any, class_weight: int = 1, runs: Runs | None = None
-    ) -> None:
-        """Run each trainer to its last step, from the checkpoint if there is one.
+def learn_features(training: Training, config: AutoencoderConfig) -> Features:
+    k, model = config.k, training.source.model
+    steps = config.steps or training.usual_steps()
+    settings, nested = (config.features, k, steps, config.max_fvu), config.nested
+    if nested is None:  # a run that the first release began stays what it was
+        nested = not training.has_begun(settings)
+    starts = training.sample(training.fitting[:START_IMAGES])
+    tuning = {} if k or nested else training.sample(training.tuning, 8192)
+    runs = Runs.of(training.run.group, model.num_prefix_tokens > 0) if nested else None
+    trainers: list[AutoencoderTrainer] = []
+    for layer, (tokens, width) in training.source.shapes.items():
+        most_for_data = len(training.fitting) * tokens // 512 * 16
+        count = config.features or max(min(EXPANSION * width, most_for_data), 2 * (k or 8))
+        place = Place(layer, is_last=layer == len(model.blocks) - 1)
+        first_k = k or (place.usual_k(width, count) if nested else max(most_k(width, count) // 2, 1))
+        coder = Autoencoder.initial(standardise(starts[layer]).tokens, count, first_k, training.seed)
+        if runs:
+            trainers.append(NestedTrainer(coder, steps, training.run.group, place, runs))
+        else:
+            search = None if k else Search(standardise(tuning[layer]).tokens, config.max_fvu)
+            trainers.append(AutoencoderTrainer(coder, steps, search, training.run.group, layer))
+    training.fit(trainers, (*settings, "nested") if nested else settings, runs=runs)
 
-        settings:      all that the trainers were made from. A checkpoint is resumed only under the same.
-        class_weight:  how many times the class token of each image is served.
-        runs:          serve the tokens by image.
-        """
-        run, checkpoint = self.run, self._checkpoint(settings)
-        done, steps = self._resume(trainers, checkpoint), trainers[0].steps
-        buffer = ActivationBuffer(
-            self.source, self.fitting, self.seed, run.group, class_weight, trainers[0].batch, runs
+    details = {
+        "images": len(training.fitting),
+        "held_out_images": len(training.held_out),
+        "steps": steps,
+        "seed": training.seed,
+        "nested": nested,
+    }
+    coders = {trainer.layer: trainer.coder for trainer in trainers}
+    features = Features(coders, model.snapshot(), details=details, model=model)
+    measure(training.run, features, training.source, training.fitting, training.held_out)
+    return features
+
+
+def warn_of_misses(features: Features, max_fvu: float) -> None:
+    """Name the blocks for which the search found no k that is good enough."""
+    if missed := {layer: scores for layer, scores in sorted(features.scores.items()) if scores["fvu"] >= max_fvu}:
+        worst = max(missed.values(), key=lambda scores: scores["fvu"])
+        overfitted = worst["fvu"] > 1.1 * worst["train_fvu"]
+        images = features.details["images"]
+        remedy = f"{images} images are too few; give more." if overfitted else "Raise --steps or --features."
+        warnings.warn(
+            f"The held-out FVU is not under {max_fvu} for blocks {list(missed)}: up to {worst['fvu']:.3f}, against "
+            f"{worst['train_fvu']:.3f} in training. {remedy}",
+            stacklevel=3,
         )
-        with run.bar("Training", steps - done, lambda: _status(trainers)) as advance:
-            for step, batch in zip(range(done, steps), buffer.batches(done), strict=False):
-                for trainer in trainers:
-                    with lowered(self.source.model.product_dtype):
-                        trainer.step(trainer.read(batch))
-                if run.group.is_main:
-                    checkpoint.keep(lambda: [trainer.state() for trainer in trainers], now=step + 1 == steps)
-                advance(1)
-        for trainer in trainers:
-            trainer.coder.requires_grad_(False)
-
-    def has_begun(self, settings: Any) -> bool:
-        """Whether there is a checkpoint for `fit` with these settings."""
-        path = self._checkpoint(settings).path
-        return path is not None and path.exists()
-
-    def _checkpoint(self, settings: Any) -> Checkpoint:
-        run = self.run
-        checkpoint = run.checkpoint(self.scratch.name, settings, self.seed)
-        if run.folder and run.group.is_main:  # the first release kept it among the activations
-            formerly = self.scratch / f".checkpoint-{digest(settings, self.seed)}.pt"
-            run.adopt(formerly.relative_to(run.folder), checkpoint.path)
-        run.group.barrier()
-        return checkpoint
-
-    def _resume(self, trainers: Sequence[Trainer[Any]], checkpoint: Checkpoint) -> int:
-        """Restore the trainers, and return the number of steps that are done."""
-        if states := checkpoint.read():
-            for trainer, state in zip(trainers, states, strict=True):
-                trainer.restore(state)
-        done = trainers[0].done
-        if len(set(self.run.group.gather(done))) > 1:
-            raise InputError("The processes see different checkpoints. Give an --out that they all can reach.")
-        if done:
-            self.run.say(f"Resumed at step {done} of {trainers[0].steps}.")
-        return done
-
-
-def training(
-    run: Run,
-    model: Model,
-    examples: Sequence[Example],
-    layers: Any,
-    *,
-    stream: bool,
-    keep: bool,
-    batch_size: int,
-    seed: int,
-    reader: Reader = Model.hidden_states,
-    plan: Callable[[Activations], None] | None = None,
-) -> Training:
-    """Split the images and collect their activations. Make and fit the coders inside `differentiable()`.
-
-    stream:  store no activations, and run the model again on each pass.
-    keep:    leave the stored activations for a later run.
-    plan:    sees the activations' shapes before any long work, and may refuse them.
-    """
-    if len(examples) < 3:
-        raise InputError(
-            f"{len(examples)} images are too few to train on and hold some out. Give a few hundred or more."
-        )
-    check_counts(batch_size=batch_size)
-    model = model.with_plain_blocks().with_one_size()
-    chosen = choose_layers(model, layers)
-    if run.progress:
-        model.announce()
-    source = (Activations if stream else Store)(model, examples, chosen, batch_size, reader)
-    if plan:
-        plan(source)
-    check_files(run.group.share(examples), model.preprocess, masks=False, progress=run.progress)
-
-    scratch = _activations_folder(run, source, keep)
-    if isinstance(source, Store):
-        with run.bar("Collecting activations", len(examples)) as advance:
-            source.collect(scratch, run.group, advance)
-
-    order = random.Random(seed).sample(range(len(examples)), len(examples))
-    held = min(max(len(examples) // 10, 1), HELD)
-    return Training(run, source, order[2 * held :], order[:held], order[held : 2 * held], scratch, seed)
-
-
-def _activations_folder(run: Run, source: Activations, keep: bool) -> Path:
-    """Kept activations lie beside the run's own work, so that they outlast runs on other layers or images."""
-    if run.folder is None:
-        return run.scratch()
-    model = source.model
-    images_key = data_key(source.examples, model)
-    key = model.fingerprint(), source.shapes, images_key
-    kept = f"{WORK}/{run.group.broadcast(digest(*key))}"
-    unfinished = f"{WORK}/{first_release_key(model, source.shapes, images_key)}"
-    scratch = run.scratch(*key, formerly=kept if (run.folder / kept).is_dir() else unfinished)
-    if not keep:
-        return scratch
-    if run.group.is_main:
-        run.adopt(scratch.relative_to(run.folder), run.folder / kept)
-    run.group.barrier()
-    return run.folder / kept
-
-
-def first_release_key(model: Model, shapes: dict[int, torch.Size], images_key: str) -> str:
-    """The name under which the first release left an unfinished run's activations. It must never change."""
-    parameters = (*model.module.parameters(), *(model.head.parameters() if model.head and not model.text else ()))
-    model_key = digest(
-        *filter(None, [model.provenance.change]),
-        model.labels,
-        str(model.preprocess),
-        model.dtype,
-        *(parameter.flatten()[:: max(parameter.numel() // 61, 1)] for parameter in parameters),
-        *getattr(model.head, "prompts", ()),
-    )
-    fields = "size", "resize", "fit", "resample", "mean", "std", "patch", "round_crop", "origin"
-    preprocess = ", ".join(f"{name}={getattr(model.preprocess, name)!r}" for name in fields)
-    return digest(model_key, f"Preprocess({preprocess})".encode(), shapes, images_key)
-
-
-def _status(trainers: Sequence[Trainer[Any]]) -> str:
-    fvus = [trainer.fvu for trainer in trainers]
-    dead = fmean(trainer.dead.float().mean().item() for trainer in trainers)
-    span = " to ".join(dict.fromkeys(f"{fvu:.3f}" for fvu in (min(fvus), max(fvus))))
-    return f"FVU {span}, {dead:.1%} dead"

@@ -1,1 +1,1 @@
-"""Metrics for any heatmap, ours or not, and the harness that runs them."""
+"""Scores of one heatmap, whichever method made it, and the statistics that summarise them."""

@@ -16,9 +16,9 @@ from vitscope.errors import check_choice
 from vitscope.metrics import ground_truth, localisation, robustness
 from vitscope.metrics.funnybirds import BirdEvaluator, settle_threshold
 from vitscope.metrics.occlusion import Occluder
-from vitscope.models.geometry import patch_sums
 from vitscope.models.model import Model
-from vitscope.models.targets import Target
+from vitscope.targets.resolving import Target
+from vitscope.tracing.geometry import patch_sums
 
 # (model, pixels, one target for each image) -> relevance, all batched
 Heatmapper = Callable[[Model, Tensor, list[Target]], Tensor]
@@ -97,7 +97,7 @@ def scale_curves(methods: list[dict[str, Any]]) -> None:
 def on_object(trial: Trial) -> dict[str, Any]:
     scores: dict[str, list[float]] = {}
     for target, mask in trial.case.objects:
-        relevance, patch = trial.heatmap(target), trial.case.model.patch
+        relevance, patch = trial.heatmap(target), trial.case.model.structure.patch
         for name, value in {
             "localisation": localisation.mass_inside(relevance.abs(), mask),
             "localisation-positive": localisation.mass_inside(relevance.relu(), mask),
@@ -136,9 +136,9 @@ def sufficiency(trial: Trial) -> dict[str, Any]:
 def stability(trial: Trial) -> dict[str, Any]:
     case = trial.case
     noisy = robustness.noisy_copies(case.model, case.pixels, case.seed)
-    clean = patch_sums(trial.heatmap(), case.model.patch)
+    clean = patch_sums(trial.heatmap(), case.model.structure.patch)
     others = [
-        patch_sums(relevance, case.model.patch)
+        patch_sums(relevance, case.model.structure.patch)
         for batch in noisy.split(case.batch_size)
         for relevance in trial.heatmapper(case.model, batch, [case.target] * len(batch))
     ]
@@ -153,7 +153,9 @@ def randomisation(trial: Trial) -> dict[str, Any]:
     maps = trial.heatmap(), trial.heatmapper(case.randomised(), case.pixels[None], [case.target])[0]
     return {
         "randomisation": abs(robustness.rank_correlation(*maps)),
-        "randomisation-patches": abs(robustness.rank_correlation(*(patch_sums(m, case.model.patch) for m in maps))),
+        "randomisation-patches": abs(
+            robustness.rank_correlation(*(patch_sums(m, case.model.structure.patch) for m in maps))
+        ),
     }
 
 

@@ -9,7 +9,7 @@ from scipy.stats import t
 from torch import Tensor
 
 from vitscope.metrics.occlusion import Hider
-from vitscope.models.targets import Target, Targets
+from vitscope.targets.resolving import Target, Targets
 
 HIDDEN = 0.1  # of the patches
 DRAWS = 4  # random tenths

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitscope.data.preprocess import Preprocess
 from vitscope.metrics.localisation import area, mass_inside
-from vitscope.models.targets import Target
+from vitscope.targets.resolving import Target
 
 NOISE = 0.15  # of the largest difference between the images; smaller ones are put down to compression
 LOSSY_NOISE = 0.1  # of the colour range; the same, for images that differ nearly everywhere

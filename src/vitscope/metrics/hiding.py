@@ -13,12 +13,12 @@ from vitscope.data.example import prepare
 from vitscope.errors import InputError
 from vitscope.metrics.check import Checker
 from vitscope.metrics.occlusion import Hider, Occluder
-from vitscope.models.geometry import to_pixels
 from vitscope.models.model import Model
-from vitscope.models.targets import Target, Targets
-from vitscope.models.views import View
 from vitscope.runs.progress import progress_bar
 from vitscope.runs.records import Record
+from vitscope.targets.resolving import Target, Targets
+from vitscope.targets.views import View
+from vitscope.tracing.geometry import to_pixels
 
 TOP_CLASSES = 5
 
@@ -92,7 +92,9 @@ class StepwiseChecker(_Stepwise, Checker):
 
 def ranks_classes(model: Model) -> bool:
     """Whether its outputs are one score for each of several classes."""
-    is_classifier = model.output_kind == "scores" and model.task == "classes" and not model.outputs_are_activations
+    is_classifier = (
+        model.output_kind == "scores" and model.structure.task == "classes" and not model.outputs_are_activations
+    )
     return is_classifier and len(model.labels or ()) > 1
 
 
@@ -134,4 +136,4 @@ def with_patches_filled(view: View, patches: list[int], fill: Tensor) -> Tensor:
     """The view's pixels, with those of `fill` in these patches."""
     chosen = torch.zeros(view.model.grid(view.pixels.shape))
     chosen.view(-1)[patches] = 1
-    return torch.where(to_pixels(chosen[None], view.pixels.shape, view.model.patch).bool(), fill, view.pixels)
+    return torch.where(to_pixels(chosen[None], view.pixels.shape, view.model.structure.patch).bool(), fill, view.pixels)

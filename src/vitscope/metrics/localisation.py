@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vitscope.data.example import IGNORE, INSIDE
 from vitscope.data.preprocess import Size
-from vitscope.models.geometry import patch_sums
+from vitscope.tracing.geometry import patch_sums
 
 
 def mass_inside(weights: Tensor, mask: Tensor) -> float:

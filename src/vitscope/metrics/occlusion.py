@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vitscope.data.preprocess import IMAGENET_MEAN
-from vitscope.models.geometry import patch_sums, to_pixels
 from vitscope.models.model import Model
 from vitscope.models.precision import lowered
-from vitscope.models.targets import Target, Targets
+from vitscope.targets.resolving import Target, Targets
+from vitscope.tracing.geometry import patch_sums, to_pixels
 
 
 class Curves(NamedTuple):
@@ -49,7 +49,7 @@ class Hider:
         )
 
     def patch_ranks(self, relevance: Tensor) -> Tensor:
-        return self.ranks(patch_sums(relevance, self.model.patch))
+        return self.ranks(patch_sums(relevance, self.model.structure.patch))
 
     def ranks(self, scores: Tensor) -> Tensor:
         """0 for the highest score. Ties fall at random, or reading order would favour the top of the image."""
@@ -59,7 +59,9 @@ class Hider:
 
     def without_patches(self, hidden: Tensor) -> Tensor:
         """The outputs for each of the masks (masks, rows, columns)."""
-        return self.without_pixels(to_pixels(hidden.float(), self.pixels.shape, self.model.patch).bool(), self.fill)
+        return self.without_pixels(
+            to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool(), self.fill
+        )
 
     def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
         parts = hidden.split(self.batch_size)
@@ -85,7 +87,9 @@ class Occluder(Hider):
         inner = counts[1:-1].view(-1, 1, 1)
         if self._blank is None:
             self._blank = self.without_patches(torch.ones_like(ranks, dtype=torch.bool)[None])
-        with lowered(self.model.product_dtype):  # an area bears rounding, as the other scores' small differences do not
+        with lowered(
+            self.model.precision.product_dtype
+        ):  # an area bears rounding, as the other scores' small differences do not
             middle = self.without_patches(torch.cat([ranks < inner, ranks >= patches - inner])).chunk(2)
         most, least = (torch.cat([self.outputs[None], half, self._blank]) for half in middle)
         falling, lasting = self._scores(most), self._scores(least)

@@ -9,8 +9,8 @@ from vitscope.data.dataset import check_labels
 from vitscope.data.example import Example
 from vitscope.data.synsets import readable, short
 from vitscope.errors import InputError, check_choice
-from vitscope.models.labels import label_class
 from vitscope.models.model import Model
+from vitscope.targets.labels import label_class
 
 KEPT = {"wrong": False, "right": True}  # by `only`: the value of `correct` that is kept
 
@@ -40,7 +40,7 @@ class Grader:
 
     def __init__(self, model: Model, examples: Sequence[Example]) -> None:
         self.model, self.examples = model, examples
-        self.has_classes = len(model.labels or ()) > 1 and model.task == "classes"
+        self.has_classes = len(model.labels or ()) > 1 and model.structure.task == "classes"
         self._classes: dict[str | int, int] = {}
         self.unknown: dict[str | int, InputError] = {}
         for label, example in {example.label: example for example in examples}.items():

@@ -39,7 +39,7 @@ def randomised(model: Model, seed: int) -> Model:
     """A copy in which every parameter is normal noise with that tensor's own mean and deviation (Adebayo et al.)."""
     shared = {id(model.text): None}
     if model.text:  # the text tower is not run again, and may be the larger part
-        used = {id(parameter) for parameter in model.backbone.parameters()}
+        used = {id(parameter) for parameter in model.network.backbone.parameters()}
         shared |= {id(p): p for name, p in model.module.named_parameters() if id(p) not in used and "vis" not in name}  # type: ignore[misc]
     twin = copy.deepcopy(model, dict(shared))
     generator = torch.Generator().manual_seed(seed)

@@ -1,1 +1,1 @@
-"""Backbones, family records, heads and targets, token geometry and hooks."""
+"""`Model`, its heads and probes, its precision, and the record of where it came from."""

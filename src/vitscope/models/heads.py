@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.models.hooks import Hooks, stream_in
 from vitscope.models.model import Model
 from vitscope.models.text import ZeroShotHead
-from vitscope.models.twins import twin_of
 from vitscope.runs.keys import digest
+from vitscope.tracing.hooks import Hooks, stream_in
+from vitscope.tracing.twins import twin_of
 
 Weights = dict[str, Tensor]  # by their names in `Model.as_module()`
 
@@ -57,7 +57,7 @@ def linear_head(model: Model) -> LinearHead:
     """It is an error unless the last linear layer alone makes the logits, or the probabilities through a softmax."""
     layers = {name: layer for name, layer in model.as_module().named_modules() if _could_be_head(layer, model)}
     ran: list[str] = []
-    pixels = model.noise(2)
+    pixels = model.network.noise(2)
     with Hooks() as hooks:
         for name, layer in layers.items():
             hooks.after(layer, partial(lambda path, _: ran.append(path), name))
@@ -88,7 +88,7 @@ def with_weights(model: Model, weights: Mapping[str, Tensor], name: str) -> Mode
     module = None if changed.network is model.module else changed.network
     # A refitted zero-shot head chooses among its classes, and new prompts would know nothing of the change.
     link = "softmax" if model.text else model.link
-    return model.derive(module=module, change=key, head=changed.head, name=name, link=link, text=None, announced=False)
+    return model.derive(module=module, change=key, head=changed.head, name=name, link=link, text=None)
 
 
 def _with_parameters(module: Any, weights: Mapping[str, Tensor]) -> Any:

@@ -10,19 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.models.families import part
-from vitscope.models.hooks import Finished, Hooks, differentiable, stream_in, stream_out, with_stream_out
 from vitscope.models.model import Model
-from vitscope.models.twins import replaced, rewired
+from vitscope.tracing.families import part
+from vitscope.tracing.hooks import Finished, Hooks, differentiable, stream_in, stream_out, with_stream_out
+from vitscope.tracing.twins import replaced, rewired
 
 
 def mlps_of(model: Model) -> list[nn.Module]:
-    if model.family.windowed:
+    if model.structure.family.windowed:
         raise InputError(
             f"The width and the tokens of {model.name} change with depth, so one layer cannot write into another's "
             "MLP. Give a plain ViT, or use 'vitscope features train'."
         )
-    mlps = [mlp for block in model.blocks if (mlp := part(block, model.family.mlp)) is not None]
+    mlps = [mlp for block in model.blocks if (mlp := part(block, model.structure.family.mlp)) is not None]
     if len(mlps) < len(model.blocks):
         raise InputError(f"The Family record of {model.name} names no MLP for its blocks. Give it one, as mlp=.")
     return mlps
@@ -99,7 +99,7 @@ def mlp_neurons(model: Model, width: int) -> list[Tensor]:
 def ending_at_mlp(model: Model, layer: int) -> Model:
     """A twin in which this block returns its MLP's input, for an `InnerModel` to read."""
     block = rewired(model.blocks[layer], _up_to_mlp)
-    vars(block)["mlp_path"], vars(block)["result_form"] = model.family.mlp, model.block_result
+    vars(block)["mlp_path"], vars(block)["result_form"] = model.structure.family.mlp, model.structure.block_result
     twin = replaced(model.module, {model.blocks[layer]: block})
     return model.derive(module=twin, change=f"{model.provenance.change} mlp")
 

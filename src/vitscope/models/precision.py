@@ -6,6 +6,7 @@ with parts of the image hidden, and training. bfloat16 has float32's range, so n
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vitscope.models.modes import Args, Kwargs, attention_in_steps
+from vitscope.tracing.modes import Args, Kwargs, attention_in_steps
 
 LEAST_SIDE = 192  # of a matrix; with a smaller one, the conversions cost what the product saves
 
@@ -23,6 +24,30 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The arithmetic that a model runs in. `is_mixed` allows the approximations, unless the user asked for a dtype."""
+
+    device: torch.device
+    dtype: torch.dtype
+    is_mixed: bool
+
+    @property
+    def product_dtype(self) -> torch.dtype | None:
+        """The dtype to which large matrix products are lowered. None leaves them as they are."""
+        lowers = self.is_mixed and self.dtype == torch.float32 and has_native_bfloat16(self.device)
+        return torch.bfloat16 if lowers else None
+
+    @property
+    def approximates_magnitudes(self) -> bool:
+        """Whether the γ rule may use `rules.magnitudes.RankOne`. On a GPU, testing its fit would stall the queue."""
+        return self.is_mixed and self.dtype == torch.float32 and self.device.type == "cpu"
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"{name} mixed with bfloat16" if self.product_dtype else name
 
 
 def is_worth_lowering(matrix: Tensor) -> bool:

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.models.hooks import Hooks, differentiable
 from vitscope.models.model import Link, Model
 from vitscope.models.provenance import Provenance
-from vitscope.models.trace import Trace
-from vitscope.models.twins import shadow
 from vitscope.runs.artefacts import Artefact, Index
+from vitscope.tracing.hooks import Hooks, differentiable
+from vitscope.tracing.trace import Trace
+from vitscope.tracing.twins import with_replaced_forwards
 
 
 def _from_format_1(index: Index) -> Index:
@@ -42,21 +42,28 @@ PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 
 def without_head(model: Model) -> Model:
     """The model with the features before its classifier as outputs."""
-    if model.task == "tokens":
-        pooled = model.derive(call=replace(model.call, pooled_after=model.num_prefix_tokens), task="classes")
-        return pooled.derive(num_outputs=pooled.predict(pooled.noise()).shape[1])
-    module = shadow(model.module, dict.fromkeys(classifier_layers(model), nn.Identity()))
-    return model.derive(module=module, head=None, labels=None, text=None, headless=True)
+    if model.structure.task == "tokens":
+        call = replace(model.call, pooled_after=model.num_prefix_tokens)
+        pooled = model.derive(call=call, structure=replace(model.structure, task="classes"))
+        return pooled.derive(num_outputs=pooled.predict(pooled.network.noise()).shape[1])
+    module = with_replaced_forwards(model.module, dict.fromkeys(classifier_layers(model), nn.Identity()))
+    return as_headless(model, module=module)
+
+
+def as_headless(model: Model, **changes: Any) -> Model:
+    """The model after `changes` that make it return features. It loses its labels, and any head that was put on it."""
+    structure = replace(model.structure, headless=True)
+    return model.derive(structure=structure, head=None, labels=None, text=None, **changes)
 
 
 def classifier_layers(model: Model) -> list[nn.Linear]:
     """The network's last linear layer, or a distilled DeiT's two. There are none if it returns an embedding."""
-    if model.headless:
+    if model.structure.headless:
         return []
-    if model.task != "classes":
+    if model.structure.task != "classes":
         raise InputError(f"{model.name} has no one embedding of an image. Give its backbone, or another --output.")
     linears: list[nn.Linear] = []  # those of the head, in the order in which they run
-    trace = Trace(model)
+    trace = Trace(model.network)
 
     def note(layer: nn.Linear, _: Any) -> None:
         if trace.place == "head":

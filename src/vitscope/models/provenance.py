@@ -1,6 +1,7 @@
 """`Provenance`: where a model came from. Whatever is stored for a model keeps one, to find it and know it again."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,12 @@ from vitscope.errors import InputError
 from vitscope.models.identity import Sketch
 
 _PATHS = "model", "weights", "base_model"  # the arguments of `load` that may name local files
+CODE_NAME = re.compile(r"(.+\.py):([^\W\d][\w.]*)")  # FILE.py:FUNCTION
+
+
+def is_code(name: object) -> bool:
+    """Whether loading this name runs a file of Python."""
+    return CODE_NAME.fullmatch(str(name)) is not None
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,13 @@ class Provenance:
     preprocess: Preprocess = field(default=Preprocess((0, 0), (0, 0)))
     sketch: Sketch | None = None
     probe_labels: list[str] | None = None  # if the model is a probe, whose head the sketch does not cover
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether the model, or the one that it is based on, is a live module or is built by the user's function."""
+        if self.base and not self.arguments:
+            return self.base.runs_own_code
+        return not self.arguments or is_code(self.arguments["model"])
 
     def stored_in(self, folder: str | os.PathLike[str]) -> "Provenance":
         """Of the same model, once `load(folder)` gives it."""

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.models.hooks import differentiable
 from vitscope.runs.records import Record
+from vitscope.tracing.hooks import differentiable
 
 
 @dataclass(frozen=True, eq=False)

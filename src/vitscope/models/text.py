@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, first_line
-from vitscope.models.calling import library
-from vitscope.models.hooks import evaluating
 from vitscope.models.hub import read_first, repositories_of
 from vitscope.runs.progress import progress_bar
+from vitscope.tracing.calling import library
+from vitscope.tracing.hooks import evaluating
 
 TEMPLATE = "a photo of a {}."
 MAX_CHARACTERS = 20_000  # of a prompt or an answer

@@ -3,10 +3,12 @@
 import re
 import warnings
 from typing import Any, cast
+from weakref import WeakSet
 
 from torch import Tensor
 
 from vitscope.errors import MissingRuleWarning
+from vitscope.models.model import Model
 
 # Autograd nodes that are linear in the input, or that a rule always stands in front of.
 _COVERED = re.compile(
@@ -17,6 +19,7 @@ _COVERED = re.compile(
     r"|Upsample.*|View|Where"
     r"|ConvolutionGamma|NormRule|ConstantWeights|LinearGamma|IdentityRule|PatchGamma|ResidualGamma|ScaleGradient"
 )
+_audited: WeakSet[Model] = WeakSet()
 
 
 def operations_without_rule(output: Tensor) -> list[str]:
@@ -32,6 +35,13 @@ def operations_without_rule(output: Tensor) -> list[str]:
             names.add(name)
         waiting += [parent for parent, _ in node.next_functions]
     return sorted(names)
+
+
+def claim_first_audit(model: Model) -> bool:
+    """True the first time that it is called for a model, whose graph need only be checked once."""
+    is_first = model not in _audited
+    _audited.add(model)
+    return is_first
 
 
 def audit(model_name: str, output: Tensor) -> None:

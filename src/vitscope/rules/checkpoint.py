@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitscope.models.hooks import Hooks, evaluating, stream_out, with_stream_in, with_stream_out
-from vitscope.models.trace import Trace
+from vitscope.tracing.hooks import Hooks, evaluating, stream_out, with_stream_in, with_stream_out
+from vitscope.tracing.trace import Trace
 
 
 class Checkpoints:
@@ -21,7 +21,7 @@ class Checkpoints:
 
     def __init__(self, trace: Trace, fresh: Callable[[], Trace], inspect: Callable[[Tensor], None]) -> None:
         self.trace, self.fresh, self.inspect = trace, fresh, inspect
-        self.blocks = [*trace.model.blocks, *trace.model.language_blocks]
+        self.blocks = [*trace.network.blocks, *trace.network.language_blocks]
         self.cuts: list[Tensor] = []
 
     def attach(self, hooks: Hooks) -> None:

@@ -48,7 +48,7 @@ class ContrastRules(Rules):
         f is the input of the last of them on the way to the target, or of each of a distilled DeiT's two. If that reads
         every token, f is their mean. A feature's activation is no class score, and a dense output has no one f.
         """
-        if self.model.outputs_are_activations or self.model.task in ("segmentation", "depth", "detection"):
+        if self.model.outputs_are_activations or self.model.structure.task in ("segmentation", "depth", "detection"):
             return
         for start in scores:
             start.register_hook(partial(_forget, self._last))

@@ -13,16 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.models.attention import Fused
-from vitscope.models.hooks import Hooks, stream_in, with_stream_in
 from vitscope.models.model import Model
-from vitscope.models.modes import MATMULS, MULTIPLICATIONS, SOFTMAXES, Args, Kwargs, live, operands
 from vitscope.models.precision import is_worth_lowering
-from vitscope.models.trace import Trace
 from vitscope.rules.linear import ConvolutionGamma, GammaRule, LinearGamma, Matrices, PatchGamma
 from vitscope.rules.recipe import LRP
 from vitscope.rules.residual import ResidualGamma
 from vitscope.rules.simple import ConstantWeights, IdentityRule, NormRule, ScaleGradient
+from vitscope.tracing.attention import Fused
+from vitscope.tracing.hooks import Hooks, stream_in, with_stream_in
+from vitscope.tracing.modes import MATMULS, MULTIPLICATIONS, SOFTMAXES, Args, Kwargs, live, operands
+from vitscope.tracing.trace import Trace
 
 Function = Callable[..., Any]
 
@@ -95,12 +95,13 @@ class Rules(Trace):
     may_lower_precision = True  # of the backward pass's large products
 
     def __init__(self, model: Model, recipe: LRP, channel_gammas: Mapping[int, Tensor] | None = None) -> None:
-        super().__init__(model)
+        super().__init__(model.network)
+        self.model = model
         self.recipe = recipe
         self.channel_gammas = channel_gammas or {}
         self.residual_count = 0
-        self._matrices = Matrices(model.product_dtype if self.may_lower_precision else None)
-        self._approximates = self.may_lower_precision and model.approximates_magnitudes
+        self._matrices = Matrices(model.precision.product_dtype if self.may_lower_precision else None)
+        self._approximates = self.may_lower_precision and model.precision.approximates_magnitudes
         self._unit_input: Tensor | None = None
 
     def attach(self, hooks: Hooks) -> None:

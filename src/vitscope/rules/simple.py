@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.models.attention import Fused
 from vitscope.rules.batched import for_each_target
+from vitscope.tracing.attention import Fused
 
 
 class ScaleGradient(torch.autograd.Function):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitscope.models.attention import Fused
 from vitscope.models.model import Model
-from vitscope.models.modes import live
 from vitscope.rules.mode import Function, Rules
 from vitscope.rules.recipe import ATTNLRP, CP_LRP
 from vitscope.rules.simple import IdentityRule, ScaleGradient
+from vitscope.tracing.attention import Fused
+from vitscope.tracing.modes import live
 
 
 class Bias(NamedTuple):

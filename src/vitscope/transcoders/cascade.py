@@ -5,6 +5,7 @@ Blocks before the window keep their MLP, but are still encoded, since their feat
 
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, check_choice
-from vitscope.features.sparse import Active, Codes
 from vitscope.models.mlps import mlps_of
 from vitscope.models.model import Model
-from vitscope.models.twins import replaced
 from vitscope.runs.keys import digest
+from vitscope.sparse.topk import Active, Codes
+from vitscope.tracing.forward import from_tokens
+from vitscope.tracing.twins import replaced
 from vitscope.transcoders.layer import KINDS, Layer
 
 TOKENS = (*KINDS, "all")
@@ -107,6 +109,7 @@ class Transcoded(nn.Module):
         return y
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Replacement(Model):
     """Made by `Transcoder.replacement`. With `mean`, it is the control in which each MLP gives its mean output."""
 
@@ -134,16 +137,15 @@ class Replacement(Model):
             for i in range(first, window.stop if window else first)
         }
         note = f"MLPs {window.start}-{window.stop - 1} replaced on {tokens}" if window else "nothing replaced"
-        return model.derive(
-            cls,
+        return cls.derived_from(
+            model,
             module=replaced(model.module, others),
             change=digest(model.provenance.change, key, window, tokens, mean),
             name=f"{model.name} ({note})",
-            announced=False,
             window=window,
             tokens=chosen,
             _state=state,
-            looks_back_until=-1 if mean or not window else window[-1],
+            structure=replace(model.structure, looks_back_until=-1 if mean or not window else window[-1]),
         )
 
     def resume(self, pixels: Tensor, streams: Mapping[int, Tensor], codes: Mapping[int, Codes]) -> Tensor:
@@ -158,4 +160,4 @@ class Replacement(Model):
         if self._state is not None:
             self._state.live = {}
             self._state.codes = {i: of_tokens(codes[i], len(pixels), self.tokens) for i in range(self.window.start)}
-        return self._read_out(streams[self.window.start - 1], pixels.shape, None, self.window.start - 1)
+        return from_tokens(self.network, streams[self.window.start - 1], pixels.shape, after=self.window.start - 1)

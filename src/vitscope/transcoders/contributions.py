@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.features.sparse import Codes
 from vitscope.runs.records import Record
+from vitscope.sparse.topk import Codes
 from vitscope.transcoders.layer import KINDS, Layer
 
 Sums = dict[str, Tensor]  # each is (KINDS, layers, ...), and those of several batches add up

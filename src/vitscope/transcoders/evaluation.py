@@ -19,16 +19,17 @@ from torch import Tensor
 from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.models.hooks import Hooks
 from vitscope.models.identity import hash_modules
-from vitscope.models.labels import known_classes
 from vitscope.models.layers import Layers, choose_window
 from vitscope.models.mlps import watch_mlps
-from vitscope.models.model import Model, check_finite
+from vitscope.models.model import Model
 from vitscope.models.passes import data_key
+from vitscope.models.requirements import check_finite
 from vitscope.runs.keys import digest
 from vitscope.runs.records import Record, optional
 from vitscope.runs.run import Run
+from vitscope.targets.labels import known_classes
+from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import contributions
 from vitscope.transcoders.cascade import TOKENS, Replacement
 from vitscope.transcoders.contributions import Contributions, Fit, Sums
@@ -160,7 +161,7 @@ class Evaluator:
         original = model.read_out(states[last.index], pixels.shape)
         replaced = [replacement.resume(pixels, states, codes) for replacement in self.replacements.values()]
 
-        read, ablated = model.read_tokens, []
+        read, ablated = model.structure.read_tokens, []
         parts = contributions.parts_of(last, codes, len(pixels))[:, :, :read]
         shares = contributions.shares(parts)[:-1].mean(2).T
         for kept in contributions.selections(shares, torch.Generator().manual_seed(seed)).values():

@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.data.example import Example
-from vitscope.features.ids import FeatureId
-from vitscope.features.passes import each_image
-from vitscope.models.hooks import Hooks
 from vitscope.models.mlps import watch_mlps
-from vitscope.models.model import Model, check_finite
+from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
+from vitscope.models.requirements import check_finite
 from vitscope.runs.records import Record
 from vitscope.runs.run import Run
+from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.passes import each_image
+from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders.cascade import usual
 from vitscope.transcoders.transcoder import Transcoder
 
@@ -68,7 +69,7 @@ class CodedImage:
 
     def shares(self, top: int) -> tuple[list[float], dict[str, float], list[FeatureShare]]:
         """Those of each source layer, of what else makes up the sum of 1, and of the `top` features by magnitude."""
-        transcoder, read = self.transcoder, self.model.read_tokens
+        transcoder, read = self.transcoder, self.model.structure.read_tokens
         h = self.final[0, :read].float().mean(0)
         along = h / h.square().sum()
         shares = torch.stack([z[:read].mean(0) * (transcoder.directions(i) @ along) for i, z in self.codes.items()])

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, check_choice
-from vitscope.features import sparse
-from vitscope.features.sparse import Codes
+from vitscope.sparse import topk as sparse
+from vitscope.sparse.topk import Codes
 
 ACTIVATIONS = ("relu-topk", "abs-topk", "jumprelu")
 KINDS = ("class", "patches")  # of token; registers count as patches

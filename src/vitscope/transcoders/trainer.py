@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitscope.features.activations import Packed
-from vitscope.features.sparse import Codes
-from vitscope.features.trainer import Trainer
 from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse.activations import Packed
+from vitscope.sparse.topk import Codes
+from vitscope.sparse.trainer import Trainer
 from vitscope.transcoders.layer import Layer
 
 BATCH = 1024  # tokens

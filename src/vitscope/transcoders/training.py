@@ -15,14 +15,14 @@ from torch import Tensor
 
 from vitscope.data.example import Example
 from vitscope.errors import InputError
-from vitscope.features.activations import Activations
-from vitscope.features.buffer import BUFFER_BYTES
-from vitscope.features.training import Training, training
-from vitscope.models.hooks import differentiable
 from vitscope.models.mlps import mlp_gains, mlp_neurons, mlp_pairs
 from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
 from vitscope.runs.run import Run
+from vitscope.sparse.activations import Activations
+from vitscope.sparse.buffer import BUFFER_BYTES
+from vitscope.sparse.training_loop import Training, training
+from vitscope.tracing.hooks import differentiable
 from vitscope.transcoders import contributions
 from vitscope.transcoders.layer import Layer
 from vitscope.transcoders.trainer import BATCH, TranscoderTrainer

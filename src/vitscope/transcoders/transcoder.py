@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.features.dictionary import Dictionary
-from vitscope.features.ids import FeatureId
 from vitscope.models.inner import InnerModel
 from vitscope.models.layers import choose_window
 from vitscope.models.mlps import ending_at_mlp, mlp_inputs
 from vitscope.models.model import Model
 from vitscope.runs.artefacts import Artefact
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.ids import FeatureId
 from vitscope.transcoders.cascade import Replacement
 from vitscope.transcoders.layer import Layer
 

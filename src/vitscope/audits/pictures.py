@@ -1,0 +1,59 @@
+"""The pictures of an audit's page and of a repair's, as data URIs."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFilter, ImageOps
+
+from vitscope.audits.auditing import Cue
+from vitscope.audits.comparison import predicted_heatmap
+from vitscope.audits.layout import shown_in, to_mask
+from vitscope.audits.subject import clear_examples
+from vitscope.audits.survey import Survey
+from vitscope.audits.trials import plan
+from vitscope.data.example import Example
+from vitscope.drawing.figures import data_uri
+from vitscope.drawing.heatmaps import overlay
+
+_SIDE, _EXAMPLES = 160, 5
+
+
+class CuePictures(NamedTuple):
+    """Images with the cue outlined; and one image, a donor, and their swap."""
+
+    examples: list[str]
+    swap: list[str]
+
+
+def cue_pictures(survey: Survey, cue: Cue) -> CuePictures:
+    pattern = survey.patterns[cue.id]
+    cells, swapper = survey.layout.cells([pattern]), survey.swapper(survey.find([cue.id, *cue.swapped_with]))
+    examples = [
+        data_uri(_outlined(photo(survey, survey.examples[index]), cells[index]))
+        for index in clear_examples(survey.layout, pattern, _EXAMPLES)
+    ]
+    right, shows = (survey.predicted == survey.classes).numpy(), shown_in(cells.mean((1, 2)))
+    swap = plan(swapper, shows, survey.classes.numpy(), right, random.Random(0), most=1)[0][0]
+    steps = survey.examples[swap.recipient], survey.examples[swap.donor], swapper.example(swap)
+    return CuePictures(examples, [data_uri(photo(survey, example)) for example in steps])
+
+
+def mistake_pictures(survey: Survey, index: int) -> tuple[str, str]:
+    """The photo, and the heatmap of the class that was predicted."""
+    heatmap = predicted_heatmap(survey.model, survey.examples[index], int(survey.predicted[index]))
+    small = ImageOps.contain(heatmap.photo, (224, 224))
+    return data_uri(small), data_uri(overlay(small, heatmap.relevance))
+
+
+def photo(survey: Survey, example: Example) -> Image.Image:
+    """As the model sees it, but small."""
+    preprocess = survey.model.preprocess
+    return ImageOps.contain(preprocess.restore(example.read(preprocess).pixels), (_SIDE, _SIDE))
+
+
+def _outlined(image: Image.Image, cells: np.ndarray) -> Image.Image:
+    mask = Image.fromarray(to_mask(cells, image.size[::-1]).numpy()).convert("L")
+    outside = Image.blend(image, Image.new("RGB", image.size), 0.55)
+    outside.paste("#ffd400", mask=mask.filter(ImageFilter.MaxFilter(3)))
+    return Image.composite(image, outside, mask)

@@ -1,0 +1,1 @@
+"""Heatmaps for a user: `explain` and `occlude`, with their results, pictures and pages."""

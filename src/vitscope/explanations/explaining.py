@@ -1,0 +1,201 @@
+"""From images and targets to `Explanation`s. All that depends on what a model puts out is in `PRESENTERS`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from vitscope.attribution.base import Request
+from vitscope.attribution.registry import Method, MethodLike, choose_method
+from vitscope.data.example import prepare
+from vitscope.drawing.plate import Plate
+from vitscope.explanations.answer_explanation import answers_figure, answers_page, explain_answer
+from vitscope.explanations.explanation import Explanation, grid_figure, seen_part
+from vitscope.explanations.volumes import frames_page
+from vitscope.metrics.check import Checker
+from vitscope.models.model import Model, OutputKind
+from vitscope.runs.progress import progress_bar
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.targets import resolve_each
+from vitscope.targets.resolving import Target, Targets
+from vitscope.targets.similarity import SimilarTarget
+from vitscope.targets.viewers import viewer_of
+from vitscope.targets.views import View, passes
+from vitscope.tracing.geometry import patch_sums, spread
+from vitscope.vlm.question import Question
+
+Grid = Sequence[Sequence[Any]]  # one image's explanations: a row for each target, and a column for each method
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `vitscope.explain` for the fields."""
+
+    question: Question
+    features: Dictionary[Any] | None
+    layer: int | None
+    check: bool
+    batch_size: int
+    seed: int
+
+    def checkers(self, views: Sequence[View]) -> dict[View, Checker]:
+        """One for each view, if maps are to be checked."""
+        return {
+            view: Checker(view.model, view.pixels, view.images_per_pass(self.batch_size), self.seed)
+            for view in (dict.fromkeys(views) if self.check else ())
+        }
+
+
+class Batch(NamedTuple):
+    """One of `views.passes`, with a located target for each view."""
+
+    views: Sequence[View]
+    targets: Targets
+    checkers: Mapping[View, Checker]
+
+
+class Explained(NamedTuple):
+    explanations: Sequence[Explanation]
+    outputs: Tensor | None  # a row of the model's scores for each
+
+
+class Drawing(NamedTuple):
+    figure: Figure | Plate
+    explanations: list[Explanation]  # in the order in which they are drawn
+    page: str | None = None
+
+
+class Presenter(NamedTuple):
+    """How one kind of outputs is explained and drawn."""
+
+    explain: Callable[[Batch, Method, Settings, bool], Explained]
+    draw: Callable[[Grid, str], Drawing]
+    has_page: bool = False
+    shows_progress: bool = False  # within one image
+
+
+def readers_of(model: Model, wanted: Sequence[Any], settings: Settings) -> dict[Model, dict[int, Target]]:
+    """The targets by position, under the model to read them from: a text prompt or a feature has one of its own."""
+    viewer_of(model).check_question(settings.question)
+    readers: dict[Model, dict[int, Target]] = {}
+    parsed = [viewer_of(model).parse_target(target) for target in wanted]
+    for position, (reader, target) in enumerate(resolve_each(model, parsed, settings.features)):
+        readers.setdefault(reader, {})[position] = target
+    return readers
+
+
+def explain_images(
+    model: Model, images: Sequence[Any], wanted: Sequence[Any], method: MethodLike, settings: Settings, progress: bool
+) -> list[Explanation]:
+    """One explanation for each image and its target."""
+    explanations: dict[int, Explanation] = {}
+    has_bar = len(images) > settings.batch_size and not PRESENTERS[model.output_kind].shows_progress
+    readers = readers_of(model, wanted, settings)
+    with progress_bar("Explaining", len(images), progress and has_bar) as advance:
+        for reader, targets in readers.items():
+            chosen = choose_method(reader, method, settings.layer)
+            for items in passes(_views(reader, images, list(targets), settings.question), settings.batch_size):
+                positions, views = zip(*items, strict=True)
+                if progress and views[0].image.photo and reader.preprocess.origin.startswith("assumed"):
+                    reader.announce()
+                located = Targets(view.locate(targets[position]) for position, view in items)
+                explained = explain_batch(Batch(views, located, settings.checkers(views)), chosen, settings, progress)
+                explanations.update(zip(positions, explained.explanations, strict=True))
+                advance(len(items))
+    return [explanations[position] for position in range(len(images))]
+
+
+def explain_batch(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
+    return PRESENTERS[batch.views[0].model.output_kind].explain(batch, method, settings, progress)
+
+
+def _views(model: Model, images: Sequence[Any], positions: list[int], question: Question) -> Iterator[tuple[int, View]]:
+    """An image that comes several times in a row is read once."""
+    for _, same in groupby(positions, key=lambda position: id(images[position])):
+        repeats = list(same)
+        view = viewer_of(model).view(prepare(images[repeats[0]], model.preprocess), question)
+        yield from ((position, view) for position in repeats)
+
+
+def _explain_scores(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
+    explained = _explain_views(batch, method, settings)
+    explanations = [
+        replace(explanation, other=_explain_other(view, target, method, settings))
+        if isinstance(target, SimilarTarget)
+        else explanation
+        for explanation, view, target in zip(explained.explanations, batch.views, batch.targets, strict=True)
+    ]
+    return Explained(explanations, explained.outputs)
+
+
+def _explain_other(view: View, target: SimilarTarget, method: Method, settings: Settings) -> Explanation:
+    """The same cosine, with the two images' parts exchanged."""
+    views = [viewer_of(view.model).view(target.other)]
+    batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]), settings.checkers(views))
+    return replace(_explain_views(batch, method, settings).explanations[0], label=f"{target.name}, in return")
+
+
+def _explain_views(batch: Batch, method: Method, settings: Settings) -> Explained:
+    model = batch.views[0].model
+    layer = None if settings.layer is None else settings.layer % len(model.blocks)
+    pixels = torch.stack([view.pixels for view in batch.views])
+    request = Request(model, pixels, batch.targets, layer, settings.seed, settings.batch_size)
+    maps, outputs, tokens = method(request)
+    if tokens is not None:
+        if layer == len(model.blocks) - 1 and model.structure.pooling == "class":
+            warnings.warn(
+                "After the last block only the class token has relevance. Try an earlier layer.", stacklevel=2
+            )
+        maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, model.structure.patch)
+    explanations = []
+    for i, (view, target) in enumerate(zip(batch.views, batch.targets.bind(outputs), strict=True)):
+        relevance, photo = maps[i].to("cpu", copy=True), view.image.photo
+        image = model.preprocess.restore(view.pixels)
+        box = model.preprocess.box(photo) if photo else (0, 0, *image.size)
+        score, outline = target(outputs[i]).item(), target.outline(model, view.pixels)
+        explanations.append(
+            Explanation(
+                relevance=view.image.by_frame(relevance),
+                patches=patch_sums(view.image.by_frame(relevance), model.structure.patch),
+                label=target.label(model),
+                score=score,
+                method=method.name,
+                image=image,
+                probability=target.probability(model, outputs[i]),
+                index=target.index if target.against is None else None,
+                box=box,
+                photo=seen_part(photo, box) if photo else image,
+                layer=layer,
+                tokens=None if tokens is None else tokens[i].to("cpu", copy=True),
+                check=batch.checkers[view](relevance, target, score) if batch.checkers else None,
+                outline=None if outline is None else view.image.by_frame(outline),
+            )
+        )
+    return Explained(explanations, outputs)
+
+
+def _draw_scores(grid: Grid, caption: str) -> Drawing:
+    explanations = [explanation for row in grid for explanation in row]
+    page = frames_page(explanations) if explanations[0].relevance.ndim == 3 else None
+    return Drawing(grid_figure(grid, caption), explanations, page)
+
+
+def _explain_answer(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
+    view: Any = batch.views[0]
+    return Explained(explain_answer(view.model, batch.targets, method, progress, batch.checkers.get(view)), None)
+
+
+def _draw_answer(grid: Grid, caption: str) -> Drawing:
+    answers = [answer for column in zip(*grid, strict=True) for answer in column]
+    return Drawing(answers_figure(answers, caption), answers, answers_page(answers))
+
+
+PRESENTERS: dict[OutputKind, Presenter] = {
+    "scores": Presenter(_explain_scores, _draw_scores),
+    "answer": Presenter(_explain_answer, _draw_answer, has_page=True, shows_progress=True),
+}

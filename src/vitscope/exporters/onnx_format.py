@@ -1,0 +1,145 @@
+"""ONNX: the traced graph, with a free batch size, and the labels and preprocessing in its metadata.
+
+It uses torch's tracing exporter. The one built on torch.export fails on Swin, and is several times as slow.
+"""
+
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from vitscope import __version__
+from vitscope.data.preprocess import Preprocess
+from vitscope.exporters.base import Reloaded, Source, Unsupported
+from vitscope.exporters.sparse_layers import with_dense_transcoder
+from vitscope.extras import require
+from vitscope.tracing.calling import Plain
+from vitscope.tracing.twins import replaced, twin_of
+
+INPUT = "pixel_values"
+OPSET = 17
+PRODUCER = "vitscope export"
+MAX_BYTES = 2 * 10**9  # protobuf's limit, above which the weights get a file of their own
+_POSITION_METHODS = "interpolate_pos_encoding", "resize_positional_embeddings"
+
+
+class OnnxExporter:
+    architecture = f"opset {OPSET}"
+    loader = "onnxruntime.InferenceSession({})"
+
+    def __init__(self, source: Source) -> None:
+        if source.preprocess.follows_photo:
+            raise Unsupported("its input follows each photo's shape, and a graph has one size")
+        self.source, self.preprocess = source, source.preprocess
+
+    def write(self, path: Path) -> None:
+        onnx = require("onnx", "onnx", "Exporting to ONNX")
+        with TemporaryDirectory(dir=path.parent) as scratch:  # a large model leaves a file for each weight
+            self._trace(Path(scratch, "traced.onnx"))
+            large = sum(file.stat().st_size for file in Path(scratch).iterdir()) > MAX_BYTES
+            graph = onnx.load(Path(scratch, "traced.onnx"))
+        graph.producer_name, graph.producer_version = PRODUCER, __version__
+        metadata = {
+            "labels": json.dumps(self.source.labels),
+            "link": self.source.link if self.source.labels else "none",
+            "preprocessing": json.dumps({k: v for k, v in asdict(self.preprocess).items() if k != "origin"}),
+        }
+        onnx.helper.set_model_props(graph, metadata)
+        onnx.save(graph, path, save_as_external_data=large, location=weights_file(path).name)
+
+    def read(self, path: Path) -> Reloaded:
+        runtime = require("onnxruntime", "onnx", "Exporting to ONNX")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        metadata = session.get_modelmeta().custom_metadata_map
+        return Reloaded(
+            lambda pixels: torch.from_numpy(session.run(None, {INPUT: pixels.numpy()})[0]),
+            Preprocess.from_json(json.loads(metadata["preprocessing"])),
+            json.loads(metadata["labels"]),
+        )
+
+    def _trace(self, path: Path) -> None:
+        source, output = self.source, "logits" if self.source.labels else "features"
+        network = _with_fixed_positions(with_dense_transcoder(source.network))
+        module, pixels = Plain(network, source.head, source.call), source.noise()
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about what a trace may have fixed, which the check then measures
+            shape = module(pixels).shape[1:]
+            torch.onnx.export(
+                _Traceable(module, shape).eval(),
+                (pixels,),
+                str(path),
+                input_names=[INPUT],
+                output_names=[output],
+                dynamic_axes={INPUT: {0: "batch"}, output: {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+
+
+def weights_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def is_export(path: Path) -> bool:
+    """Whether this file is an earlier export."""
+    onnx = require("onnx", "onnx", "Exporting to ONNX")
+    try:
+        return bool(onnx.load(path, load_external_data=False).producer_name == PRODUCER)
+    except Exception:  # protobuf's errors share no narrower class
+        return False
+
+
+class _Traceable(nn.Module):
+    def __init__(self, module: nn.Module, shape: torch.Size) -> None:
+        super().__init__()
+        self.module, self.shape = module, shape
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with _Unfused():
+            outputs: Tensor = self.module(pixels)
+        return outputs.reshape(-1, *self.shape)
+
+
+class _Unfused(TorchFunctionMode):
+    """Writes out RMSNorm, which the exporter lacks. Under any mode, nn.MultiheadAttention leaves its fused kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_rms_norm if func in (F.rms_norm, torch.rms_norm) else func)(*args, **kwargs or {})
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    variance = input.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+    normalised = input * torch.rsqrt(variance + (torch.finfo(input.dtype).eps if eps is None else eps))
+    return normalised if weight is None else normalised * weight
+
+
+def _with_fixed_positions(network: nn.Module) -> nn.Module:
+    """A twin that resamples its position table on the first pass alone, so that the trace holds it as a constant."""
+    twins = {}
+    for module in network.modules():
+        for name in _POSITION_METHODS:
+            if callable(getattr(module, name, None)):
+                twins[module] = twin_of(module)
+                vars(twins[module])[name] = _once(getattr(module, name))
+    return replaced(network, twins)
+
+
+def _once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    results: list[Tensor] = []
+
+    def cached(*args: Any, **kwargs: Any) -> Tensor:
+        if not results:
+            results.append(function(*args, **kwargs).clone())
+        return results[0]
+
+    return cached

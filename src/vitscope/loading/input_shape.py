@@ -1,0 +1,90 @@
+"""The shapes of input that a network may take, the likeliest first, for a checkpoint that does not say."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import product
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from vitscope.data.preprocess import Preprocess, Size
+from vitscope.tracing.calling import Call, library
+from vitscope.tracing.forward import WrongShape
+from vitscope.tracing.parts import Convolution, first_layer, patch_size
+
+T = TypeVar("T")
+OTHER_TOKENS = 1, 0, 2, 5  # beside the patches, in a table of positions
+
+
+def first_that_runs(
+    make: Callable[[Preprocess, Call], T],
+    module: nn.Module,
+    preprocess: Preprocess,
+    call: Call,
+    size_is_given: bool,
+    channels: int | None,
+) -> T:
+    """`make` raises `WrongShape` for a shape that fails, which most often happens in the first layer."""
+    errors = []
+    for candidate in dict.fromkeys(_candidates(module, preprocess, size_is_given, channels)):
+        if candidate.frames and candidate.origin.startswith("assumed") and "resize" not in candidate.origin:
+            candidate = replace(candidate, fit="squash", resize=candidate.size)  # a scan has no margin to crop
+        orders = [True] if library(module) == "transformers" else [False, True]
+        for frames_first in orders if candidate.frames else [False]:
+            try:
+                return make(candidate, replace(call, frames=candidate.frames, frames_first=frames_first))
+            except WrongShape as error:
+                errors.append(error)
+    raise errors[0]
+
+
+def _candidates(
+    module: nn.Module, preprocess: Preprocess, size_is_given: bool, wanted: int | None
+) -> Iterator[Preprocess]:
+    layer, config = first_layer(module), getattr(module, "config", None)
+    stated = layer.in_channels if isinstance(layer, Convolution) else 3
+    of_config = getattr(config, "num_frames", 0) or getattr(config, "frames_per_clip", 0)
+    frame_counts = [preprocess.frames] if preprocess.frames else dict.fromkeys([of_config, 0])
+    is_guess = preprocess.origin.startswith("assumed") and library(module) is None and not size_is_given
+    if preprocess.channels != 3 or (preprocess.has_your_scale and len({*preprocess.mean, *preprocess.std}) > 2):
+        wanted = wanted or preprocess.channels
+    for channels, frames in product([wanted] if wanted else [stated, 3, 1], frame_counts):
+        given = replace(preprocess.with_channels(channels), frames=frames)
+        tables = list(_from_positions(module, layer, given))
+        # Some networks cut their table to fit any smaller input, so a guess that runs may still be wrong.
+        fits = any((size, count) == (given.size, frames) for size, count in tables)
+        guesses = [
+            replace(given.overridden(size), frames=frames or count, origin=given.origin)
+            for size, count in tables
+            if size == given.size or not size_is_given
+        ]
+        if isinstance(layer, nn.Conv3d) and not frames:
+            yield from (*guesses, replace(given, frames=16))
+        else:
+            yield from (*guesses, given) if is_guess and not fits else (given, *guesses)
+
+
+def _from_positions(module: nn.Module, layer: nn.Module, given: Preprocess) -> Iterator[tuple[Size, int]]:
+    """The sizes and frames for which a table of positions has a row for each patch."""
+    if (patch := patch_size(layer, given.channels)) is None:
+        return
+    depth = layer.stride[0] if isinstance(layer, nn.Conv3d) else 0
+    usual = given.size[0] // patch[0], given.size[1] // patch[1]
+    for rows, others in product(_table_lengths(module), OTHER_TOKENS):
+        patches = max(rows - others, 1)
+        sides = round(patches ** (1 / 3)) if depth else 0, math.isqrt(patches)
+        for grid in (usual, *((side, side) for side in sides if side > 1)):
+            slabs, rest = divmod(patches, max(math.prod(grid), 1))
+            if not rest and (slabs == 1 or depth):
+                yield (grid[0] * patch[0], grid[1] * patch[1]), slabs * depth
+
+
+def _table_lengths(module: nn.Module) -> list[int]:
+    lengths = []
+    for path, part in module.named_modules():
+        for name, value in (part._parameters | part._buffers | vars(part)).items():
+            is_table = "pos" in name.lower() or (isinstance(part, nn.Embedding) and "pos" in path.lower())
+            if is_table and "rel" not in name and isinstance(value, Tensor) and value.ndim > 1 and value.numel():
+                lengths.append(value.numel() // value.shape[-1])
+    return list(dict.fromkeys(lengths))

@@ -1,0 +1,167 @@
+"""A user's own checkpoint file, and the model's weights among all else that it holds.
+
+Nested mappings are flattened into dotted keys, so a container ("state_dict") and a wrapper's prefix ("module.") are
+one thing. The model lies under the prefix at which most of its keys are found.
+"""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vitscope.errors import InputError
+from vitscope.loading.unpickling import read_tensors
+
+State = dict[str, Tensor]
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "module")
+_BOOKKEEPING = re.compile(r"optim|^opt$|sched|scaler|callbacks|^loops$|rng|random_state|hyper_param|^args$")
+# Of several copies of a network, the one that its authors evaluate, and those that only follow another.
+_EVALUATED = re.compile(r"teacher|target_encoder")
+_FOLLOWERS = re.compile(
+    r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|with_replaced_forwards|average|best", re.IGNORECASE
+)
+# What training adds inside the network itself, and no prediction runs. Any other key there means another architecture.
+_TRAINING_ONLY = re.compile(
+    r"decoder|mask_token|lm_head|predictor|projector|projection_head|(dino|ibot)_head|head\.(mlp|last_layer)"
+    r"|n_averaged|[^.]*(loss|criterion|metric|(class|pos)_weight|(?<![a-z])ema(?![a-z]))"
+)
+_MOCO_PROJECTOR = "base_encoder.head."
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    """`tensors` has every tensor of the file. `key` is the part that the user chose, such as "student"."""
+
+    name: str
+    tensors: State
+    key: str | None = None
+
+    @classmethod
+    def read(cls, path: Path, key: str | None = None) -> "WeightsFile":
+        if not path.is_file():
+            raise InputError(f"The weights file {path} does not exist. Check the path.")
+        remedy = "Save it with torch.save(model.state_dict())."
+        try:
+            tensors = dict(_flattened(read_tensors(path)))
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise InputError(f"{path} is damaged, or holds Python objects that are unsafe to load. {remedy}") from error
+        if not tensors:
+            raise InputError(f"{path} holds no state dict, or only Python objects that are unsafe to load. {remedy}")
+        return cls(str(path), tensors, key)
+
+    def renamed(self, rename: Callable[[str], str]) -> "WeightsFile":
+        return replace(self, tensors={rename(key): value for key, value in self.tensors.items()})
+
+    def keys_for(self, module: nn.Module) -> list[str]:
+        """Those of the module's keys that the file has, in any one copy of it."""
+        prefix = next(iter(self._copies(module)), "")
+        return [key for key in module.state_dict() if prefix + key in self.tensors]
+
+    def state_for(self, module: nn.Module) -> State:
+        """All that lies under the module's prefix, without it. The module need not have values."""
+        return self._under(self._prefix(module))
+
+    def fill(self, module: nn.Module, name: str, state: State | None = None) -> None:
+        """Load every weight, or none: a half-loaded model would be explained without complaint.
+
+        state: from `state_for`, if it had to be converted.
+        """
+        state = self.state_for(module) if state is None else state
+        wanted, buffers = module.state_dict(), dict(module.named_buffers())
+        for key in [key for key in wanted if key in state and wanted[key].shape != state[key].shape][:1]:
+            sized = "pos" in key
+            raise InputError(
+                f"In {self.name}, {key} is {tuple(state[key].shape)} and {name} needs {tuple(wanted[key].shape)}. "
+                + ("Give the --image-size it was trained at." if sized else "Name the architecture it was trained as.")
+            )
+        missing = [key for key in wanted if key not in state]
+        self.check_fit(module, name, missing, [key for key in state if key not in wanted and key not in buffers])
+        module.load_state_dict({key: state[key] for key in wanted})
+
+    def check_fit(self, module: nn.Module, name: str, missing: Sequence[str], extra: Sequence[str]) -> None:
+        """Refuse missing keys, and extra ones that may be part of the function. Say what is left out."""
+        prefix = self._prefix(module)
+        unknown = [key for key in extra if not (_TRAINING_ONLY.match(key) or _MOCO_PROJECTOR in prefix + key)]
+        if missing or unknown:
+            problem = f"it lacks {missing[0]}" if missing else f"{unknown[0]} is left over"
+            raise InputError(
+                f"{self.name} does not fit {name}: {problem} ({len(missing)} missing, {len(unknown)} extra). Name the "
+                "architecture it was trained as, with its --model-args, or build it with --model FILE.py:FUNCTION."
+            )
+        outside = [key for key, value in self.tensors.items() if not key.startswith(prefix) and value.ndim]
+        if left_out := _parts([*(prefix + key for key in extra), *outside], prefix):
+            used = f"Using {prefix[:-1]} of {self.name}" if prefix else f"Using {self.name}"
+            choice = " --weights-key chooses another copy." if len(self._copies(module)) > 1 else ""
+            warnings.warn(f"{used}, and leaving out {_listed(left_out)}.{choice}", stacklevel=1)
+
+    def _under(self, prefix: str) -> State:
+        return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
+
+    def _copies(self, module: nn.Module) -> list[str]:
+        """The prefixes under which the module's keys lie, the fullest first. A copy may lack a head, or buffers."""
+        wanted, counts = set(module.state_dict()), Counter[str]()
+        for key in self.tensors:
+            starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+            counts.update(key[:start] for start in starts if key[start:] in wanted)
+        return [prefix for prefix, count in counts.most_common() if count >= 0.7 * max(counts.values())]
+
+    def _prefix(self, module: nn.Module) -> str:
+        copies = self._copies(module)
+        if self.key is not None:
+            chosen = [prefix for prefix in copies if f".{self.key.strip('.')}." in f".{prefix}"]
+            if not chosen:
+                places = _listed([prefix[:-1] for prefix in copies if prefix])
+                remedy = f"Give --weights-key one of {places}." if places else "Leave out --weights-key."
+                raise InputError(f"{self.name} has no such model under {self.key!r}. {remedy}")
+            exact = [prefix for prefix in chosen if f".{prefix}".endswith(f".{self.key.strip('.')}.")]
+            copies = exact or chosen
+        best = [prefix for prefix in copies if _rank(prefix) == min(map(_rank, copies))]
+        if len(best) > 1 and not all(_same(self._under(best[0]), self._under(other)) for other in best[1:]):
+            places = _listed([prefix[:-1] for prefix in best])
+            raise InputError(f"{self.name} holds several such models: {places}. Choose one with --weights-key.")
+        return best[0] if best else ""
+
+
+def class_count(state: Mapping[str, Tensor], head_keys: Sequence[str]) -> int:
+    return next((len(state[key]) for key in head_keys if key in state), 0)
+
+
+def _flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in stored.items() if isinstance(stored, Mapping) else ():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}".replace("_orig_mod.", ""), value  # torch.compile adds that at any depth
+        elif not _BOOKKEEPING.search(str(key)):
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
+def _rank(prefix: str) -> tuple[bool, int, int]:
+    """The lowest is used. A plain "model" comes before a teacher, which is then one that it was distilled from."""
+    parts = prefix.split(".")[:-1]
+    container = (*_CONTAINERS, *parts[:1]).index(parts[0]) if parts else -1
+    is_plain = all(part in _CONTAINERS for part in parts)
+    role = 0 if is_plain else 1 if _EVALUATED.search(prefix) else 2
+    return bool(_FOLLOWERS.search(prefix)), role, container
+
+
+def _same(first: State, second: State) -> bool:
+    return first.keys() == second.keys() and all(torch.equal(value, second[key]) for key, value in first.items())
+
+
+def _parts(keys: Iterable[str], prefix: str) -> list[str]:
+    """Each key up to the first name in which it departs from `prefix`."""
+    path, parts = prefix.split("."), []
+    for key in keys:
+        names = key.split(".")
+        shared = next((i for i, (ours, theirs) in enumerate(zip(path, names, strict=False)) if ours != theirs), 0)
+        parts.append(".".join(names[: shared + 1]))
+    return list(dict.fromkeys(parts))
+
+
+def _listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,1 +1,0 @@
-"""Figures, tables and self-contained HTML pages."""

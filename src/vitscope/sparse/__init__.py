@@ -1,0 +1,1 @@
+"""What sparse autoencoders and transcoders share: TopK layers, activations, the training loop and feature names."""

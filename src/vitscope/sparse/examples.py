@@ -1,0 +1,63 @@
+"""Each feature's top examples, remembered beside the features as paths and patches, for other pages to show."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vitscope.data.example import Example
+from vitscope.data.preprocess import Preprocess
+from vitscope.errors import InputError
+from vitscope.runs.files import read_json, write_json
+from vitscope.sparse.crops import CROPS, crop
+from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.statistics import FeatureStats
+
+FORMAT_VERSION = 1
+
+
+class TopExamples:
+    """Of one layer: for each feature, (image, patch) pairs."""
+
+    def __init__(
+        self, examples: Sequence[Example], grid: Sequence[int], top: Sequence[Sequence[Sequence[int]]]
+    ) -> None:
+        self.examples, self.grid, self.top = examples, (grid[0], grid[1]), top
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], stats: FeatureStats) -> "TopExamples":
+        top = [[(peak.image, peak.patch) for peak in stats.top(unit, CROPS)] for unit in range(stats.units)]
+        return cls(examples, stats.grid, top)
+
+    def crops(self, unit: int, preprocess: Preprocess) -> list[Image.Image]:
+        crops = []
+        for image, patch in self.top[unit]:
+            with suppress(InputError):  # the photo has moved since
+                crops.append(crop(preprocess.restore(self.examples[image].read(preprocess).pixels), patch, self.grid))
+        return crops
+
+
+def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
+    """Only files can be found again. It is a convenience, so a folder that cannot be written to is no error."""
+    for layer, best in by_layer.items():
+        sources = [example.source for example in best.examples]
+        if features.folder and all(isinstance(source, str | Path) and os.path.isfile(source) for source in sources):
+            images = [os.path.abspath(source) for source in sources]
+            stored = {"format_version": FORMAT_VERSION, "images": images, "grid": best.grid, "top": best.top}
+            with suppress(OSError, InputError):
+                write_json(_path(features, layer), stored, indent=None)
+
+
+def recall(features: Dictionary, layer: int) -> TopExamples | None:
+    if not features.folder or not _path(features, layer).is_file():
+        return None
+    stored: dict[str, Any] = read_json(_path(features, layer))
+    return TopExamples([Example(path, Path(path)) for path in stored["images"]], stored["grid"], stored["top"])
+
+
+def _path(features: Dictionary, layer: int) -> Path:
+    assert features.folder is not None
+    return features.folder / f"examples-{features.key}" / f"L{layer}.json"

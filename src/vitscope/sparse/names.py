@@ -1,0 +1,51 @@
+"""The names of features: a user's own, and those that a model gave."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vitscope.runs.files import check_version, read_json, write_json
+from vitscope.sparse.ids import FeatureId
+
+FORMAT_VERSION = 1
+
+
+class Names:
+    """Filed under the features' key, so that features trained later in the same folder do not inherit them."""
+
+    def __init__(self, key: str, folder: Path | None) -> None:
+        self.path = folder / f"names-{key}.json" if folder else None
+        self.user_given: dict[str, str] = {}
+        self.model_labelled: dict[str, dict[str, Any]] = {}  # name, kind, coherence and the model that said so
+        self._read()
+
+    @property
+    def own(self) -> dict[str, str]:
+        """The released name of `user_given`."""
+        return self.user_given
+
+    def get(self, feature: FeatureId) -> str | None:
+        """The user's name, or else a model's, marked as such."""
+        guess = self.model_labelled.get(str(feature))
+        return self.user_given.get(str(feature)) or (f"{guess['name']} (model-labelled)" if guess else None)
+
+    def label(self, feature: FeatureId) -> str:
+        return " ".join(filter(None, (str(feature), self.get(feature))))
+
+    def update(
+        self, user_given: Mapping[str, str] | None = None, model_labelled: Mapping[str, Any] | None = None
+    ) -> None:
+        """Add these and save. An empty name removes the user's."""
+        self._read()  # another command may have added some
+        merged = {**self.user_given, **(user_given or {})}
+        self.user_given = {key: name.strip() for key, name in merged.items() if name.strip()}
+        self.model_labelled.update(model_labelled or {})
+        if self.path:
+            stored = {"format_version": FORMAT_VERSION, "names": self.user_given, "model_labelled": self.model_labelled}
+            write_json(self.path, stored)
+
+    def _read(self) -> None:
+        if self.path and self.path.exists():
+            stored = read_json(self.path)
+            check_version(stored, FORMAT_VERSION, self.path)
+            self.user_given, self.model_labelled = stored.get("names", {}), stored.get("model_labelled", {})

@@ -1,0 +1,1 @@
+"""What is explained: a class, a contrast, a region, a similarity or a part of an answer."""

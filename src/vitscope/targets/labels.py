@@ -1,0 +1,78 @@
+"""From the labels of images to a model's classes."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from vitscope.data.dataset import check_labels
+from vitscope.data.example import Example
+from vitscope.data.listing import origin_of, some
+from vitscope.errors import InputError
+from vitscope.models.model import Model
+from vitscope.targets.resolving import class_index
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A name that several classes have gets each one's index: ImageNet has two cranes."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
+
+
+def label_class(model: Model, label: str | int, example: Example | None = None) -> int:
+    """The output for a label of the data. A number that is the name of a class is that class, and not an index.
+
+    Numbers are judged on all the data that the `example` is from, since a sample may lack the one that does not fit.
+    """
+    if _is_number(label):
+        _check_numbers(model, {label, *(origin_of(example).classes if example else ())})
+        label = label if label in (model.labels or ()) else int(label)  # 01 names the class 1
+    return class_index(model, str(label))
+
+
+def _is_number(label: str | int) -> bool:
+    return str(label).removeprefix("-").isdecimal()
+
+
+def _check_numbers(model: Model, labels: Collection[str | int]) -> None:
+    """Numbers must all be names of the model's classes, or else all be indices."""
+    numbers, names = sorted({int(label) for label in labels if _is_number(label)}), model.labels or []
+    if set(map(str, labels)) <= set(names):
+        return
+    if names and all(map(_is_number, names)):
+        if unknown := [number for number in numbers if str(number) not in names]:
+            raise InputError(
+                f"The data has the label {unknown[0]}, and the classes of {model.name} are named {some(names)}. "
+                "Correct the labels, or give --labels."
+            )
+    elif len(numbers) > 1 and (numbers[0] < 0 or numbers[-1] >= model.num_outputs):
+        raise InputError(
+            f"The labels run from {numbers[0]} to {numbers[-1]}, and {model.name} has no class "
+            f"{numbers[0] if numbers[0] < 0 else numbers[-1]}: it counts from 0 to {model.num_outputs - 1}. "
+            "Count them from 0, or give each output's number with --labels, as in 1,2,3."
+        )
+
+
+def label_index(model: Model, example: Example, label: str | int) -> int:
+    try:
+        return label_class(model, label, example)
+    except InputError as error:
+        raise InputError(f"{example.name}: {error} --target top ignores the labels.") from error
+
+
+def known_classes(model: Model, examples: Sequence[Example]) -> Tensor | None:
+    """Each image's class, or None unless the model has an output for every label."""
+    try:
+        return classes_of(model, examples)
+    except InputError:
+        return None
+
+
+def classes_of(model: Model, examples: Sequence[Example]) -> Tensor:
+    if model.labels is None or model.num_outputs < 2:
+        raise InputError(f"{model.name} has no classes. Give --model a folder from 'vitscope probe', or --labels.")
+    check_labels(examples)
+    first = {example.label: example for example in examples}
+    indices = {label: label_index(model, example, label or 0) for label, example in first.items()}
+    return torch.tensor([indices[example.label] for example in examples])

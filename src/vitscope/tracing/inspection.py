@@ -1,0 +1,272 @@
+"""Finding a network's `Structure` by running it on noise. Each assumption is checked, and none is taken on trust."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vitscope.data.preprocess import Preprocess
+from vitscope.errors import InputError, first_line
+from vitscope.tracing import forward
+from vitscope.tracing.calling import Call, Output, Task, library
+from vitscope.tracing.hooks import Finished, Hooks, differentiable, evaluating, stream_in, with_stream_in
+from vitscope.tracing.modes import Watcher, live, operands
+from vitscope.tracing.network import Network, fixed_noise
+from vitscope.tracing.parts import Parts, found_in, on_record, patch_size
+from vitscope.tracing.recording import Depths, Recording
+from vitscope.tracing.structure import Pooling, Structure
+from vitscope.tracing.token_layout import with_token_layout
+from vitscope.tracing.trace import Trace
+from vitscope.tracing.twins import with_replaced_forwards
+
+# A model without patches gets cells: about this many along the shorter side, of at most this many pixels.
+CELLS, LARGEST_CELL = 14, 32
+
+
+class _Pass(NamedTuple):
+    pixels: Tensor
+    trace: Trace
+    output: Output
+    first_attention: Tensor | None  # what the first block's attention module returned
+
+
+def find_structure(module: nn.Module, call: Call, preprocess: Preprocess, name: str) -> Structure:
+    """Take the network's parts from its family's record if that fits, and otherwise from a recorded pass."""
+    inspector = _Inspector(module, call, preprocess, name)
+    with differentiable():
+        parts = on_record(module)
+        structure = (parts and inspector.inspect(parts)) or inspector.inspect(inspector.find_parts())
+    if structure is None:
+        raise InputError(f"No residual addition was seen in {name}. Turn off checkpointing inside it.")
+    return structure
+
+
+@dataclass(frozen=True)
+class _Inspector:
+    module: nn.Module
+    call: Call
+    preprocess: Preprocess
+    name: str
+
+    def find_parts(self) -> Parts:
+        recording = Recording(self.module)
+        pixels = fixed_noise((1, *self.preprocess.shape), next(self.module.parameters()))
+        with Hooks() as hooks:
+            recording.attach(hooks)
+            self._first_call(pixels.requires_grad_(), recording)
+        return found_in(recording, self.name)
+
+    def inspect(self, parts: Parts) -> Structure | None:
+        """Measure what no record can say, since a wrapper may use its backbone in any way. None if `parts` misfit."""
+        patch = patch_size(self.module.get_submodule(parts.embedding), self.preprocess.channels)
+        cell = min(max(round(min(self.preprocess.size) / CELLS), 1), LARGEST_CELL)
+        structure = Structure(parts, patch or (cell, cell), runs_on_others=True)
+        run = self._traced_pass(structure)
+        if not live(run.output.values) or (run.trace.ignored_runs and len(run.trace.calls) < len(parts.blocks)):
+            reason = "its forward cuts the gradient, with torch.no_grad() or .detach()"
+            structure = replace(structure, runs_on_others=False).with_limit(reason, "gradient")
+            run = self._traced_pass(structure, from_last_block=True)
+            if not live(run.output.values) and run.trace.outputs:
+                raise InputError(
+                    f"No gradient reaches the last block of {self.name}. "
+                    "Remove torch.no_grad() or .detach() from its forward, and let it read the last block."
+                )
+        if len(run.trace.outputs) < len(parts.blocks) or not run.trace.additions_seen:
+            return None
+        structure = replace(structure, runs_on_others=bool(run.trace.ignored_runs), block_result=run.trace.block_result)
+        structure = with_token_layout(self._network(structure), run.trace, run.pixels, has_patches=patch is not None)
+        structure = _with_block_limits(self._network(structure), run)
+        structure = _with_pooling(_with_outputs(structure, run, self.preprocess), run)
+        if not structure.why_not("read-out"):
+            structure = structure.with_limit(_why_no_read_out(self._network(structure), run), "read-out")
+        return structure if library(self.module) else _with_wrapper_checks(self._network(structure), run)
+
+    def _network(self, structure: Structure) -> Network:
+        return Network(self.module, self.call, structure, self.name, self.preprocess.shape)
+
+    def _traced_pass(self, structure: Structure, from_last_block: bool = False) -> _Pass:
+        def restart_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return with_stream_in(args, kwargs, stream_in(args, kwargs).detach().requires_grad_().clone())
+
+        network = self._network(structure)
+        pixels, trace, attended = network.noise().requires_grad_(), Trace(network), list[Any]()
+        trace.images = 1
+        with Hooks() as hooks:
+            if from_last_block:
+                hooks.before(network.blocks[-1], restart_gradient)
+            trace.attach(hooks)
+            hooks.after(network.attentions[0], attended.append)
+            output = self._first_call(pixels, trace)
+        return _Pass(pixels, trace, output, next(filter(live, operands(tuple(attended), {})), None))
+
+    def _first_call(self, pixels: Tensor, watcher: Watcher) -> Output:
+        """While a model is being loaded, a failure most likely means that the input does not suit it."""
+        try:
+            with evaluating(self.module), watcher:
+                return self.call(self.module, pixels)
+        except TypeError as error:
+            raise InputError(
+                f"{self.name} cannot be called on pixels alone ({first_line(error)}). "
+                "Give its other arguments with --inputs, or as inputs=."
+            ) from error
+        except (AssertionError, RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, InputError | torch.OutOfMemoryError):
+                raise
+            raise forward.WrongShape.of(self.name, self.call, pixels, error) from error
+
+
+def _with_block_limits(network: Network, run: _Pass) -> Structure:
+    """Check the assumptions about the order of the tokens, the attention, and the blocks as modules."""
+    structure = network.structure
+    if structure.token_order is not None:
+        structure = structure.with_limit("its tokens are not one for each patch, in rows", "order")
+    if not structure.why_not("attention"):
+        structure = structure.with_limit(_why_no_attention(network, run.trace), "attention")
+    if not structure.why_not("attention"):
+        structure = structure.with_limit(_why_no_projection(network, run), "projection")
+    if structure.tokens_first:
+        structure = structure.with_limit("its blocks take tokens before images", "order")
+    return structure.with_limit(_why_no_modules(network, run.trace), "modules", "read-out")
+
+
+def _why_no_attention(network: Network, trace: Trace) -> str | None:
+    if network.structure.family.windowed:
+        return "it attends in Swin windows, and merges its tokens"
+    count = network.structure.tokens_of(trace.inputs[0]).shape[1]
+    records = list(trace.attention.values())
+    if len(records) < len(network.blocks):
+        return "its attention is no softmax over keys"
+    if any(record.values.shape[-2] != count or record.output.shape != record.values.shape for record in records):
+        return "its attention is not of all tokens to all"
+    first = records[0]
+    if isinstance(first.source, Tensor):
+        fits = first.source.shape == (*first.values.shape[:-1], count)
+        if not (fits and network.agree(first.source @ first.values, first.output)):
+            return "its attention weights are laid out in another way"
+    return None
+
+
+def _why_no_projection(network: Network, run: _Pass) -> str | None:
+    projection = network.projection(0)
+    if network.structure.parts.has_record or run.first_attention is None:
+        return None if projection else "its Family record names no attention projection"
+    record = run.trace.attention[0]
+    with suppress(RuntimeError, TypeError), torch.no_grad():
+        mixed = record.by_head(record.output).transpose(1, 2).flatten(2)
+        for layer in projection:
+            mixed = layer(mixed)
+        all_have_one = all(len(network.projection(block)) == len(projection) for block in range(len(network.blocks)))
+        if all_have_one and network.agree(mixed, network.structure.by_image(run.first_attention)):
+            return None
+    return "its attention does more than project the mixed values"
+
+
+def _why_no_modules(network: Network, trace: Trace) -> str | None:
+    if network.last_branch:
+        return "its residual additions lie outside its blocks, so no module returns the stream"
+    if len(trace.calls) > len(network.blocks) or trace.ignored_runs:
+        return "its blocks run more than once"
+    return None
+
+
+def _with_outputs(structure: Structure, run: _Pass, preprocess: Preprocess) -> Structure:
+    """Find out what the outputs are: class scores, probabilities, a map, detections, features or tokens."""
+    values, last = run.output.values, run.trace.outputs[-1]
+    depth = Depths()
+    reads_last_block = _head_gradients(run)[0] is not None
+    has_no_weights = reads_last_block and depth(values.grad_fn) == depth(last.grad_fn)
+    is_stream = has_no_weights and values.shape[-1] % last.shape[-1] == 0
+    task: Task = "tokens" if is_stream and values.ndim == 3 else run.output.task
+    height, width = preprocess.size
+    if task in ("segmentation", "depth") and abs(values.shape[-1] * height / width - values.shape[-2]) > 1:
+        task = "classes"  # its last axes are not the image's, so only a function can be a target
+    is_unit = values.ndim == 2 and values.min() < 0 and values.shape[1] > 1 and abs(values.float().norm() - 1) < 1e-5
+    count = {"segmentation": values.shape[1], "detection": values.shape[-1], "depth": 1}.get(task, values[0].numel())
+    sums_to_one = values.min() >= 0 and abs(values.float().sum() - 1) < 1e-2
+    return replace(
+        structure,
+        task=task,
+        num_outputs=count,
+        headless=run.output.is_features or bool(is_unit) or (is_stream and values.ndim in (2, 3)),
+        ends_in_softmax=bool(task == "classes" and count > 1 and sums_to_one),
+    )
+
+
+def _head_gradients(run: _Pass) -> tuple[Tensor | None, Tensor | None]:
+    """The outputs' gradient at the last block and at the attention pooler. None where the head does not read one.
+
+    A pooler may run and yet go unread, as in SiglipForImageClassification.
+    """
+    values, trace = run.output.values, run.trace
+    watched = [trace.outputs[-1], *([trace.pooling.output] if trace.pooling else [])]
+    mixture = fixed_noise(values.shape, values)
+    gradients = torch.autograd.grad(values, watched, mixture, retain_graph=True, allow_unused=True)
+    return gradients[0], gradients[1] if trace.pooling else None
+
+
+def _with_pooling(structure: Structure, run: _Pass) -> Structure:
+    """Find out which tokens of the last block the head reads."""
+    gradient, pooler_gradient = _head_gradients(run)
+    read = torch.zeros(0, dtype=torch.bool)
+    if gradient is None:
+        structure = structure.with_limit("its head does not read its last block", "attention", "read-out")
+    elif not structure.why_not("grid"):
+        read = structure.tokens_of(gradient)[0].ne(0).any(-1).cpu()
+    # A head that starts at zero, as torchvision's does, seems to read nothing. Then no token is skipped.
+    read_tokens = int(read.nonzero().max()) + 1 if read.any() else len(read)
+    order = structure.token_order
+    read_patches = read[structure.num_prefix_tokens :] if order is None else read[order]
+    pooling: Pooling = "class" if read.any() and not read_patches.any() else "mean"
+    if pooler_gradient is not None:
+        pooling = "attention"
+    reads_leading_tokens = pooling == "class" and read_tokens <= structure.num_prefix_tokens
+    if order is not None and pooling != "mean" and not reads_leading_tokens:
+        structure = structure.with_limit("its head reads other tokens than the first", "attention")
+    skips_tokens = pooling == "class" and structure.parts.has_record and not structure.why_not("order", "modules")
+    return replace(structure, pooling=pooling, read_tokens=read_tokens, skips_tokens=skips_tokens)
+
+
+def _why_no_read_out(network: Network, run: _Pass) -> str | None:
+    if reason := network.structure.why_not("grid", "order"):
+        return reason
+    if any(sum(map(live, operands(*call))) > 1 for call in run.trace.calls):
+        return "its blocks pass on more than their tokens"
+    with suppress(RuntimeError, ValueError, TypeError, IndexError), torch.no_grad():
+        outputs = forward.from_tokens(network, run.trace.outputs[-1].detach(), run.pixels.shape)
+        if network.agree(outputs, run.output.values):
+            return None
+    return "its head reads more than its last block"
+
+
+@torch.no_grad()
+def _with_wrapper_checks(network: Network, run: _Pass) -> Structure:
+    """A user's own code may keep references to its blocks, reach inside the last one, or take one image at a time."""
+    pixels, expected = run.pixels.detach(), run.output.values.detach()
+    network = network.with_structure(follows_twins=_follows_twins(network, pixels))
+    if network.structure.skips_tokens:
+        network = network.with_structure(skips_tokens=network.agree(forward.from_pixels(network, pixels), expected))
+    pair = torch.cat([pixels, -pixels])
+    try:
+        if network.structure.why_not("read-out"):
+            outputs = forward.from_pixels(network, pair)
+        else:
+            tokens = run.trace.outputs[-1]
+            outputs = forward.from_tokens(network, torch.cat([tokens, tokens.flip(-1)]), pair.shape)
+        takes_batches = len(outputs) == 2 and network.agree(outputs[:1], expected)
+    except (RuntimeError, ValueError, AssertionError, IndexError):
+        takes_batches = False
+    return replace(network.structure, takes_batches=takes_batches)
+
+
+def _follows_twins(network: Network, pixels: Tensor) -> bool:
+    def stop(*_: Any, **__: Any) -> None:
+        raise Finished
+
+    twin = replace(network, module=with_replaced_forwards(network.module, {network.blocks[0]: stop}))
+    try:
+        forward.from_pixels(twin, pixels)
+    except Finished:
+        return True
+    return False
