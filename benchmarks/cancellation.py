@@ -14,8 +14,7 @@ def main() -> None:
     parser.add_argument("--channel-images", type=int, default=24, help="half rank the channels, half are scored")
     args = parser.parse_args()
     models = {key: imagenette_model(key, args.data, args.out) for key in args.model or ("vit", "dinov2", "siglip2")}
-    for key, model in models.items():
-        model = model.derive(name=MODELS[key])
+    models = {key: model.derive(name=MODELS[key]) for key, model in models.items()}
     examples = read_data(args.data / "imagenette/val", limit=args.images)
     summary = vitscope.diagnose(list(models.values()), examples, out=args.out / "cancellation").summary()
     print("| Model | | Blocks 0-2 | 3-5 | 6-8 | 9-11 | Mean of all |\n|---|---|---|---|---|---|---|")

@@ -68,7 +68,7 @@ def test_a_run_resumes_and_notices_changes(tiny, photos, tmp_path):
     assert run(out=tmp_path / "out") == pytest.approx({name: -value for name, value in resumed.items()})
     sign = 1
     other = vitscope.load(zoo.shaken(zoo.module("vit"), seed=1), labels=tiny.labels)
-    other.preprocess = tiny.preprocess
+    other = other.derive(preprocess=tiny.preprocess)
     assert run(other, out=tmp_path / "out") == run(other) != resumed
 
 

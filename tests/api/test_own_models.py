@@ -137,7 +137,7 @@ def test_a_checkpoint_with_numpy_scores(tmp_path):
     torch.save(
         {"model": timm.create_model("test_vit", num_classes=2).state_dict(), "best": np.mean([1.0])}, tmp_path / "a.pt"
     )
-    assert vitscope.load("timm/test_vit", weights=tmp_path / "a.pt").width == 2
+    assert vitscope.load("timm/test_vit", weights=tmp_path / "a.pt").num_outputs == 2
 
 
 def test_assumed_preprocessing_is_said_once(capsys):

@@ -38,7 +38,7 @@ def test_the_logits_are_those_of_the_model_and_its_processor(name, tiles):
     text = processor.chat_template.replace("{{ messages[0]['content'][1]['text'] }}", "Who?") + " a cat dog"
     options = model.record.options(processor.image_processor, tiles)
     inputs = processor(images=[talkers.photo()], text=[text], return_tensors="pt", **options)
-    assert torch.equal(dialogue.pack(dialogue.pixels), inputs["pixel_values"])
+    assert torch.equal(dialogue.canvas.pack(dialogue.pixels), inputs["pixel_values"])
     logits = model.module(**inputs).logits[0, -5:-1]
     expected = logits.gather(1, inputs["input_ids"][0, -4:, None])[:, 0]
     assert dialogue.labels == [" a", " cat", " do", "g"]

@@ -92,7 +92,7 @@ def assert_prepares_as(preprocess, transform):
         assert (ours - theirs).abs().max() <= 2.01 / 255 / min(preprocess.std)  # the filters' rounding
         assert preprocess.view_mask(Image.new("L", photo.size)).size == ours.shape[:0:-1]
         assert np.array_equal(preprocess.restore(ours), preprocess.view(photo))
-    assert Preprocess.from_json(json.loads(json.dumps(vars(preprocess)))) == preprocess
+    assert Preprocess.from_json(json.dumps(vars(preprocess))) == preprocess
 
 
 def assert_is_the_processors(module, processor):

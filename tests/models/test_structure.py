@@ -83,7 +83,7 @@ def test_a_found_pooler_and_a_found_swin_agree_with_their_records(monkeypatch):
     on_record = [vitscope.load(module) for module in modules]
     monkeypatch.setattr("vitscope.tracing.families._families", [])
     for module, listed in zip(modules, on_record, strict=True):
-        found, image = vitscope.load(module), listed.noise()[0]
+        found, image = vitscope.load(module), listed.network.noise()[0]
         assert not found.parts.has_record and (found.pooling, found.limits) == (listed.pooling, listed.limits | {})
         for method in ("contrastive-reslrp", "gated-reslrp", "grad-cam"):
             zoo.assert_same(*(explain(model, image, 1, method).relevance for model in (found, listed)))
@@ -191,7 +191,7 @@ def test_a_record_that_does_not_fit_gives_way_to_what_is_found(monkeypatch):
     module = strangers.bare_pairs()
     record = vitscope.Family("pairs", Net, "layers", "0", "1", ("1.out",))
     monkeypatch.setattr("vitscope.tracing.families._families", [record])
-    assert not vitscope.load(module).parts.has_record
+    assert not vitscope.load(module).structure.parts.has_record
 
 
 def test_a_padded_input_keeps_each_token_on_its_patch():
@@ -248,7 +248,7 @@ def test_features_and_an_edit_work_on_found_blocks():
     assert torch.allclose(*outputs, atol=0.02) and not torch.allclose(
         outputs[0], found.predict(zoo.pixels()), atol=0.02
     )
-    assert found.family.mlp == "ffn"
+    assert found.structure.family.mlp == "ffn"
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def behaviour():
         "compact": Compact.read(Path("compact"))(image)[0],
         "onnx": OnnxModel(Path("compact/model.onnx"))(image)[0],
     }
-    texts = {"names": features.names.own, "examples": recall(features, 1).top}
+    texts = {"names": features.names.user_given, "examples": recall(features, 1).top}
     if Path("audit").exists():
         audit = StoredAudit.read(Path("audit"))
         found |= {"cues": torch.tensor([cue.flip_rate for cue in audit.cues]), "regions": audit.layout.maps.regions[0]}

@@ -27,7 +27,6 @@ from vitscope.models.heads import linear_head
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
 from vitscope.models.requirements import require_plain_vit
-from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 from vitscope.targets.labels import classes_of
 
@@ -69,7 +68,7 @@ def audit(
     """
     check_counts(batch_size=batch_size, limit=limit)
     examples, audited = read_data(data, split="train", progress=progress), _classifier(model)
-    with _run(out, "audit", progress, shared, audited) as run:
+    with Run(out, "audit", progress, audited.device, shared) as run:
         if run.folder:
             AUDIT.check_replaceable(run.folder)
         if run.progress:
@@ -157,7 +156,7 @@ def repair(
     head = linear_head(original)
     check_blocks(original, blocks)
     classes_of(original, test_images)  # it raises for a label that the model lacks
-    with _run(out, "repair", progress, shared, original) as run:
+    with Run(out, "repair", progress, original.device, shared) as run:
         if run.folder:
             check_model_folder(run.folder, REPAIR, original if original.provenance.arguments else None)
         if run.progress:
@@ -173,10 +172,6 @@ def repair(
         if swaps_to is not None and run.group.is_main:
             result.save_swaps(swaps_to, progress=run.progress)
     return result
-
-
-def _run(out: Out, key: str, progress: bool, shared: bool | None, model: Model) -> Run:
-    return Run(out, key, progress, model.device if (shares_by_default() if shared is None else shared) else None)
 
 
 def _classifier(model: ModelLike) -> Model:

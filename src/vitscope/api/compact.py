@@ -36,7 +36,6 @@ from vitscope.extras import require
 from vitscope.loading.placement import pick_device
 from vitscope.models.model import Model
 from vitscope.runs.files import write_bytes
-from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 
 
@@ -208,8 +207,7 @@ def study_compact(
         require(module, "onnx", "A study")
     for data_set in sets.values():  # bad data stops the study at its start
         read_splits(data_set, shots, 0, progress=progress)
-    shares = shares_by_default() if shared is None else shared
-    with Run(out, "compact-study", progress, share_on=settings.device if shares else None) as run:
+    with Run(out, "compact-study", progress, settings.device, shared) as run:
         runs = run_study(run, sets, settings, _score_maps)
         result = Study(
             **summarise(runs),

@@ -11,7 +11,6 @@ from vitscope.data.dataset import check_labels, read_data
 from vitscope.data.example import Example
 from vitscope.errors import InputError, check_counts
 from vitscope.models.model import Model
-from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 from vitscope.targets.resolving import class_index
 
@@ -46,8 +45,7 @@ def compare(
     examples = read_data(data, limit, seed, progress=progress)
     before, after = load(a), load(b)
     _check_preprocessing(before, after, examples[0])
-    shares = shares_by_default() if shared is None else shared
-    with Run(out, "compare", progress, before.device if shares else None) as run:
+    with Run(out, "compare", progress, before.device, shared) as run:
         if run.progress:
             before.announce()
             after.announce()

@@ -9,7 +9,6 @@ from vitscope.errors import InputError
 from vitscope.features.collection import Features
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance
 from vitscope.models.requirements import require_token_access
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.transcoders.transcoder import Transcoder
@@ -58,8 +57,7 @@ def own_model(features: FeaturesLike, **options: Any) -> Model:
     """The model that the features were made for, with its preprocessing then. `options` are those of `load`."""
     if not isinstance(features, Dictionary):
         folder = Path(features).expanduser()
-        with (_kind(features) or Features).ARTEFACT.reading(folder) as stored:
-            owner = Provenance.from_json(stored.index["model"], folder)
+        owner = (_kind(features) or Features).ARTEFACT.read(folder).index.model.provenance(folder)
     elif features.model is not None and all(value is None for value in options.values()):
         return features.model
     else:

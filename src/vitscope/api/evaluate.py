@@ -75,7 +75,7 @@ def evaluate(
     explainers = choose_explainers(model, methods, seed, batch_size)
     settings = harness.Settings(metric_names, None if target is None else resolved, question, steps, batch_size, seed)
     harness.check_examples(model, examples, settings)
-    with Run(out, "evaluate", progress, model.device if shared else None) as run:
+    with Run(out, "evaluate", progress, model.device, shared) as run:
         scored = harness.score_methods(run, model, examples, explainers, settings)
         result = Evaluation(model, examples, metric_names, [explainer.name for explainer in explainers], steps, scored)
         run.save(result)

@@ -196,7 +196,7 @@ def explain_to_folder(
 
     # A single image has nothing to resume and takes no lock, so that several can be drawn into one folder at once.
     claim, key = (None, "explain") if alone else (folder, f"explain-{painter.key()}")
-    with Run(claim, key, progress, model.device if shared else None) as run:
+    with Run(claim, key, progress, model.device, shared) as run:
         pictures = run.group.broadcast(pictures)
         entries = painter.paint_all(run, pictures)
         gallery = Gallery(

@@ -22,10 +22,8 @@ from vitscope.features.sweep import sweep
 from vitscope.features.training import AutoencoderConfig, check_size, learn_features, warn_of_misses
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.layers import Layers
-from vitscope.models.model import Model
 from vitscope.models.requirements import require_token_access
 from vitscope.runs.files import read_json, write_json
-from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 from vitscope.sparse.activations import Activations
 from vitscope.sparse.passes import feature_layers
@@ -100,7 +98,7 @@ def train_features(
         source.model.network.check_resumable(source.layers[0])
         check_size(source, features or 0)
 
-    with _training_run(out, "features-train", progress, loaded, shared) as run, differentiable():
+    with Run(out, "features-train", progress, loaded.device, shared) as run, differentiable():
         if run.folder:
             Features.check_replaceable(run.folder)
         prepared = training(
@@ -158,7 +156,7 @@ def sweep_features(
     examples = read_data(data, limit, seed, split="train", progress=progress)
     loaded = load(model)
     layers = len(loaded.blocks) // 2 if layers is None else layers
-    with _training_run(out, "features-sweep", progress, loaded, shared) as run, differentiable():
+    with Run(out, "features-sweep", progress, loaded.device, shared) as run, differentiable():
         plan = partial(check_size, features=sum(set(features or ())) * len(set(k or range(3))))
         prepared = training(
             run, loaded, examples, layers, stream=stream, keep=False, batch_size=batch_size, seed=seed, plan=plan
@@ -335,8 +333,3 @@ def export_features(features: FeaturesLike, out: PathLike) -> list[Path]:
         for folder, (layer, coder) in zip(folders, features.items(), strict=True):
             write_saelens(coder, folder, layer, features.owner.name)
     return folders
-
-
-def _training_run(out: Out, key: str, progress: bool, model: Model, shared: bool | None) -> Run:
-    shared = shares_by_default() if shared is None else shared
-    return Run(out, key, progress, share_on=model.device if shared else None)

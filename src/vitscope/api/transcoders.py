@@ -12,7 +12,6 @@ from vitscope.errors import InputError, check_choice, check_counts
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
 from vitscope.models.requirements import require_token_access
-from vitscope.runs.processes import shares_by_default
 from vitscope.runs.run import Out, Run
 from vitscope.transcoders import evaluation, inspection, training
 from vitscope.transcoders.cascade import token_range
@@ -82,8 +81,7 @@ def train_transcoder(
         batch_size=batch_size,
         seed=seed,
     )
-    shared = shares_by_default() if shared is None else shared
-    with Run(out, "transcoder-train", progress, share_on=loaded.device if shared else None) as run:
+    with Run(out, "transcoder-train", progress, loaded.device, shared) as run:
         if run.folder:
             Transcoder.check_replaceable(run.folder)
         transcoder = training.train(

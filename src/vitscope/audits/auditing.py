@@ -8,7 +8,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vitscope.audits.association import Association, associations
 from vitscope.audits.layout import (
@@ -80,12 +80,6 @@ class Cue(Record):
     beside_subject: bool
     suspect: bool
     ticked: bool
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Cue":
-        typed: dict[str, Any] = {name: tuple(stored[name]) for name in ("interval", "control_interval")}
-        typed["goes_with"] = [Association(**entry) for entry in stored["goes_with"]]
-        return cls(**stored | typed)
 
 
 class Findings(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from vitscope.audits.auditing import Cue, Findings, SubjectBy
@@ -21,12 +22,36 @@ from vitscope.data.source import Data
 from vitscope.errors import InputError
 from vitscope.models.heads import Weights, with_weights
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance, moved_along
-from vitscope.runs.artefacts import Artefact
+from vitscope.models.provenance import Provenance, StoredModel, moved_along
+from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.run import Run
+from vitscope.runs.stored_json import Stored
 
-AUDIT = Artefact("audit.json", "audit")
-REPAIR = Artefact("repair.json", "repair")
+
+class SurveyIndex(TensorFile):
+    model: StoredModel
+    cue_model: StoredModel | None
+    data: str | None
+    data_options: dict[str, str] = Field(default_factory=dict)
+    images: list[str] = Field(min_length=1)
+    labels: list[Any]
+    patterns: dict[str, Pattern]
+    subject: list[Pattern]
+
+
+class AuditIndex(Stored):
+    survey: SurveyIndex
+    cues: list[Cue]
+    subject: str | None
+    subject_by: SubjectBy
+
+
+class RepairIndex(TensorFile):
+    model: StoredModel
+
+
+AUDIT = Artefact("audit.json", "audit", AuditIndex)
+REPAIR = Artefact("repair.json", "repair", RepairIndex)
 _PER_IMAGE = "classes", "predicted", "confidence", "thumbnails"
 _SAME_COLOUR = 3  # of 255: image libraries round differently
 
@@ -75,33 +100,35 @@ class StoredAudit:
 
     @classmethod
     def read(cls, folder: Path) -> "StoredAudit":
-        with AUDIT.reading(folder) as stored:
-            survey = stored.index["survey"]
-            tensors = stored.tensors(survey)
+        stored = AUDIT.read(folder)
+        index, survey = stored.index, stored.index.survey
+        tensors = stored.tensors(survey)
+        if not len(survey.images) == len(survey.labels) == len(tensors.get("predicted", ())):
+            raise stored.mismatch(survey)
 
-            def part(prefix: str) -> dict[str, Tensor]:
-                return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
-            codebook = Codebook(Regions(**part("regions.")), Marks(**part("marks.")))
-            maps = CueMaps(**{name: cells.numpy() for name, cells in part("maps.").items()})
-            options = survey.get("data_options", {})
-            if "root" in options:
-                options["root"] = moved_along(options["root"], survey["model"]["saved_in"], folder)
-            return cls(
-                folder=folder,
-                model=Provenance.from_json(survey["model"], folder),
-                cue_model=survey["cue_model"] and Provenance.from_json(survey["cue_model"], folder),
-                data=survey["data"] and moved_along(survey["data"], survey["model"]["saved_in"], folder),
-                data_options=options,
-                images=list(zip(survey["images"], survey["labels"], strict=True)),
-                per_image={name: tensors[name] for name in _PER_IMAGE},
-                codebook=codebook,
-                layout=Layout(maps, frozenset(Pattern(*entry) for entry in survey["subject"]), codebook.pasted),
-                patterns={name: Pattern(*entry) for name, entry in survey["patterns"].items()},
-                cues=[Cue.from_json(cue) for cue in stored.index["cues"]],
-                subject=stored.index["subject"],
-                subject_by=stored.index["subject_by"],
-            )
+        codebook = Codebook(Regions(**part("regions.")), Marks(**part("marks.")))
+        maps = CueMaps(**{name: cells.numpy() for name, cells in part("maps.").items()})
+        options = dict(survey.data_options)
+        if "root" in options:
+            options["root"] = moved_along(options["root"], survey.model.saved_in, folder)
+        return cls(
+            folder=folder,
+            model=survey.model.provenance(folder),
+            cue_model=survey.cue_model.provenance(folder) if survey.cue_model else None,
+            data=survey.data and moved_along(survey.data, survey.model.saved_in, folder),
+            data_options=options,
+            images=list(zip(survey.images, survey.labels, strict=True)),
+            per_image={name: tensors[name] for name in _PER_IMAGE},
+            codebook=codebook,
+            layout=Layout(maps, frozenset(survey.subject), codebook.pasted),
+            patterns=survey.patterns,
+            cues=index.cues,
+            subject=index.subject,
+            subject_by=index.subject_by,
+        )
 
     def reading(self, data: Any) -> Data:
         """`data`, with the options with which the audit read its own. A root that is gone has moved with the data."""
@@ -146,8 +173,8 @@ def save_repair(folder: Path, original: Model, weights: Weights, figures: Mappin
 
 def read_repair(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
     """The original model's provenance, and what gives that model the new weights."""
-    with REPAIR.reading(folder) as stored:
-        weights, original = stored.tensors(stored.index), Provenance.from_json(stored.index["model"], folder)
+    stored = REPAIR.read(folder)
+    weights, original = stored.tensors(stored.index), stored.index.model.provenance(folder)
     if not original.arguments:
         raise InputError(f"{folder} repairs a live module, which has no name to load. Use vitscope.export instead.")
     return original, lambda model: with_weights(model, weights, str(folder))

@@ -22,18 +22,37 @@ from vitscope.features.collection import Features
 from vitscope.models.heads import Weights, linear_head, with_weights
 from vitscope.models.model import Model
 from vitscope.models.passes import collect
-from vitscope.models.provenance import Provenance
+from vitscope.models.provenance import Provenance, StoredModel
 from vitscope.models.refit import RefitSettings, balanced, refit
-from vitscope.runs.artefacts import Artefact
+from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
+from vitscope.runs.stored_json import Json, Stored
 from vitscope.sparse import topk as sparse
 from vitscope.sparse.ids import FeatureId
 from vitscope.targets.labels import classes_of
 from vitscope.tracing.hooks import stream_out, with_stream_out
 from vitscope.tracing.twins import replaced, rewired, twin_of
 
-EDIT = Artefact("edit.json", "edit", (lambda index: index | {"head": None},))  # format 1 has no refitted head
+
+class EditedLayer(Stored):
+    k: int | None
+    standardises: bool
+    read_tokens: int
+
+
+class EditIndex(TensorFile):
+    model: StoredModel
+    layers: dict[int, EditedLayer]
+    head: TensorFile | None
+
+
+def _from_format_1(index: Json) -> Json:
+    """Format 1 has no refitted head."""
+    return index | {"head": None}
+
+
+EDIT = Artefact("edit.json", "edit", EditIndex, (_from_format_1,))
 REFIT = RefitSettings(kept=1.0, pair_weight=0.0, penalty=0.01)
 
 
@@ -150,11 +169,13 @@ def save_edit(
 
 def read_edit(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
     """The original model's provenance, and what edits that model."""
-    with EDIT.reading(folder) as stored:
-        tensors, edits = stored.tensors(stored.index), {}
-        for layer, settings in stored.index["layers"].items():
-            of_layer = {name.split(".")[1]: value for name, value in tensors.items() if name.startswith(f"{layer}.")}
-            edits[int(layer)] = Edit(of_layer, **settings)
-        head = stored.index["head"] and stored.tensors(stored.index["head"])
-        original = Provenance.from_json(stored.index["model"], folder)
-    return original, lambda model: with_head_weights(with_edits(model, edits), head)
+    stored = EDIT.read(folder)
+    index, edits = stored.index, {}
+    tensors = stored.tensors(index)
+    for layer, settings in index.layers.items():
+        of_layer = {name.split(".")[1]: value for name, value in tensors.items() if name.startswith(f"{layer}.")}
+        if not of_layer:
+            raise stored.mismatch(index)
+        edits[layer] = Edit(of_layer, settings.k, settings.standardises, settings.read_tokens)
+    head = stored.tensors(index.head) if index.head else None
+    return index.model.provenance(folder), lambda model: with_head_weights(with_edits(model, edits), head)

@@ -1,15 +1,17 @@
 """The options that commands share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
 from functools import wraps
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from typer import Argument, Option
 
-from vitscope.data.comma_lists import split_commas
-from vitscope.errors import InputError
+from vitscope.data.comma_lists import parse_names, parse_numbers
+from vitscope.data.source import flag
+from vitscope.runs.config import Config, OptionInfo
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
@@ -31,6 +33,7 @@ Data = Annotated[
 ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
 AnyModel = Annotated[str | None, of_model(f"{MODEL_HELP} Default: that of --features, or {DEFAULT_MODEL}.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
+ModelOut = Annotated[Path, Option(help="The folder to write to. Pass it as --model afterwards.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the model.")]
 Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this many images.")]
@@ -59,8 +62,20 @@ Stream = Annotated[bool, Option("--stream", help="Store no activations; run the 
 KeepActivations = Annotated[bool, Option("--keep-activations", help="Keep them for another run.")]
 
 
-def with_options(added: Mapping[str, Any], apply: Callable[[Values, Values], Values]) -> Callable[[Command], Command]:
-    """Give a command options that it does not declare. From its own values and theirs, `apply` gives its arguments."""
+def with_options(
+    added: Mapping[str, Any],
+    apply: Callable[[Values, Values], Values],
+    defaults: Mapping[str, Any] | None = None,
+    hidden: str | None = None,
+) -> Callable[[Command], Command]:
+    """Give a command flags that it does not declare itself.
+
+    Args:
+        added: The annotation of each new flag, by name.
+        apply: From the command's own values and those of the new flags, it gives the command's arguments.
+        defaults: The new flags' defaults, if they are not None.
+        hidden: A parameter of the command that `apply` fills in, and that is no flag.
+    """
 
     def decorate(command: Any) -> Any:
         @wraps(command)
@@ -69,21 +84,43 @@ def with_options(added: Mapping[str, Any], apply: Callable[[Values, Values], Val
             command(**apply(given, options))
 
         declared = signature(command)
-        more = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in added.items()]
-        vars(run)["__signature__"] = declared.replace(parameters=[*declared.parameters.values(), *more])
+        kept = [parameter for name, parameter in declared.parameters.items() if name != hidden]
+        more = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=(defaults or {}).get(name), annotation=annotation)
+            for name, annotation in added.items()
+        ]
+        vars(run)["__signature__"] = declared.replace(parameters=[*kept, *more])
         run.__annotations__ = command.__annotations__ | added
         return run
 
     return decorate
 
 
+def takes(config: type[Config], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each `option` of the config. Their values arrive in its parameter `options`."""
+    declared = [entry for entry in fields(config) if "option" in entry.metadata and entry.name not in without]
+    types = get_type_hints(config)
+    infos: dict[str, OptionInfo] = {entry.name: entry.metadata["option"] for entry in declared}
+    defaults = {entry.name: entry.default for entry in declared}
+
+    def annotation(name: str, info: OptionInfo) -> Any:
+        switch = [flag(name)] if defaults[name] is False else []  # it needs no --no-... form
+        option = Option(*switch, help=info.help, min=info.minimum, rich_help_panel=info.panel)
+        return Annotated[info.flag_type or types[name], option]
+
+    def parsed(given: Values, values: Values) -> Values:
+        for name, info in infos.items():
+            if info.parse and values[name] is not None:
+                values[name] = info.parse(flag(name), values[name])
+        return given | {"options": values}
+
+    annotations = {name: annotation(name, info) for name, info in infos.items()}
+    return with_options(annotations, parsed, defaults, hidden="options")
+
+
 def names(values: list[str] | None) -> list[str] | None:
-    """Of an option that may be repeated, or hold commas. A name with a comma is quoted."""
-    return [name for value in values or () for name in split_commas(value)] or None
+    return parse_names("", values or [])
 
 
 def numbers(flag: str, text: str | None) -> list[int] | None:
-    parts = [part.strip() for part in (text or "").split(",")]
-    if text is not None and not all(part.isdecimal() for part in parts):
-        raise InputError(f"{flag} is {text!r}. Give whole numbers with commas between them, as in 16,32.")
-    return None if text is None else [int(part) for part in parts]
+    return None if text is None else parse_numbers(flag, text)

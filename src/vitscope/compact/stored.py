@@ -7,20 +7,39 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 
 from vitscope.compact.contract import PREPROCESSING, unit
 from vitscope.compact.network import Conditioning, ZachViT
 from vitscope.compact.splits import Classes
-from vitscope.runs.artefacts import Artefact, Index
+from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
+from vitscope.runs.stored_json import Json, Stored
 
 
-def _from_format_1(index: Index) -> Index:
-    """It knew only the paper's 8-bit weights."""
-    return index | {"network": index["network"] | {"narrow": False}}
+class NetworkShape(Stored):
+    outputs: PositiveInt
+    explains: bool
+    conditioning: Conditioning | None
+    narrow: bool
 
 
-COMPACT = Artefact("compact.json", "compact train", (_from_format_1,))
+class CompactIndex(TensorFile):
+    network: NetworkShape
+    classes: Classes
+    details: Json
+
+
+class _Format1(Stored):
+    network: Json
+
+
+def _from_format_1(index: Json) -> Json:
+    """Format 1 has only the paper's 8-bit weights."""
+    return index | {"network": _Format1.model_validate(index).network | {"narrow": False}}
+
+
+COMPACT = Artefact("compact.json", "compact train", CompactIndex, (_from_format_1,))
 
 
 @dataclass(eq=False)
@@ -89,12 +108,11 @@ class Compact:
 
         folder: one from `train_compact` or `save`.
         """
-        with COMPACT.reading(Path(folder).expanduser()) as stored:
-            shape = stored.index["network"]
-            conditioning = shape["conditioning"] and Conditioning(*shape["conditioning"])
-            network = ZachViT(shape["outputs"], shape["explains"], conditioning=conditioning, narrow=shape["narrow"])
-            network.load_state_dict(stored.tensors(stored.index))
-            return cls(network.eval(), Classes(**stored.index["classes"]), stored.index["details"])
+        stored = COMPACT.read(Path(folder).expanduser())
+        shape = stored.index.network
+        network = ZachViT(shape.outputs, shape.explains, conditioning=shape.conditioning, narrow=shape.narrow)
+        stored.load_into(network, stored.index)
+        return cls(network.eval(), stored.index.classes, stored.index.details)
 
 
 CompactLike = str | os.PathLike[str] | Compact

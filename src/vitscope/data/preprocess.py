@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from vitscope.data.images import check_pixels
@@ -201,11 +202,8 @@ class Preprocess:
         return f"{steps}, mean {mean}, std {std} ({self.origin})"
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Preprocess":
-        fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
-        }
-        return cls(**fields)
+    def from_json(cls, stored: str) -> "Preprocess":
+        return TypeAdapter(cls).validate_json(stored)
 
     def _geometry(self, photo_size: tuple[int, int]) -> tuple[Size, tuple[int, int, int, int]]:
         width, height = photo_size

@@ -63,7 +63,7 @@ class OnnxExporter:
         metadata = session.get_modelmeta().custom_metadata_map
         return Reloaded(
             lambda pixels: torch.from_numpy(session.run(None, {INPUT: pixels.numpy()})[0]),
-            Preprocess.from_json(json.loads(metadata["preprocessing"])),
+            Preprocess.from_json(metadata["preprocessing"]),
             json.loads(metadata["labels"]),
         )
 

@@ -13,16 +13,23 @@ from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
 from vitscope.runs.artefacts import Artefact
 from vitscope.runs.keys import digest
-from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.dictionary import Dictionary, DictionaryIndex, LayerIndex
 from vitscope.sparse.ids import FeatureId
+
+
+class AutoencoderIndex(LayerIndex):
+    k: int | None
+    standardises: bool
+    centres: bool
 
 
 class Features(Dictionary[Autoencoder]):
     """`features[6]` is the autoencoder for the output of block 6. `scores[6]` says how good it is."""
 
-    ARTEFACT = Artefact("features.json", "features train")
+    ARTEFACT = Artefact("features.json", "features train", DictionaryIndex[AutoencoderIndex])
     WHAT = "features"
-    SETTINGS = "k", "standardises", "centres"
+    LAYER_INDEX = AutoencoderIndex
+    TENSORS = "encoder", "encoder_bias", "decoder", "decoder_bias"
 
     def inputs(self, model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
         return model.hidden_states(pixels, layers)

@@ -13,30 +13,42 @@ from torch import Tensor, nn
 
 from vitscope.errors import InputError
 from vitscope.models.model import Link, Model
-from vitscope.models.provenance import Provenance
-from vitscope.runs.artefacts import Artefact, Index
+from vitscope.models.provenance import Provenance, StoredModel
+from vitscope.runs.artefacts import Artefact, TensorFile
+from vitscope.runs.stored_json import Json, Stored
 from vitscope.tracing.hooks import Hooks, differentiable
 from vitscope.tracing.trace import Trace
 from vitscope.tracing.twins import with_replaced_forwards
 
 
-def _from_format_1(index: Index) -> Index:
-    """It named its backbone in fields of its own, knew nothing of its weights, and had one name for its head."""
-    recipe = index["model"]
-    arguments = {
-        "model": recipe["name"],
-        **{name: recipe[name] for name in ("weights", "image_size") if name in recipe},
-    }
-    model = {
-        "name": recipe["name"],
-        "arguments": arguments,
-        "edit": recipe.get("edit"),
-        "preprocess": index["preprocess"],
-    }
-    return index | {"model": model, "file": "head.safetensors", "sha256": index["head_sha256"]}
+class ProbeIndex(TensorFile):
+    model: StoredModel
+    labels: list[str]
+    link: Link = "softmax"
 
 
-PROBE = Artefact("probe.json", "probe", (_from_format_1,))
+class _Format1Model(Stored):
+    name: str
+    weights: str | None = None
+    image_size: Any = None
+    edit: str | None = None
+
+
+class _Format1(Stored):
+    model: _Format1Model
+    preprocess: Json
+    head_sha256: str
+
+
+def _from_format_1(index: Json) -> Json:
+    """Format 1 names its backbone in fields of its own, has no sketch of its weights, and one name for its head."""
+    old = _Format1.model_validate(index)
+    arguments = {"model": old.model.name, **old.model.model_dump(include={"weights", "image_size"}, exclude_unset=True)}
+    model = {"name": old.model.name, "arguments": arguments, "edit": old.model.edit, "preprocess": old.preprocess}
+    return index | {"model": model, "file": "head.safetensors", "sha256": old.head_sha256}
+
+
+PROBE = Artefact("probe.json", "probe", ProbeIndex, (_from_format_1,))
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 
 
@@ -175,10 +187,11 @@ def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
 
 def read_probe(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
     """The backbone's provenance, and what gives that backbone the head."""
-    with PROBE.reading(folder) as stored:
-        head, labels = _linear(stored.tensors(stored.index)), stored.index["labels"]
-        backbone, link = Provenance.from_json(stored.index["model"], folder), stored.index.get("link", "softmax")
-    return backbone, lambda model: with_probe(model, head, labels, link)
+    stored = PROBE.read(folder)
+    index, state = stored.index, stored.tensors(stored.index)
+    if "weight" not in state or len(state["weight"]) != len(index.labels):
+        raise stored.mismatch(index)
+    return index.model.provenance(folder), lambda model: with_probe(model, _linear(state), index.labels, index.link)
 
 
 def _linear(state: dict[str, Tensor]) -> nn.Linear:

@@ -7,9 +7,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
+
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 from vitscope.models.identity import Sketch
+from vitscope.runs.stored_json import Stored
 
 _PATHS = "model", "weights", "base_model"  # the arguments of `load` that may name local files
 CODE_NAME = re.compile(r"(.+\.py):([^\W\d][\w.]*)")  # FILE.py:FUNCTION
@@ -81,21 +84,44 @@ class Provenance:
             "saved_in": os.path.abspath(folder),
         }
 
+
+class StoredModel(Stored):
+    """What `Provenance.to_json` wrote. The fields that have a default are missing from format 1."""
+
+    name: str
+    arguments: dict[str, Any]
+    preprocess: Preprocess
+    revision: str | None = None
+    edit: str | None = None
+    sample: list[float] | None = None
+    projections: list[float] | None = None
+    rest: list[float] | None = None
+    positions: list[float] | None = None
+    probe_labels: list[str] | None = None
+    saved_in: str | None = None
+
+    @field_validator("arguments")
     @classmethod
-    def from_json(cls, stored: dict[str, Any], folder: Path) -> "Provenance":
-        """From an index in `folder`. Files that have moved along with that folder are found at their new place."""
+    def _names_a_model(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        paths_are_text = all(isinstance(arguments.get(name), str | None) for name in _PATHS)
+        if arguments and not (arguments.get("model") and paths_are_text):
+            raise ValueError("they name no model")
+        return arguments
+
+    def provenance(self, folder: Path) -> Provenance:
+        """`folder` holds the index. Files that have moved along with that folder are found at their new place."""
         arguments = {
-            name: moved_along(value, stored.get("saved_in"), folder) if name in _PATHS and value else value
-            for name, value in stored["arguments"].items()
+            name: moved_along(value, self.saved_in, folder) if name in _PATHS and value else value
+            for name, value in self.arguments.items()
         }
-        return cls(
+        return Provenance(
             arguments=arguments,
-            change=stored.get("edit"),
-            revision=stored.get("revision"),
-            name=stored["name"],
-            preprocess=Preprocess.from_json(stored["preprocess"]),
-            sketch=Sketch(stored["sample"], *map(stored.get, Sketch._fields[1:])) if "sample" in stored else None,
-            probe_labels=stored.get("probe_labels"),
+            change=self.edit,
+            revision=self.revision,
+            name=self.name,
+            preprocess=self.preprocess,
+            sketch=None if self.sample is None else Sketch(self.sample, self.projections, self.rest, self.positions),
+            probe_labels=self.probe_labels,
         )
 
 

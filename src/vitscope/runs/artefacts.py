@@ -1,4 +1,4 @@
-"""`Artefact`: the one way in which features, transcoders, probes, edits and compact models are stored.
+"""`Artefact`: the one way to store something that vitscope opens again, such as features, a probe or an audit.
 
 A folder holds a JSON index with a `format_version`, and safetensors files that the index names under the key "file".
 Each file's name ends in the start of its SHA-256. The index is written last, so an older artefact stays whole until
@@ -6,28 +6,64 @@ the new one is.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitscope.errors import InputError
 from vitscope.runs.files import check_version, read_json, write_bytes, write_json
+from vitscope.runs.stored_json import Json, S, Stored, Upgrade, read_stored
 
-Index = dict[str, Any]
+
+class TensorFile(Stored):
+    """An entry of an index that names a safetensors file. One whose name holds no checksum has a `sha256`."""
+
+    file: str
+    sha256: str | None = None
+
+
+@dataclass(frozen=True)
+class Contents(Generic[S]):
+    """A stored artefact's validated index, and the way to its tensors."""
+
+    folder: Path
+    index: S
+    remedy: str
+
+    def tensors(self, entry: TensorFile) -> dict[str, Tensor]:
+        """The tensors in the entry's file, which is checked against its checksum."""
+        path = self.folder / Path(entry.file).name
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest()[:16] != (entry.sha256 or path.stem[-16:])[:16]:
+            raise InputError(f"{path} is missing, cut off or damaged. {self.remedy}")
+        return load(content)
+
+    def load_into(self, module: nn.Module, entry: TensorFile) -> None:
+        """Give the module the entry's tensors as its weights."""
+        tensors = self.tensors(entry)
+        try:
+            module.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise self.mismatch(entry) from error
+
+    def mismatch(self, entry: TensorFile) -> InputError:
+        """The error for an index that is valid in itself, but describes other tensors than the entry's."""
+        return InputError(
+            f"The index in {self.folder} is incomplete or altered: it does not describe {entry.file}. {self.remedy}"
+        )
 
 
 @dataclass
-class Contents:
-    """An artefact's index, and the way to its tensors."""
+class Draft:
+    """An artefact that is being written. Add its tensors, and then set its `index`."""
 
     folder: Path
-    remedy: str
-    index: Index = field(default_factory=dict)
+    index: Json = field(default_factory=dict)
     added: set[str] = field(default_factory=set)
 
     def add_tensors(self, prefix: str, tensors: Mapping[str, Tensor]) -> str:
@@ -38,50 +74,38 @@ class Contents:
         write_bytes(self.folder / name, content)
         return name
 
-    def tensors(self, entry: Index) -> dict[str, Tensor]:
-        """Those of the entry's "file", checked against its name, or against the entry's "sha256" if it has one."""
-        path = self.folder / Path(entry["file"]).name
-        content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest()[:16] != entry.get("sha256", path.stem[-16:])[:16]:
-            raise InputError(f"{path} is missing, cut off or damaged. {self.remedy}")
-        return load(content)
-
 
 @dataclass(frozen=True)
-class Artefact:
+class Artefact(Generic[S]):
     """One kind of stored thing.
 
-    index:     the name of its JSON file, by which a folder of this kind is recognised.
-    command:   the command that makes it, for messages.
-    upgrades:  one function for each older format, from 1 on, that turns its index into the next format's.
+    Attributes:
+        index: The name of its JSON file, by which a folder of this kind is recognised.
+        command: The command that makes it, for messages.
+        schema: The type of the index in today's format.
+        upgrades: For each older format, from 1 on, a function that turns its index into the next format's.
     """
 
     index: str
     command: str
-    upgrades: tuple[Callable[[Index], Index], ...] = ()
+    schema: type[S]
+    upgrades: tuple[Upgrade, ...] = ()
 
     @property
     def version(self) -> int:
         return len(self.upgrades) + 1
 
-    @property
-    def _remedy(self) -> str:
-        return f"Restore it, or run 'vitscope {self.command}' again."
-
     def is_in(self, folder: str | Path) -> bool:
         return (Path(folder) / self.index).is_file()
 
-    def read_index(self, folder: Path) -> Index:
-        """In today's format."""
+    def read(self, folder: Path) -> Contents[S]:
+        """Read and validate the index. No tensor is read yet."""
         if not self.is_in(folder):
             raise InputError(
                 f"{folder} holds no {self.index}. Give a folder from 'vitscope {self.command}' that has finished."
             )
-        index: Index = read_json(folder / self.index)
-        check_version(index, self.version, folder / self.index)
-        for upgrade in self.upgrades[index["format_version"] - 1 :]:
-            index = upgrade(index)
-        return index
+        remedy = f"Restore it, or run 'vitscope {self.command}' again."
+        return Contents(folder, read_stored(folder / self.index, self.schema, remedy, self.upgrades), remedy)
 
     def check_replaceable(self, folder: Path) -> None:
         """Never replace what a newer vitscope, or another program, wrote. A damaged index may be replaced."""
@@ -89,25 +113,16 @@ class Artefact:
             check_version(index, self.version, folder / self.index)
 
     @contextmanager
-    def reading(self, folder: Path) -> Iterator[Contents]:
-        """A missing key, or tensors that do not fit, inside the block are reported as damage."""
-        try:
-            yield Contents(folder, self._remedy, self.read_index(folder))
-        except (KeyError, TypeError, AttributeError, RuntimeError) as error:
-            raise InputError(
-                f"{folder / self.index} is incomplete or altered ({type(error).__name__}). {self._remedy}"
-            ) from error
-
-    @contextmanager
-    def writing(self, folder: Path) -> Iterator[Contents]:
-        """Fill in the index inside the block. Afterwards, only the files that the folder's index names are left."""
+    def writing(self, folder: Path) -> Iterator[Draft]:
+        """Fill in the draft inside the block. Afterwards, only the files that the folder's index names are left."""
         self.check_replaceable(folder)
-        contents, older = Contents(folder, self._remedy), self._files(folder)
+        draft, older = Draft(folder), self._files(folder)
         try:
-            yield contents
-            write_json(folder / self.index, {"format_version": self.version, **contents.index})
+            yield draft
+            self.schema.model_validate(draft.index)  # never write what could not be opened again
+            write_json(folder / self.index, {"format_version": self.version, **draft.index})
         finally:
-            for unused in (older | contents.added) - self._files(folder):
+            for unused in (older | draft.added) - self._files(folder):
                 (folder / unused).unlink(missing_ok=True)
 
     def _parsed(self, folder: Path) -> Any:
@@ -118,14 +133,14 @@ class Artefact:
 
     def _files(self, folder: Path) -> set[str]:
         try:
-            return set(_named_files(self.read_index(folder)))
-        except (InputError, KeyError, TypeError):
+            return set(_named_files(self.read(folder).index))
+        except InputError:
             return set()
 
 
-def _named_files(entry: Index) -> Iterator[str]:
-    for key, value in entry.items():
-        if isinstance(value, dict):
+def _named_files(entry: object) -> Iterator[str]:
+    if isinstance(entry, TensorFile) and entry.file.endswith(".safetensors"):
+        yield Path(entry.file).name
+    if isinstance(entry, Stored | dict):
+        for value in dict(entry).values():
             yield from _named_files(value)
-        elif key == "file" and str(value).endswith(".safetensors"):
-            yield Path(value).name

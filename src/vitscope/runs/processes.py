@@ -81,8 +81,7 @@ def joined(device: "torch.device") -> Iterator[ProcessGroup]:
             dist.destroy_process_group()
 
 
-def shares_by_default() -> bool:
-    """Not inside a script that has set up a process group of its own: that may well call from one process alone."""
+def has_process_group() -> bool:
     import torch.distributed as dist
 
-    return not dist.is_initialized()
+    return dist.is_initialized()

@@ -1,13 +1,16 @@
 """`Result`: what a public function returns. It has named fields, saves itself, and shows itself in a notebook."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vitscope.runs.files import make_folder
 from vitscope.runs.records import Record
+
+# Of every JSON file that is written for people and their programs. What vitscope itself opens again is an `Artefact`.
+REPORT_VERSION = 1
 
 
 class Table(NamedTuple):
@@ -21,10 +24,10 @@ class Table(NamedTuple):
 
 
 class Viewable:
-    """One view serves the terminal and the notebook."""
+    """One view serves the terminal and the notebook alike."""
 
     def view(self) -> list[Table | str]:
-        """The main figures, as tables and sentences."""
+        """Return the main figures, as tables and sentences."""
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
@@ -33,14 +36,22 @@ class Viewable:
 
 @dataclass(frozen=True, eq=False)
 class Result(Record, Viewable):
-    """A subclass documents its fields, and has `view` and `_write`."""
+    """A subclass documents its fields, and implements `view` and `_write`."""
 
     def save(self, out: str | os.PathLike[str]) -> Any:
-        """Write the files that the command writes.
+        """Write the same files that the command writes.
 
-        out: the folder for them.
+        Args:
+            out: The folder for them.
         """
         return self._write(make_folder(out))
 
     def _write(self, folder: Path) -> Any:
         raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Report(Result):
+    """A result that is written as a JSON file of its own, and so states that file's `format_version`."""
+
+    format_version: int = field(default=REPORT_VERSION, kw_only=True, repr=False)

@@ -22,7 +22,7 @@ from vitscope.runs.files import make_folder, remove_temporaries
 from vitscope.runs.journal import Journal
 from vitscope.runs.keys import digest
 from vitscope.runs.locks import claimed
-from vitscope.runs.processes import ProcessGroup, joined
+from vitscope.runs.processes import ProcessGroup, has_process_group, joined
 from vitscope.runs.progress import progress_bar, say
 
 if TYPE_CHECKING:
@@ -41,17 +41,27 @@ class Saveable(Protocol):
 class Run:
     """Use it as a context manager, which holds the folder's lock.
 
-    out:       the output folder. With None, nothing is written and nothing resumes.
-    key:       the command's name, with whatever tells apart runs that may share the folder.
-    progress:  whether to show progress and notes. Only the main process does.
-    share_on:  a device, to join the other processes of torchrun on. All of them must enter the run.
+    Args:
+        out: The output folder. With None, nothing is written and nothing resumes.
+        key: The command's name, with whatever tells apart runs that may share the folder.
+        progress: Whether to show progress and notes. Only the main process does.
+        device: The device on which this process would join the other processes of torchrun.
+        shared: Whether to join them, in which case all must enter the run. None joins them unless the user's script
+            has set up a process group of its own, since such a script may well call from one process alone.
     """
 
-    def __init__(self, out: Out, key: str, progress: bool = True, share_on: "torch.device | None" = None) -> None:
+    def __init__(
+        self,
+        out: Out,
+        key: str,
+        progress: bool = True,
+        device: "torch.device | None" = None,
+        shared: bool | None = False,
+    ) -> None:
         self.folder = None if out is None else Path(out).expanduser()
         self.group, self.progress = ProcessGroup(), progress
         self._work = self.folder and self.folder / WORK / key
-        self._share_on = share_on
+        self._share_on = device if (not has_process_group() if shared is None else shared) else None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

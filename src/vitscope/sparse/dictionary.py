@@ -6,16 +6,17 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from torch import Tensor
 
 from vitscope.errors import InputError
 from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance
-from vitscope.runs.artefacts import Artefact
+from vitscope.models.provenance import Provenance, StoredModel
+from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
+from vitscope.runs.stored_json import Json, Stored
 from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.names import Names
 
@@ -36,6 +37,25 @@ class Coder(Protocol):
 C = TypeVar("C", bound=Coder)
 
 
+class LayerIndex(TensorFile):
+    """One layer's entry in the index. A subclass adds the coder's settings, under the names of its attributes."""
+
+    scores: Json
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [name for name in cls.model_fields if name not in LayerIndex.model_fields]
+
+
+L = TypeVar("L", bound=LayerIndex)
+
+
+class DictionaryIndex(Stored, Generic[L]):
+    model: StoredModel
+    details: Json
+    layers: dict[int, L]
+
+
 @dataclass(eq=False, repr=False)
 class Dictionary(Mapping[int, C]):
     coders: dict[int, C]
@@ -45,9 +65,10 @@ class Dictionary(Mapping[int, C]):
     folder: Path | None = None
     model: Model | None = None  # once it has been loaded
 
-    ARTEFACT: ClassVar[Artefact]
+    ARTEFACT: ClassVar[Artefact[Any]]
     WHAT: ClassVar[str]
-    SETTINGS: ClassVar[tuple[str, ...]]  # a coder's attributes that its index holds
+    LAYER_INDEX: ClassVar[type[LayerIndex]]
+    TENSORS: ClassVar[tuple[str, ...]]  # those that every layer's file holds
 
     def __post_init__(self) -> None:
         self.coders = dict(sorted(self.coders.items()))
@@ -166,7 +187,7 @@ class Dictionary(Mapping[int, C]):
             layers = {
                 str(layer): {
                     "file": stored.add_tensors(f"L{layer}", self.tensors_of(coder)),
-                    **{setting: getattr(coder, setting) for setting in self.SETTINGS},
+                    **{setting: getattr(coder, setting) for setting in self.LAYER_INDEX.setting_names()},
                     "scores": self.scores.get(layer, {}),
                 }
                 for layer, coder in self.items()
@@ -182,13 +203,16 @@ class Dictionary(Mapping[int, C]):
 
         folder: where it did.
         """
-        coders, scores = {}, {}
-        with cls.ARTEFACT.reading(folder) as stored:
-            for layer, entry in stored.index["layers"].items():
-                settings = {setting: entry[setting] for setting in cls.SETTINGS}
-                coders[int(layer)], scores[int(layer)] = cls.coder_of(stored.tensors(entry), settings), entry["scores"]
-            owner = Provenance.from_json(stored.index["model"], folder)
-            return cls(coders, owner, scores, stored.index["details"], folder)
+        stored = cls.ARTEFACT.read(folder)
+        index: DictionaryIndex[LayerIndex] = stored.index
+        coders = {}
+        for layer, entry in index.layers.items():
+            tensors = stored.tensors(entry)
+            if not set(cls.TENSORS) <= set(tensors):
+                raise stored.mismatch(entry)
+            coders[layer] = cls.coder_of(tensors, entry.model_dump(include=set(entry.setting_names())))
+        scores = {layer: entry.scores for layer, entry in index.layers.items()}
+        return cls(coders, index.model.provenance(folder), scores, index.details, folder)
 
     @classmethod
     def index_path(cls, folder: Path) -> Path:
@@ -197,14 +221,6 @@ class Dictionary(Mapping[int, C]):
         folder: where they are saved.
         """
         return folder / cls.ARTEFACT.index
-
-    @classmethod
-    def read_index(cls, folder: Path) -> dict[str, Any]:
-        """That file's content, with no tensor read.
-
-        folder: where they are saved.
-        """
-        return cls.ARTEFACT.read_index(folder)
 
     @classmethod
     def check_replaceable(cls, folder: Path) -> None:

@@ -4,19 +4,23 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
-from vitscope.runs.files import read_json, write_json
+from vitscope.runs.files import write_json
+from vitscope.runs.stored_json import Stored, read_stored
 from vitscope.sparse.crops import CROPS, crop
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.statistics import FeatureStats
 
-FORMAT_VERSION = 1
+
+class StoredExamples(Stored):
+    images: list[str]
+    grid: tuple[int, int]
+    top: list[list[tuple[int, int]]]
 
 
 class TopExamples:
@@ -46,7 +50,7 @@ def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
         sources = [example.source for example in best.examples]
         if features.folder and all(isinstance(source, str | Path) and os.path.isfile(source) for source in sources):
             images = [os.path.abspath(source) for source in sources]
-            stored = {"format_version": FORMAT_VERSION, "images": images, "grid": best.grid, "top": best.top}
+            stored = {"format_version": 1, "images": images, "grid": best.grid, "top": best.top}
             with suppress(OSError, InputError):
                 write_json(_path(features, layer), stored, indent=None)
 
@@ -54,8 +58,8 @@ def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
 def recall(features: Dictionary, layer: int) -> TopExamples | None:
     if not features.folder or not _path(features, layer).is_file():
         return None
-    stored: dict[str, Any] = read_json(_path(features, layer))
-    return TopExamples([Example(path, Path(path)) for path in stored["images"]], stored["grid"], stored["top"])
+    stored = read_stored(_path(features, layer), StoredExamples, "Delete it, and build the atlas again.")
+    return TopExamples([Example(path, Path(path)) for path in stored.images], stored.grid, stored.top)
 
 
 def _path(features: Dictionary, layer: int) -> Path:

@@ -4,10 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vitscope.runs.files import check_version, read_json, write_json
+from pydantic import Field
+
+from vitscope.runs.files import write_json
+from vitscope.runs.stored_json import Json, Stored, read_stored
 from vitscope.sparse.ids import FeatureId
 
-FORMAT_VERSION = 1
+
+class StoredNames(Stored):
+    names: dict[str, str] = Field(default_factory=dict)
+    model_labelled: dict[str, Json] = Field(default_factory=dict)
 
 
 class Names:
@@ -18,11 +24,6 @@ class Names:
         self.user_given: dict[str, str] = {}
         self.model_labelled: dict[str, dict[str, Any]] = {}  # name, kind, coherence and the model that said so
         self._read()
-
-    @property
-    def own(self) -> dict[str, str]:
-        """The released name of `user_given`."""
-        return self.user_given
 
     def get(self, feature: FeatureId) -> str | None:
         """The user's name, or else a model's, marked as such."""
@@ -41,11 +42,10 @@ class Names:
         self.user_given = {key: name.strip() for key, name in merged.items() if name.strip()}
         self.model_labelled.update(model_labelled or {})
         if self.path:
-            stored = {"format_version": FORMAT_VERSION, "names": self.user_given, "model_labelled": self.model_labelled}
+            stored = {"format_version": 1, "names": self.user_given, "model_labelled": self.model_labelled}
             write_json(self.path, stored)
 
     def _read(self) -> None:
         if self.path and self.path.exists():
-            stored = read_json(self.path)
-            check_version(stored, FORMAT_VERSION, self.path)
-            self.user_given, self.model_labelled = stored.get("names", {}), stored.get("model_labelled", {})
+            stored = read_stored(self.path, StoredNames, "Restore it, or delete it to do without the names.")
+            self.user_given, self.model_labelled = stored.names, stored.model_labelled

@@ -6,11 +6,21 @@ from pathlib import Path
 
 from vitscope.errors import InputError
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance, moved_along
+from vitscope.models.provenance import Provenance, StoredModel, moved_along
 from vitscope.runs.artefacts import Artefact
+from vitscope.runs.stored_json import Stored
 from vitscope.transcoders.transcoder import Transcoder
 
-REPLACEMENT = Artefact("replacement.json", "transcoder replace")
+
+class ReplacementIndex(Stored):
+    model: StoredModel
+    transcoder: str
+    key: str
+    layers: list[int]
+    tokens: str
+
+
+REPLACEMENT = Artefact("replacement.json", "transcoder replace", ReplacementIndex)
 
 
 def save_replacement(folder: Path, original: Model, transcoder: Transcoder, window: range, tokens: str) -> None:
@@ -27,15 +37,12 @@ def save_replacement(folder: Path, original: Model, transcoder: Transcoder, wind
 
 def read_replacement(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
     """The original model's provenance, and what makes the replacement of it."""
-    with REPLACEMENT.reading(folder) as stored:
-        index = stored.index
-        original = Provenance.from_json(index["model"], folder)
-        source = folder / moved_along(index["transcoder"], index["model"].get("saved_in"), folder)
-        key, layers, tokens = index["key"], index["layers"], index["tokens"]
+    index = REPLACEMENT.read(folder).index
+    source = folder / moved_along(index.transcoder, index.model.saved_in, folder)
 
     def replace(model: Model) -> Model:
-        if (transcoder := Transcoder.read(source)).key != key:
+        if (transcoder := Transcoder.read(source)).key != index.key:
             raise InputError(f"{source} has changed since {folder} was made. Run 'vitscope transcoder replace' again.")
-        return transcoder.replacement(model, layers, tokens)
+        return transcoder.replacement(model, index.layers, index.tokens)
 
-    return original, replace
+    return index.model.provenance(folder), replace

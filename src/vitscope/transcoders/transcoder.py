@@ -12,18 +12,25 @@ from vitscope.models.layers import choose_window
 from vitscope.models.mlps import ending_at_mlp, mlp_inputs
 from vitscope.models.model import Model
 from vitscope.runs.artefacts import Artefact
-from vitscope.sparse.dictionary import Dictionary
+from vitscope.sparse.dictionary import Dictionary, DictionaryIndex, LayerIndex
 from vitscope.sparse.ids import FeatureId
 from vitscope.transcoders.cascade import Replacement
 from vitscope.transcoders.layer import Layer
 
 
+class TranscoderLayerIndex(LayerIndex):
+    index: int
+    k: int
+    activation: str
+
+
 class Transcoder(Dictionary[Layer]):
     """`transcoder[6]` reads the input of block 6's MLP, and holds the decoders into its output."""
 
-    ARTEFACT = Artefact("transcoder.json", "transcoder train")
+    ARTEFACT = Artefact("transcoder.json", "transcoder train", DictionaryIndex[TranscoderLayerIndex])
     WHAT = "transcoder features"
-    SETTINGS = "index", "k", "activation"
+    LAYER_INDEX = TranscoderLayerIndex
+    TENSORS = "encoder", "bias", "decoders.0", "decoder_bias"
 
     def replacement(
         self, model: Model, layers: str | int | Sequence[int] | None = None, tokens: str = "all"

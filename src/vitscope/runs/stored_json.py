@@ -1,0 +1,43 @@
+"""Reading JSON that vitscope stored. Each file has a pydantic type, against which it is validated in one place."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from vitscope.errors import InputError
+from vitscope.runs.files import check_version, read_json
+
+Json = dict[str, Any]
+Upgrade = Callable[[Json], Json]
+
+
+class Stored(BaseModel):
+    """The type of a stored JSON object. It declares what is read back, and ignores the keys that are only for users."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def read_stored(path: Path, schema: type[S], remedy: str, upgrades: Sequence[Upgrade] = ()) -> S:
+    """Read a file with a `format_version`, bring it to today's format, and validate it.
+
+    Args:
+        path: The JSON file.
+        schema: Its type in today's format.
+        remedy: What a user can do if the file is damaged.
+        upgrades: For each older format, from 1 on, a function that gives the next one. It validates what it reads.
+    """
+    stored = read_json(path)
+    check_version(stored, len(upgrades) + 1, path)
+    try:
+        for upgrade in upgrades[stored["format_version"] - 1 :]:
+            stored = upgrade(stored)
+        return schema.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is incomplete or altered ({place}: {first['msg']}). {remedy}") from error
