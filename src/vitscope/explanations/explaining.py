@@ -15,8 +15,7 @@ from vitscope.attribution.registry import Method, MethodLike, choose_method
 from vitscope.data.example import prepare
 from vitscope.drawing.plate import Plate
 from vitscope.explanations.answer_explanation import answers_figure, answers_page, explain_answer
-from vitscope.explanations.explanation import Explanation, grid_figure, seen_part
-from vitscope.explanations.volumes import frames_page
+from vitscope.explanations.explanation import Explanation, frames_page, grid_figure, seen_part
 from vitscope.metrics.check import Checker
 from vitscope.models.model import Model, OutputKind
 from vitscope.runs.progress import progress_bar

@@ -14,7 +14,7 @@ from vitscope.data.synsets import short
 from vitscope.drawing.figures import png_bytes, save_figure
 from vitscope.drawing.heatmaps import Panel, heatmap_figure
 from vitscope.drawing.plate import Plate
-from vitscope.explanations.volumes import frames_page, sheet, strongest_frames
+from vitscope.explanations.volumes import sheet, strongest_frames, volume_page
 from vitscope.metrics.check import Check
 from vitscope.runs.files import make_folder, replacing, write_text
 
@@ -106,6 +106,12 @@ def grid_figure(rows: Sequence[Sequence[Explanation]], caption: str = "") -> Pla
         frames = strongest_frames(row[0].relevance.numpy()) if row[0].relevance.ndim == 3 else None
         panels.append([e._panel(frames) for e in row])
     return heatmap_figure(panels[0][0].photo or rows[0][0].photo, panels, caption)
+
+
+def frames_page(explanations: Sequence[Explanation]) -> str:
+    """The page that steps through the frames of one volume, with a heatmap for each of `explanations`."""
+    heatmaps = [(f"{e.label}: {e.score:.3g} ({e.method})", e.relevance) for e in explanations]
+    return volume_page(explanations[0].label, explanations[0].image, heatmaps)
 
 
 def save_arrays(explanations: Sequence[Explanation], path: Path) -> Path:
