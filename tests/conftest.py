@@ -1,19 +1,38 @@
-import html
 import json
 import os
 import re
 import shutil
-import subprocess
+from contextlib import closing
+from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 import transformers
 import zoo
 from helpers import draw_photos
+from process_pair import ProcessPair
 
 import vitscope
 from vitscope.cli import main
 
 LABELS = ["tabby, tabby cat", "tiger cat", "golden retriever", "teapot", "goldfish"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-bfloat16", action="store_true", help="run as on a processor without bfloat16 instructions")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processor(request):
+    """Applies --no-bfloat16, and gives the patches that do the same in another process."""
+    if not request.config.getoption("--no-bfloat16"):
+        yield {}
+        return
+    capabilities = {name: value for name, value in torch.cpu.get_capabilities().items() if "bf16" not in name}
+    name, replacement = "torch.cpu.get_capabilities", partial(dict, capabilities)
+    with mock.patch(name, replacement):
+        yield {name: replacement}
 
 
 def unavailable(reason):
@@ -77,35 +96,41 @@ def run(capsys, tmp_path, monkeypatch):
     return run
 
 
-DRIVER = """<script>
-const $ = (query) => document.querySelector(query), $$ = (query) => [...document.querySelectorAll(query)];
-const drawn = () => [...document.images].map((image) => image.naturalWidth > 0);
-const settle = () => new Promise((done) => setTimeout(done, 300));
-const enter = (field, value) => {
-  field.value = value;
-  for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind, { bubbles: true }));
-};
-addEventListener("load", async () => {
-  await settle();
-  const result = await (async () => { SCRIPT })().catch((error) => { faults.push(String(error)); });
-  document.body.dataset.result = JSON.stringify([faults, document.title === "ran", result ?? null]);
-});
-</script>"""
-WATCH = "<script>const faults = []; addEventListener('error', (e) => e.message && faults.push(e.message))</script>"
+@pytest.fixture(scope="session")
+def torchrun(tmp_path_factory, processor):
+    """Runs a job in the two workers of one real `torch.distributed.run`, which starts once for the session.
+
+        torchrun("features", "train", photos, "--json").stdout      # a command line of vitscope
+        first, second = torchrun(function, photos)                  # a top-level function of a test file
+
+    It returns both ranks, each with `code`, `stdout`, `stderr` and `returned` (the function's value). `.stdout` of the
+    pair is what both printed. Each job runs in new processes, with the test's environment variables.
+
+    Keyword arguments:
+        patch: Values to set in both processes, by dotted name, as `{"vitscope.runs.checkpoints.SAVE_EVERY": -1}`.
+            The test's own `monkeypatch.setattr` does not reach them.
+        cwd: The working folder. By default it is the test's, which the `run` fixture sets to `tmp_path`.
+        check: Whether an exit code other than 0 fails the test. True by default.
+        timeout: Seconds after which the job is stopped and the test fails.
+    """
+    if not hasattr(os, "fork"):
+        unavailable("The shared workers need os.fork")
+    pair = ProcessPair(tmp_path_factory.mktemp("torchrun"), processor)
+    yield pair.run
+    pair.stop()
 
 
-def chromium_program():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    return program or unavailable("Chromium is not installed")
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def chromium():
+    """One Chromium for the session, which can reach only this machine."""
     from playwright.sync_api import sync_playwright
 
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        unavailable("Chromium is not installed")
     offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium_program(), args=offline)
+        yield playwright.chromium.launch(executable_path=program, args=offline)
 
 
 @pytest.fixture
@@ -124,26 +149,46 @@ def tab(chromium):
     assert not errors
 
 
+DRIVER = """() => {
+  const $ = (query) => document.querySelector(query), $$ = (query) => [...document.querySelectorAll(query)];
+  const drawn = () => [...document.images].map((image) => image.naturalWidth > 0);
+  const settle = () => new Promise((done) => setTimeout(done, 300));
+  const enter = (field, value) => {
+    field.value = value;
+    for (const kind of ["input", "change"]) field.dispatchEvent(new Event(kind, { bubbles: true }));
+  };
+  settle()
+    .then(async () => { SCRIPT })
+    .then((result) => ({ result }), (error) => ({ error: String(error) }))
+    .then((outcome) => console.log("outcome " + JSON.stringify({ ...outcome, title: document.title })));
+}"""
+
+
 @pytest.fixture
-def browser(tmp_path):
-    """Opens a page with no network, runs a script in it as a user would act, and returns the script's result."""
-    program = chromium_program()
-    flags = [
-        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
-        "--virtual-time-budget=20000", "--window-size=1300,900", f"--user-data-dir={tmp_path / 'profile'}",
-        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-    ]  # fmt: skip
+def browser(chromium):
+    """`browser(file, script, address="")` opens a saved page with no network, and returns what the script returns.
+
+    The script is the body of an async function that acts as a user would. It can call `$`, `$$`, `drawn()` (whether
+    each image has loaded), `enter(field, value)` and `await settle()`. Timers run on virtual time, so waiting is free.
+    `address` is added to the file's URL, as "#unit=3". The pages that one test opens share their local storage.
+
+    The test fails if the page links to the network, if any script throws, or if markup in the data ran and set the
+    title to "ran".
+    """
 
     def open_page(file, script, address=""):
-        page = file.read_text(encoding="utf-8")
-        assert not re.search(r'(src|href)="(https?:)?//', page)
-        driven = file.with_name("driven.html")
-        driven.write_text(page.replace("<head>", "<head>" + WATCH) + DRIVER.replace("SCRIPT", script), encoding="utf-8")
-        command = [program, *flags, "--dump-dom", driven.as_uri() + address]
-        document = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=180).stdout
-        faults, injected, result = json.loads(html.unescape(re.search(r'data-result="([^"]*)"', document)[1]))
-        assert not faults and not injected
-        return result
+        assert not re.search(r'(src|href)="(https?:)?//', file.read_text(encoding="utf-8"))
+        errors = []
+        with closing(window.new_page()) as page:
+            page.on("pageerror", lambda error: errors.append(error))
+            page.goto(file.absolute().as_uri() + address)
+            with page.expect_console_message(lambda said: said.text.startswith("outcome "), timeout=120_000) as message:
+                page.evaluate(DRIVER.replace("SCRIPT", script))
+                clock = {"policy": "pauseIfNetworkFetchesPending", "budget": 20_000}
+                window.new_cdp_session(page).send("Emulation.setVirtualTimePolicy", clock)
+            outcome = json.loads(message.value.text.removeprefix("outcome "))
+        assert not errors and "error" not in outcome and outcome["title"] != "ran", (errors, outcome)
+        return outcome.get("result")
 
-    return open_page
+    with closing(chromium.new_context(viewport={"width": 1300, "height": 900}, offline=True)) as window:
+        yield open_page
