@@ -83,7 +83,13 @@ def test_a_dino_checkpoint_gives_its_teacher_or_the_part_that_is_named(load_file
 @pytest.mark.filterwarnings("ignore:Using")
 @pytest.mark.parametrize(
     ("used", "other"),
-    [("model", "model_ema"), ("state_dict", "state_dict_ema"), ("model", "teacher"), ("encoder_q", "encoder_k")],
+    [
+        ("model", "model_ema"),
+        ("state_dict", "state_dict_ema"),
+        ("model", "teacher"),
+        ("encoder_q", "encoder_k"),
+        ("online", "shadow"),
+    ],
 )
 def test_of_two_copies_the_trained_one_is_used(load_file_of, used, other):
     checkpoint = {other: vit(2).state_dict(), used: vit(1).state_dict()}

@@ -23,9 +23,7 @@ _CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _BOOKKEEPING = re.compile(r"optim|^opt$|sched|scaler|callbacks|^loops$|rng|random_state|hyper_param|^args$")
 # Of several copies of a network, the one that its authors evaluate, and those that only follow another.
 _EVALUATED = re.compile(r"teacher|target_encoder")
-_FOLLOWERS = re.compile(
-    r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|with_replaced_forwards|average|best", re.IGNORECASE
-)
+_FOLLOWERS = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|shadow|average|best", re.IGNORECASE)
 # What training adds inside the network itself, and no prediction runs. Any other key there means another architecture.
 _TRAINING_ONLY = re.compile(
     r"decoder|mask_token|lm_head|predictor|projector|projection_head|(dino|ibot)_head|head\.(mlp|last_layer)"
