@@ -12,6 +12,7 @@ import transformers
 import zoo
 from helpers import draw_photos
 from process_pair import ProcessPair
+from tour import take_tour
 
 import vitscope
 from vitscope.cli import main
@@ -75,6 +76,12 @@ def tiny_features(tiny, tmp_path_factory):
     return vitscope.train_features(
         tiny, draw_photos(folder), folder / "out", features=48, k=6, steps=40, progress=False
     )
+
+
+@pytest.fixture(scope="session")
+def tour(tmp_path_factory):
+    """What every command wrote, printed and returned: see `tour.Tour`. Copy a file before you change it."""
+    return take_tour(tmp_path_factory.mktemp("tour"))
 
 
 @pytest.fixture

@@ -3,10 +3,14 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
+import typer
 from PIL import Image
 from zoo import assert_same
+
+from vitscope.cli import app
 
 
 def draw_photos(tmp_path):
@@ -19,6 +23,19 @@ def draw_photos(tmp_path):
             colours[..., channel] += 150
             Image.fromarray(colours).save(tmp_path / "photos" / label / f"{number}.png")
     return tmp_path / "photos"
+
+
+@cache
+def commands():
+    """Each command of the command line, by its words, as in "features train"."""
+
+    def under(command, words):
+        if not hasattr(command, "commands"):
+            yield " ".join(words), command
+        for name, child in getattr(command, "commands", {}).items():
+            yield from under(child, [*words, name])
+
+    return dict(under(typer.main.get_command(app), []))
 
 
 def same_weights(first, second, tolerance=0.0):
