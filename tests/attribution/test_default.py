@@ -125,6 +125,7 @@ def test_a_feature_has_no_pooled_vector_and_no_contrast(tiny, tiny_features):
     assert_same(*maps)
 
 
+@pytest.mark.real_weights
 def test_on_a_real_model_the_contrast_moves_the_map_to_the_target(vit_base):
     cat, cup = (read_image(SAMPLE.with_name(name)).resize((336, 224)) for name in ("chelsea.png", "coffee.png"))
     both = np.concatenate([np.asarray(photo)[:, 56:280] for photo in (cat, cup)], axis=1)

@@ -13,6 +13,8 @@ from vitscope.attribution.gate import class_gate
 from vitscope.data.images import SAMPLE, read_image
 from vitscope.metrics.robustness import cosine
 
+pytestmark = pytest.mark.real_weights
+
 REFERENCE = json.loads((Path(__file__).parents[1] / "fixtures/vit-base-chelsea.json").read_text())
 PRESETS = {"attnlrp": "attnlrp", "cp-lrp": "cp-lrp", "reslrp": "reslrp", "all-gamma": "reslrp-gamma"}
 OTHER_CLASSES = {"timm/vit_base_patch16_224": renaming.TIMM, "torchvision/vit_b_16": renaming.TORCHVISION}

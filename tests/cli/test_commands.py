@@ -12,17 +12,32 @@ import vitscope
 from vitscope.data.images import SAMPLE
 
 
-@pytest.mark.parametrize("args", [["--help"], ["explain", "--help"], ["evaluate", "--help"]])
-def test_help_imports_no_torch(args):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "vitscope", *args], capture_output=True, text=True)
-    assert done.returncode == 0 and "Usage" in done.stdout
-    assert "typer" in done.stderr and "torch" not in done.stderr
+def test_help_imports_no_torch():
+    script = """if True:
+        import sys
+        from vitscope.cli import main
+        for command in [], ["explain"], ["evaluate"]:
+            try:
+                main([*command, "--help"])
+            except SystemExit as stopped:
+                assert not stopped.code
+        assert "typer" in sys.modules and "torch" not in sys.modules
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("Usage") == 3, done.stderr
 
 
+@pytest.mark.real_weights
 def test_no_arguments_explains_the_sample(run, vit_base, tmp_path):
     code, out, err = run("explain")
     assert code == 0 and "Egyptian cat" in out and "vitscope-out/chelsea.png" in out
     assert "Preprocessing: resize to 224×224" in err
+    assert (tmp_path / "vitscope-out/chelsea.png").is_file()
+
+
+def test_with_no_image_the_sample_is_explained(run, tiny_folder, tmp_path):
+    code, out, err = run("explain", "--model", tiny_folder, "--method", "random", "--no-check")
+    assert code == 0 and "vitscope-out/chelsea.png" in out and "Preprocessing: " in err
     assert (tmp_path / "vitscope-out/chelsea.png").is_file()
 
 

@@ -19,7 +19,7 @@ from vitscope.data.preprocess import Preprocess
 from vitscope.metrics.ground_truth import changed_region
 
 READ, UNREAD = (slice(24, 32), slice(0, 8)), (slice(0, 8), slice(24, 32))  # class 1's patch, and nobody's
-# (the place of the mark, its grey level). Class 0's patch is 180, so the last two marks turn the prediction.
+# (the place of the mark, its grey level). Class 0's patch is 180, so the last two marks flip the prediction.
 MARKS = [(UNREAD, 250), (READ, 140), (READ, 165), (READ, 200), (READ, 250)]
 
 
@@ -42,7 +42,7 @@ def scored(data, methods, **options):
     return vitscope.evaluate(toys.one_patch_reader(), data, methods, "ground-truth", progress=False, **options)
 
 
-def test_a_true_map_lights_the_mark_that_turns_the_prediction_and_no_other(pairs):
+def test_a_true_map_lights_the_mark_that_flips_the_prediction_and_no_other(pairs):
     methods = {"true": "input-x-grad", "object": lambda *_: spot(1, 2), "flat": lambda *_: torch.ones(4, 4)}
     result = scored(pairs, methods | {"fooled": lambda *_: spot(0, 3) + spot(3, 0)})
     assert result.scores("cue-density", "true") == {"3.png": pytest.approx(16), "4.png": pytest.approx(16)}
@@ -66,10 +66,10 @@ def test_the_correlation_is_spearmans(pairs):
     assert (ranking["bright"].mean, ranking["dark"].mean) == pytest.approx((expected, -expected))
 
 
-def test_it_runs_by_default_where_there_are_twins_and_notices_a_new_twin(pairs, tmp_path):
+def test_it_runs_by_default_where_there_are_clean_images_and_notices_a_new_one(pairs, tmp_path):
     result = vitscope.evaluate(toys.one_patch_reader(), pairs, "input-x-grad", steps=2, out=tmp_path / "out")
     assert result.metrics == ["ground-truth", "srg"] and "cue-density" in (tmp_path / "out/report.html").read_text()
-    Image.open(tmp_path / "3.png").save(tmp_path / "clean.png")  # class 1 wins on the twin too now
+    Image.open(tmp_path / "3.png").save(tmp_path / "clean.png")  # class 1 wins on the clean image too now
     again = scored(pairs, "input-x-grad", steps=2, out=tmp_path / "out")
     assert "4.png" in result.scores("cue-density", "input-x-grad").keys() - again.scores("cue-density", "input-x-grad")
 
@@ -117,7 +117,7 @@ def test_bad_pairs_are_named(pairs, tmp_path):
     pairs.write_text("image,clean\n0.png,gone.png")
     with pytest.raises(InputError, match=r"gone\.png does not exist"):
         scored(pairs, "random")
-    pairs.write_text("image,clean\n0.png,yes\n1.png,0")  # a flag, and no twin
+    pairs.write_text("image,clean\n0.png,yes\n1.png,0")  # a flag, not a path
     assert vitscope.evaluate(toys.one_patch_reader(), pairs, "random", steps=2).metrics == ["srg"]
     with pytest.raises(InputError, match="needs pairs of images"):
         scored(pairs, "random")

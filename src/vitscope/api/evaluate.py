@@ -1,163 +1,184 @@
 """`evaluate`: which heatmap can be trusted on this model? `diagnose`: what do its residual additions do to LRP?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary
 from vitscope.api.models import ModelLike, load
+from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
-from vitscope.data.example import Example
-from vitscope.errors import InputError
-from vitscope.evaluation import diagnosis, harness
+from vitscope.evaluation.config import DiagnoseConfig, EvaluateConfig
+from vitscope.evaluation.diagnosis import diagnose_models
 from vitscope.evaluation.diagnosis_result import Diagnosis
 from vitscope.evaluation.evaluation_result import Evaluation, check_replaceable
-from vitscope.evaluation.explainers import choose_explainers
+from vitscope.evaluation.experiments import split_images
+from vitscope.evaluation.explainers import MethodsLike
+from vitscope.evaluation.harness import ScoringPlan, choose_metrics, evaluate_methods
+from vitscope.models.model import Model
 from vitscope.runs.run import Out, Run
 from vitscope.sparse.targets import resolve_any
-from vitscope.targets.resolving import TargetLike, resolve
+from vitscope.targets.resolving import Target, TargetLike, resolve
 from vitscope.targets.viewers import viewer_of
-from vitscope.vlm.question import Question
 
 
 def evaluate(
     model: ModelLike,
-    data: Any,
-    methods: Any = None,
+    data: DataLike,
+    methods: MethodsLike = None,
     metrics: str | Sequence[str] | None = None,
     *,
     target: TargetLike = None,
-    steps: int = 10,
+    steps: int = EvaluateConfig.steps,
     out: Out = None,
-    limit: int | None = None,
-    batch_size: int = 8,
-    seed: int = 0,
+    limit: int | None = EvaluateConfig.limit,
+    batch_size: int = EvaluateConfig.batch_size,
+    seed: int = EvaluateConfig.seed,
     progress: bool = True,
-    prompt: str | None = None,
-    answer: str | None = None,
-    tiles: bool = True,
-    checkpoint: bool | None = None,
+    prompt: str | None = EvaluateConfig.prompt,
+    answer: str | None = EvaluateConfig.answer,
+    tiles: bool = EvaluateConfig.tiles,
+    checkpoint: bool | None = EvaluateConfig.checkpoint,
     features: FeaturesLike | None = None,
     shared: bool = False,
 ) -> Evaluation:
-    """Score attribution methods on a model and its data.
+    """Score heatmap methods on a model and its images, and rank them.
 
-    model:       anything that `load` takes.
-    data:        images, with or without labels, masks and clean twins.
-    methods:     names, `LRP` recipes or your own functions, as a list or as a dict by the names to show. A function
-                 takes (model, pixels (3, H, W), class index) and returns a map of the pixels or of the patches.
-    metrics:     names, or "all". By default SRG, with localisation and class switch where there are masks for them,
-                 and ground truth where images have a clean twin.
-    target:      by default each image's label, or its top class if it has none. "top" ignores the labels, and so does
-                 an image whose clean twin is used, since the question there is what turned the prediction.
-    steps:       the number of occlusion steps.
-    out:         a folder for the CSV, the JSON and the report. A second run of the same model skips what is done.
-    limit:       use a random sample of this many images.
-    batch_size:  images for each pass through the model.
-    seed:        for that sample, and for methods and metrics that draw at random.
-    progress:    whether to show progress.
-    prompt:      for a vision-language model. The target is then the whole answer or words from it.
-    answer:      as in `explain`. A {} in it stands for each image's labels, which become the targets.
-    tiles, checkpoint: as in `explain`.
-    features:    makes a target such as "L6#123" a feature. Its curves are shares of their largest value on each image.
-    shared:      under torchrun, share the images among the processes. All must call it, and each gets the whole result.
+    Args:
+        model: Anything that `load` takes.
+        data: Images. Labels, masks and a clean version of each image are optional.
+        methods: Names, `LRP` recipes or your own functions, as a list, or as a dict whose keys are the names to show.
+            A function takes (model, pixels of shape (3, H, W), class index), and returns a heatmap of the pixels or of
+            the patches. By default a few usual methods are scored, and "all" scores every one that applies.
+        metrics: Names of metrics, or "all". The default is SRG, with localisation and class switch if the data has the
+            masks for them, and ground truth if images have a clean version.
+        target: One target for all images. By default it is each image's label, or its top class if it has no label.
+            "top" ignores the labels. An image that is compared with its clean version also gets its top class by
+            default, since the question there is what flipped the prediction.
+        steps: The number of steps in which the occlusion metrics hide the whole image.
+        out: A folder for scores.csv, summary.json and report.html. A second run with the same model and folder skips
+            what is already scored.
+        limit: Use a random sample of this many images.
+        batch_size: The number of images in each pass through the model.
+        seed: The seed for that sample, and for methods and metrics that draw at random.
+        progress: Whether to show progress.
+        prompt: What to ask a vision-language model. The target is then the whole answer, or words from it.
+        answer: Score this answer instead of one that the model generates. A {} in it is replaced by each image's
+            labels, which then become the targets.
+        tiles: As in `explain`.
+        checkpoint: As in `explain`.
+        features: A folder of features, so that the target can be a feature such as "L6#123". The occlusion curves of
+            each image are then divided by their largest value.
+        shared: Under torchrun, share the images among the processes. Every process must make this call, and each gets
+            the complete result.
+
+    Returns:
+        Every score of every image, with each method's mean, standard error and rank, and a verdict.
+
+    Example:
+        ```python
+        result = vitscope.evaluate("google/vit-base-patch16-224", "photos/", ["reslrp", "random"], limit=4)
+        print(result.ranking("srg")["reslrp"].mean)
+        print(result.verdict().sentence)
+        ```
     """
-    if steps < 2:
-        raise InputError(f"steps is {steps}. Give 2 or more.")
+    config = EvaluateConfig(
+        steps=steps,
+        limit=limit,
+        batch_size=batch_size,
+        seed=seed,
+        prompt=prompt,
+        answer=answer,
+        tiles=tiles,
+        checkpoint=checkpoint,
+    )
     if out is not None:
         check_replaceable(Path(out).expanduser())
-    examples = list(read_data(data, limit, seed, progress=progress))
-    metric_names = harness.choose_metrics(metrics, examples)
-    model, question = load(model), Question(prompt, answer, tiles, checkpoint=checkpoint)
-    viewer_of(model).check_question(question)
+    examples = list(read_data(data, config.limit, config.seed, progress=progress))
+    metric_names = choose_metrics(metrics, examples)
+    loaded = load(model)
+    viewer = viewer_of(loaded)
+    viewer.check_question(config.question)
     dictionary = None if features is None else load_dictionary(features)
-    model, (resolved,) = resolve_any(model, [viewer_of(model).parse_target(target)], dictionary)
-    explainers = choose_explainers(model, methods, seed, batch_size)
-    settings = harness.Settings(metric_names, None if target is None else resolved, question, steps, batch_size, seed)
-    harness.check_examples(model, examples, settings)
-    with Run(out, "evaluate", progress, model.device, shared) as run:
-        scored = harness.score_methods(run, model, examples, explainers, settings)
-        result = Evaluation(model, examples, metric_names, [explainer.name for explainer in explainers], steps, scored)
-        run.save(result)
-    return result
+    reader, (resolved,) = resolve_any(loaded, [viewer.parse_target(target)], dictionary)
+    plan = ScoringPlan(metric_names, None if target is None else resolved, config)
+    return evaluate_methods(reader, examples, methods, plan, out, progress, shared)
 
 
 def diagnose(
     model: ModelLike | Sequence[ModelLike],
-    data: Any,
+    data: DataLike,
     *,
     target: TargetLike = None,
-    sweep: bool = False,
-    channels: bool = False,
-    ablate: bool = False,
-    steps: int = 10,
+    sweep: bool = DiagnoseConfig.sweep,
+    channels: bool = DiagnoseConfig.channels,
+    ablate: bool = DiagnoseConfig.ablate,
+    steps: int = DiagnoseConfig.steps,
     out: Out = None,
-    limit: int | None = None,
-    batch_size: int = 4,
-    seed: int = 0,
+    limit: int | None = DiagnoseConfig.limit,
+    batch_size: int = DiagnoseConfig.batch_size,
+    seed: int = DiagnoseConfig.seed,
     progress: bool = True,
-    prompt: str | None = None,
-    answer: str | None = None,
+    prompt: str | None = DiagnoseConfig.prompt,
+    answer: str | None = DiagnoseConfig.answer,
 ) -> Diagnosis:
-    """Measure cancellation C, and amplification A under AttnLRP and under ResLRP.
+    """Measure the cancellation C at each residual addition, and the amplification A of relevance that it causes.
 
-    model:       anything that `load` takes, or a list of them to compare.
-    data:        images. The map is of the first.
-    target:      one for all images. By default the top class.
-    out:         a folder for the JSON and the figures. A run that is stopped resumes.
-    limit:       use a random sample of this many images.
-    batch_size:  images for each pass through the model.
-    seed:        for that sample, and for the experiments.
-    progress:    whether to show progress.
+    A is measured under AttnLRP and under ResLRP. `sweep`, `channels` and `ablate` run the experiments of the ResLRP
+    paper, each scored by SRG. A vision-language model sees each photo as one tile, and its vision tower and its
+    language model are reported side by side.
 
-    These run the experiments of the ResLRP paper, each scored by SRG:
+    Args:
+        model: Anything that `load` takes, or a list of models to compare.
+        data: Images. The map of cancellation shows the first one.
+        target: One target for all images. By default it is each image's top class.
+        sweep: Score ResLRP with residual γ values from 0 to 10.
+        channels: Score the γ rule on chosen channels only. Half the images rank the channels, and the rest are scored.
+        ablate: Score ResLRP without its residual rule, its attention rule and its norm rule, in turn.
+        steps: The number of occlusion steps in the experiments.
+        out: A folder for the JSON and the figures. A run that is stopped resumes.
+        limit: Use a random sample of this many images.
+        batch_size: The number of images in each pass through the model.
+        seed: The seed for that sample, and for the experiments.
+        progress: Whether to show progress.
+        prompt: As in `evaluate`. In a list of models, it goes only to the vision-language models.
+        answer: As in `evaluate`. It goes to the same models as `prompt`.
 
-    sweep:       the residual γ from 0 to 10.
-    channels:    the γ rule on chosen channels only. Half the images rank the channels, and the rest are scored.
-    ablate:      ResLRP without its residual, attention or norm rule.
-    steps:       the number of occlusion steps.
+    Returns:
+        C and A at every addition of each model, their means and correlations, and the tables of the experiments.
 
-    A vision-language model sees each photo as one tile. Its vision tower and its language model are reported side by
-    side.
-
-    prompt, answer: as in `evaluate`. Among several models, they are for those that take them.
+    Example:
+        ```python
+        diagnosis = vitscope.diagnose("google/vit-base-patch16-224", "photos/", limit=4)
+        means = diagnosis.models[0]
+        print(means.C, means.A, means.A_gamma)
+        ```
     """
+    config = DiagnoseConfig(
+        sweep=sweep,
+        channels=channels,
+        ablate=ablate,
+        steps=steps,
+        limit=limit,
+        batch_size=batch_size,
+        seed=seed,
+        prompt=prompt,
+        answer=answer,
+    )
     models: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
-    asked, result = Question(prompt, answer, tiles=False), Diagnosis()
-    with Run(out, "diagnose", progress) as run:
-        examples = list(read_data(data, limit, seed, progress=progress))
-        split = diagnosis.split_for_channels(examples, seed) if channels else diagnosis.Split(examples, [])
-        for number, given in enumerate(models, start=1):
-            loaded = load(given)
-            question = viewer_of(loaded).supported_question(asked) if len(models) > 1 else asked
-            viewer_of(loaded).check_question(question)
-            loaded, (resolved,) = resolve(loaded, [viewer_of(loaded).parse_target(target)])
-            measured = diagnosis.measure_model(run, loaded, split, diagnosis.Settings(resolved, question, batch_size))
 
-            experiments: dict[str, tuple[Mapping[str, Any], list[Example]]] = {}
-            if sweep:
-                experiments["sweep"] = diagnosis.SWEEP, examples
-            if channels:
-                experiments["channels"] = diagnosis.channel_methods(measured.ranking), split.scoring
-            if ablate:
-                experiments["ablate"] = diagnosis.ABLATIONS, examples
-            for name, (methods, images) in experiments.items():
-                measured.stacks[0].experiments[name] = evaluate(
-                    loaded,
-                    images,
-                    methods,
-                    "srg",
-                    target=resolved,
-                    steps=steps,
-                    out=run.folder and run.folder / f"{name}-{number}",
-                    batch_size=batch_size,
-                    seed=seed,
-                    progress=progress,
-                    prompt=question.prompt,
-                    answer=question.answer,
-                    tiles=False,
-                ).summary()
-            result.models += measured.stacks
-            result.maps.append(measured.map)
+    def prepared(given: ModelLike) -> tuple[Model, Target, DiagnoseConfig]:
+        loaded = load(given)
+        viewer = viewer_of(loaded)
+        question = viewer.supported_question(config.question) if len(models) > 1 else config.question
+        viewer.check_question(question)
+        reader, (resolved,) = resolve(loaded, [viewer.parse_target(target)])
+        return reader, resolved, replace(config, prompt=question.prompt, answer=question.answer)
+
+    with Run(out, "diagnose", progress) as run:
+        examples = list(read_data(data, config.limit, config.seed, progress=progress))
+        split = split_images(examples, config)
+        result = diagnose_models(run, map(prepared, models), examples, split)  # each model is loaded in its turn
         run.save(result)
     return result

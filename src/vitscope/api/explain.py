@@ -1,9 +1,10 @@
-"""`explain`: where did the model look? `methods`: in which ways can that be asked?"""
+"""`explain`: where did the model look? `methods`: which heatmap methods are there?"""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import numpy as np
 from torch import Tensor
@@ -11,27 +12,25 @@ from torch import Tensor
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary
 from vitscope.api.models import ModelLike, load
 from vitscope.attribution.registry import DEFAULT, METHODS, MethodLike, choose_method
+from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import is_collection, read_data
 from vitscope.data.example import Example
-from vitscope.data.images import ImageSource
-from vitscope.data.outputs import index_path, picture_paths
 from vitscope.data.source import Data
 from vitscope.errors import InputError
 from vitscope.explanations.answer_explanation import AnswerExplanation
-from vitscope.explanations.batch_explainer import LEFT_OUT, BatchExplainer
-from vitscope.explanations.explaining import Settings, explain_images
+from vitscope.explanations.batch_explainer import BatchExplainer
+from vitscope.explanations.config import ExplainConfig, GalleryConfig
+from vitscope.explanations.explaining import explain_images
 from vitscope.explanations.explanation import Explanation
-from vitscope.explanations.gallery import Gallery, Picture, Skipped, index_page
-from vitscope.runs.files import make_folder, write_text
-from vitscope.runs.run import Run
+from vitscope.explanations.gallery import Gallery
+from vitscope.runs.records import Record
 from vitscope.targets.resolving import TargetLike
-from vitscope.vlm.question import MAX_TOKENS, NO_QUESTION, Question
 
 
 @overload
 def explain(
     model: ModelLike,
-    image: ImageSource | Tensor,
+    image: ImageLike,
     target: str | int | slice | None = ...,
     method: MethodLike = ...,
     *,
@@ -47,7 +46,7 @@ def explain(
 @overload
 def explain(
     model: ModelLike,
-    image: ImageSource | Tensor,
+    image: ImageLike,
     target: TargetLike = ...,
     method: MethodLike = ...,
     *,
@@ -79,150 +78,176 @@ def explain(
 ) -> list[Explanation]: ...
 def explain(
     model: ModelLike,
-    image: Any,
-    target: Any = None,
+    image: ImageLike | DataLike,
+    target: TargetLike | slice | Sequence[TargetLike] = None,
     method: MethodLike = None,
     *,
-    layer: int | None = None,
-    batch_size: int = 8,
-    seed: int = 0,
+    layer: int | None = ExplainConfig.layer,
+    batch_size: int = ExplainConfig.batch_size,
+    seed: int = ExplainConfig.seed,
     progress: bool = True,
-    prompt: str | None = None,
-    answer: str | None = None,
-    tiles: bool = True,
-    max_tokens: int = MAX_TOKENS,
-    checkpoint: bool | None = None,
+    prompt: str | None = ExplainConfig.prompt,
+    answer: str | None = ExplainConfig.answer,
+    tiles: bool = ExplainConfig.tiles,
+    max_tokens: int = ExplainConfig.max_tokens,
+    checkpoint: bool | None = ExplainConfig.checkpoint,
     features: FeaturesLike | None = None,
-    check: bool | None = None,
+    check: bool | None = ExplainConfig.check,
 ) -> Explanation | list[Explanation]:
-    """A heatmap of the pixels that made a model's decision.
+    """Make a heatmap of the pixels that led to a model's prediction.
 
-    model:       anything that `load` takes.
-    image:       a path, a URL, a PIL image or an array. A float (channels, H, W) tensor is already preprocessed,
-                 and so is (channels, frames, H, W) for a model of volumes or video.
-                 A list, a batch in one tensor, or data such as a folder or a table gives a list.
-    target:      by default the top class. An index, a label or part of one, `Contrast(a, b)` or "a vs b", a text
-                 prompt for CLIP and SigLIP, or a function from the (1, outputs) tensor to one number.
-                 `Similar`, `InRegion` and `Detection` ask about a second image, a dense output and a detector.
-                 A list gives each image its own, or explains one image several times.
-    method:      a name from `vitscope.methods()`, or an `LRP` recipe.
-    layer:       map the relevance of the tokens after this block, and not of the pixels.
-    batch_size:  images for each pass through the model.
-    seed:        for methods and checks that draw at random.
-    progress:    whether to show progress.
-    features:    a folder from `train_features`, or its result. A target such as "L6#123" is then that feature's
-                 activation, summed over the tokens.
-    check:       test each map by hiding its top tenth, and random tenths, which takes five more forward passes. The
-                 result is `Explanation.check`. By default a single image is checked, and a list is not.
+    Args:
+        model: Anything that `load` takes.
+        image: A path, a URL, a PIL image or an array. A float tensor of shape (channels, H, W) is taken as already
+            preprocessed, and so is (channels, frames, H, W) for a model of volumes or video. For several images, give
+            a list, a batch in one tensor, or data such as a folder or a table.
+        target: What to explain, by default the top class. It can be an index, a label or part of one, `Contrast(a, b)`
+            or "a vs b", a text prompt for CLIP and SigLIP, or a function from the (1, outputs) tensor to one number.
+            `Similar` explains the similarity to a second image, `InRegion` a segmentation or depth map, and `Detection`
+            a detected object. For a vision-language model the default is the whole answer, and a target is words from
+            the answer, a token's index or a slice of tokens. A list gives each image its own target, or explains one
+            image for several targets.
+        method: A name from `vitscope.methods()`, or an `LRP` recipe.
+        layer: Map the relevance of the tokens after this block, counted from 0, instead of that of the pixels.
+        batch_size: The number of images in each pass through the model.
+        seed: The seed for methods and checks that draw at random.
+        progress: Whether to show progress.
+        prompt: What to ask a vision-language model about the image. Such a model needs a prompt.
+        answer: Explain this answer instead of one that the model generates.
+        tiles: False shows a vision-language model the photo as one tile, which is much faster.
+        max_tokens: The maximum number of tokens to generate.
+        checkpoint: Whether a vision-language model uses gradient checkpointing, which takes more time and less memory.
+            By default it does if the pass would keep over 4 GB.
+        features: The result of `train_features`, or its folder. A target such as "L6#123" then means that feature's
+            activation, summed over the tokens.
+        check: Test each heatmap by hiding its top tenth of the patches, and random tenths. This takes five more forward
+            passes, and fills in `Explanation.check`. By default a single image is checked, and a list is not.
 
-    A vision-language model gives an `AnswerExplanation`. Its target is the whole answer, or words from it, a token's
-    index or a slice of tokens.
+    Returns:
+        An `Explanation`, or a list of them if there are several images or targets. For a vision-language model, each
+        is an `AnswerExplanation`, which also has a heatmap for each word.
 
-    prompt:      what to ask about the image. Such a model needs one.
-    answer:      explain this answer, and not the model's own.
-    tiles:       False shows the model the photo as one tile, which is much faster.
-    max_tokens:  the length of the longest answer to generate.
-    checkpoint:  trade time for memory. By default it is used where the pass would keep over 4 GB.
+    Example:
+        ```python
+        explanation = vitscope.explain("google/vit-base-patch16-224", "photo.jpg")
+        print(explanation.label, explanation.probability, explanation.relevance.shape)
+        explanation.save("heatmap.png")
+        ```
     """
-    if is_collection(image) and not isinstance(image, list | tuple):
-        sources = (example.source for example in read_data(image, progress=progress))
-        image = [source() if callable(source) else source for source in sources]
-    elif isinstance(image, Data):
-        image = image.source
+    given = _read_sources(image, progress)
     loaded = load(model)
-    is_batch = isinstance(image, Tensor | np.ndarray) and image.ndim == (5 if loaded.call.frames else 4)
-    several = is_batch or isinstance(image, list | tuple)
-    images = list(image) if several else [image]
-    check = not several if check is None else check
-    if isinstance(target, list | tuple) or (isinstance(target, Tensor | np.ndarray) and target.ndim == 1):
-        wanted = list(target)
-        if not several:
-            images, several = images * len(wanted), True
-        if len(wanted) != len(images):
-            raise InputError(
-                f"There are {len(images)} images and {len(wanted)} targets. Give one target, or one for each."
-            )
-    else:
+    is_batch = isinstance(given, Tensor | np.ndarray) and given.ndim == (5 if loaded.call.frames else 4)
+    several_images = is_batch or isinstance(given, list | tuple)
+    images = list(given) if several_images else [given]
+    config = ExplainConfig(
+        layer=layer,
+        check=not several_images if check is None else check,
+        batch_size=batch_size,
+        seed=seed,
+        prompt=prompt,
+        answer=answer,
+        tiles=tiles,
+        max_tokens=max_tokens,
+        checkpoint=checkpoint,
+    )
+
+    targets = _as_list(target)
+    if targets is None:
         wanted = [target] * len(images)
+    else:
+        wanted = targets
+        images = images if several_images else images * len(wanted)
+    if len(wanted) != len(images):
+        raise InputError(f"There are {len(images)} images and {len(wanted)} targets. Give one target, or one for each.")
 
     dictionary = None if features is None else load_dictionary(features)
-    question = Question(prompt, answer, tiles, max_tokens, checkpoint)
-    settings = Settings(question, dictionary, layer, check, batch_size, seed)
-    explanations = explain_images(loaded, images, wanted, method, settings, progress)
-    return explanations if several else explanations[0]
+    explanations = explain_images(loaded, images, wanted, method, dictionary, config, progress)
+    return explanations if several_images or targets is not None else explanations[0]
+
+
+def _read_sources(image: Any, progress: bool) -> Any:
+    """Turn data such as a folder or a table into a list of images. One image, a list or a tensor stays as it is."""
+    if is_collection(image) and not isinstance(image, list | tuple):
+        sources = (example.source for example in read_data(image, progress=progress))
+        return [source() if callable(source) else source for source in sources]
+    return image.source if isinstance(image, Data) else image
+
+
+def _as_list(target: Any) -> list[Any] | None:
+    """None if this is a single target."""
+    is_vector = isinstance(target, Tensor | np.ndarray) and target.ndim == 1
+    return list(target) if is_vector or isinstance(target, list | tuple) else None
 
 
 def explain_to_folder(
     model: ModelLike,
     examples: Sequence[Example],
     out: str | os.PathLike[str],
+    config: GalleryConfig,
+    *,
     targets: Sequence[TargetLike] = (None,),
     methods: Sequence[MethodLike] = (None,),
-    *,
-    layer: int | None = None,
-    save_raw: bool = False,
-    batch_size: int = 8,
-    seed: int = 0,
-    progress: bool = True,
-    question: Question = NO_QUESTION,
     features: FeaturesLike | None = None,
+    progress: bool = True,
     shared: bool = False,
-    check: bool | None = None,
-    only: str | None = None,
 ) -> Gallery:
-    """Write one PNG for each image, and an index page. An image that cannot be read is named and skipped.
+    """What the command `explain` does: write one picture for each image, and an index page.
 
-    model:     anything that `load` takes.
-    examples:  the images, from `data.dataset.gather`.
-    out:       the folder, or for a single image the picture's own path. A picture of another image is never replaced
-               unless it is named so. A run that is stopped resumes.
-    targets:   a row of the picture for each.
-    methods:   a column for each.
-    layer, batch_size, seed, progress, features: as in `explain`.
-    save_raw:  also write each picture's arrays, as .npz.
-    question:  for a vision-language model, which gets an HTML page beside each picture.
-    shared:    under torchrun, share the images among the processes.
-    check:     test each map, as in `explain`. By default a single image is checked.
-    only:      "wrong" keeps the images whose prediction is not their label, and "right" the others.
+    Args:
+        model: Anything that `load` takes.
+        examples: The images, from `data.dataset.gather`.
+        out: A folder, or for a single image the path of its picture. The picture of another image is replaced only if
+            `out` names that file. A run that is stopped resumes.
+        config: The command's options.
+        targets: Each picture has a row for each of these.
+        methods: Each picture has a column for each of these.
+        features: As in `explain`.
+        progress: Whether to show progress.
+        shared: Under torchrun, share the images among the processes.
+
+    Returns:
+        What was written, and which images were skipped.
     """
-    model, alone, path = load(model), len(examples) == 1, Path(out).expanduser()
+    loaded = load(model)
     dictionary = None if features is None else load_dictionary(features)
-    settings = Settings(question, dictionary, layer, alone if check is None else check, batch_size, seed)
-    painter = BatchExplainer(model, examples, targets, methods, settings, save_raw, only)
-    if (painter.presenter.has_page or model.call.frames) and path.suffix.lower() == ".html":
-        path = path.with_suffix(".png")
-    pictures = picture_paths([(example.name, example.source) for example in examples], path)
-    folder = make_folder(pictures[0].parent)
-
-    # A single image has nothing to resume and takes no lock, so that several can be drawn into one folder at once.
-    claim, key = (None, "explain") if alone else (folder, f"explain-{painter.key()}")
-    with Run(claim, key, progress, model.device, shared) as run:
-        pictures = run.group.broadcast(pictures)
-        entries = painter.paint_all(run, pictures)
-        gallery = Gallery(
-            model=model.name,
-            preprocess=str(model.preprocess),
-            written=[Picture(**entry) for entry in entries if "picture" in entry],
-            skipped=[Skipped(**entry) for entry in entries if "error" in entry],
-            left_out=entries.count(LEFT_OUT),
-            index=None if alone else run.group.broadcast(str(index_path(pictures))),
-        )
-        if gallery.index and run.group.is_main:
-            write_text(Path(gallery.index), index_page(gallery))
-    return gallery
+    explainer = BatchExplainer(loaded, examples, targets, methods, dictionary, config)
+    return explainer.write(Path(out).expanduser(), progress, shared)
 
 
-class MethodInfo(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class MethodInfo(Record):
+    """One heatmap method.
+
+    Attributes:
+        name: The name to pass as `method`.
+        summary: What the method is, in one line.
+        default: Whether it is the default method.
+        why_not: Why it does not apply to the given model. None if it applies, or if no model was given.
+    """
+
     name: str
-    summary: str
+    summary: str = field()  # type: ignore[assignment]  # this JSON key takes the place of the method `summary`
     default: bool
-    why_not: str | None  # None if the method applies
+    why_not: str | None
+
+    def __post_init__(self) -> None:
+        dict.update(self, {entry.name: getattr(self, entry.name) for entry in fields(self)})
 
 
 def methods(model: ModelLike | None = None) -> list[MethodInfo]:
-    """Every heatmap method; with a model, also why any of them is undefined for it.
+    """List the heatmap methods, and say which of them apply to a model.
 
-    model: anything that `load` takes.
+    Args:
+        model: Anything that `load` takes.
+
+    Returns:
+        An entry for each method, with its `name`, a one-line `summary`, whether it is the `default`, and in `why_not`
+        the reason if it does not apply to the model.
+
+    Example:
+        ```python
+        usable = [method.name for method in vitscope.methods("google/vit-base-patch16-224") if not method.why_not]
+        ```
     """
     loaded = None if model is None else load(model)
     default = choose_method(loaded, None).name if loaded else DEFAULT

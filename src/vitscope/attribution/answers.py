@@ -24,7 +24,7 @@ from vitscope.tracing.trace import Trace
 from vitscope.vlm.model import Dialogue
 
 MEMORY = 4 * 2**30  # by default, a pass that would keep more bytes than this is checkpointed
-KEPT = 30  # values that a block keeps for each token and channel, roughly
+KEPT = 30  # roughly how many values a block keeps for each token and channel
 AT_ONCE = 8  # targets that share one recomputation; each holds a gradient of the stream
 
 
@@ -37,13 +37,13 @@ class TokenRelevance(NamedTuple):
 class AnswerMethod:
     """Input × gradient under `recipe`, or the plain gradient without one.
 
-    With `gate`, the map is scaled by its own coarse form, so that evidence counts where its neighbours agree. This
-    removes the specks that attention sinks leave. The class gate does not carry over: the language model reads the
-    photo through those same sinks, so its attention is no guide to place.
+    With `gate`, the heatmap is multiplied by a smoothed copy of itself, so evidence counts where its neighbours agree.
+    This removes the specks that attention sinks leave. The class gate of classifiers does not work here: the language
+    model reads the photo through those same sinks, so its attention does not show where the evidence is.
     """
 
     recipe: LRP | None
-    gate: float = 0.0  # the width of its blur, as a share of the canvas
+    gate: float = 0.0  # the width of the gate's blur, as a share of the canvas; 0 means no gate
 
     def __call__(self, request: Request) -> Attribution:
         dialogue = cast(Dialogue, request.model)
@@ -51,7 +51,7 @@ class AnswerMethod:
         for canvas, target in zip(request.pixels, request.targets, strict=True):
             run = AnswerPass(dialogue, canvas, self)
             tokens = range(*target.span or (0, dialogue.num_outputs))
-            groups = [[token] for token in tokens] if self.gate else [tokens]  # ungated maps add up by themselves
+            groups = [[token] for token in tokens] if self.gate else [tokens]  # without a gate, one pass gives the sum
             maps.append(torch.stack([relevance.pixels for relevance in run.relevances(groups)]).sum(0))
             outputs.append(run.scores.detach())
         return Attribution(torch.stack(maps), torch.stack(outputs))
@@ -71,7 +71,7 @@ GATED = AnswerMethod(replace(LRP(), patch_gamma=0), gate=0.05)
 
 
 def kept_bytes(model: Dialogue) -> int:
-    """About what a pass keeps for its backward pass, without checkpointing."""
+    """Roughly how many bytes a forward pass keeps for its backward pass, without checkpointing."""
     weight = next(model.network.embedding.parameters())
     patches = model.canvas.pack(model.pixels).numel() // weight[0].numel()
     text = model.module.config.get_text_config()
@@ -80,7 +80,7 @@ def kept_bytes(model: Dialogue) -> int:
 
 
 class AnswerPass:
-    """One traced pass over a canvas. Unless the dialogue says, checkpointing is chosen by the memory it saves."""
+    """One traced pass over a canvas. Unless the dialogue decides, it is checkpointed if it would exceed `MEMORY`."""
 
     def __init__(self, model: Dialogue, canvas: Tensor, method: AnswerMethod) -> None:
         self.model, self.method = model, method
@@ -106,7 +106,7 @@ class AnswerPass:
         self.probabilities = model.of_answer(logits.detach().softmax(-1))
 
     def relevances(self, groups: Sequence[Sequence[int]]) -> Iterator[TokenRelevance]:
-        """For the summed logits of each group of the answer's tokens."""
+        """Yield the relevance for each group of the answer's tokens. A group's target is the sum of its logits."""
         first = len(self.model.blocks)
         inputs, outputs = self.trace.inputs, self.trace.outputs
         # What enters the language model: its embeddings, and whatever DeepStack adds between its blocks.
@@ -115,9 +115,8 @@ class AnswerPass:
             for index in range(first + 1, len(inputs))
             if inputs[index] is not outputs[index - 1]
         }
-        step = AT_ONCE
-        for start in range(0, len(groups), step):
-            for at_canvas, *at_blocks in self._gradients(groups[start : start + step], list(entering)):
+        for start in range(0, len(groups), AT_ONCE):
+            for at_canvas, *at_blocks in self._gradients(groups[start : start + AT_ONCE], list(entering)):
                 tokens = sum(
                     token_relevance(x, g.float())[0] for x, g in zip(entering.values(), at_blocks, strict=True)
                 )
@@ -136,7 +135,7 @@ class AnswerPass:
 
 
 def _auditor(model: Model, recipe: LRP | None) -> Callable[[Tensor], None]:
-    """Checks each piece of a model's first graph under the rules."""
+    """A function that warns of operations without a rule in a piece of the graph. Only a model's first pass does."""
     if not recipe or not recipe.norm or "plain" in (recipe.attention, recipe.language_attention):
         return lambda _: None
     return partial(audit, model.name) if claim_first_audit(model) else lambda _: None

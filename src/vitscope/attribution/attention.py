@@ -1,7 +1,7 @@
 """Methods built from attention weights and their gradients.
 
-The papers read the class token's row. Reading the pooler's attention over the rows, or their mean, is our extension
-to models that pool in those ways.
+The papers read the class token's row of the result. Two extensions are ours: with attention pooling the rows are
+weighted by the pooler's attention, and with mean pooling they are averaged.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def chefer_rollout(request: Request) -> Attribution:
 def chefer_lrp(request: Request) -> Attribution:
     """Chefer, Gur and Wolf, arXiv 2012.09838.
 
-    Its rules divide by sums that nearly cancel, and turn on their signs, so it runs without any autocast.
+    Its rules divide by sums that nearly cancel, and depend on their signs, so it runs without autocast.
     """
     with torch.autocast(request.model.device.type, enabled=False):
         return _chefer_lrp(request)
@@ -89,7 +89,8 @@ def _records(trace: Trace) -> list[Attention]:
     """Each block's attention, then the pooler's."""
     if len(trace.attention) != len(trace.network.blocks):
         raise InputError(
-            f"The attention of {trace.network.name} is neither softmax and matmul nor SDPA. Use an LRP method."
+            f"The attention of {trace.network.name} is not computed by softmax and matmul, or by SDPA, so its weights "
+            "cannot be read. Use an LRP method."
         )
     pooling = [trace.pooling] if trace.pooling and trace.network.structure.pooling == "attention" else []
     return [*trace.attention.values(), *pooling]
@@ -105,12 +106,12 @@ def _with_gradients(request: Request) -> tuple[Pass, list[Attention], list[Tenso
 
 def _roll(model: Model, maps: Sequence[Tensor], normalise: bool) -> Tensor:
     """The read-out's row of the product of (I + map), later blocks on the left."""
-    blocks = maps[: len(model.blocks)]
+    blocks, structure = maps[: len(model.blocks)], model.structure
     row = torch.zeros_like(blocks[0][:, :1])
-    if model.structure.pooling == "attention":
+    if structure.pooling == "attention":
         row[..., -maps[-1].shape[-1] :] = maps[-1].mean(1, keepdim=True)
-    elif model.structure.pooling == "class":
-        row[..., : model.structure.read_tokens] = 1 / model.structure.read_tokens
+    elif structure.pooling == "class":
+        row[..., : structure.read_tokens] = 1 / structure.read_tokens
     else:
         row += 1 / row.shape[-1]
     for weights in reversed(blocks):

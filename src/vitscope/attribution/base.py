@@ -17,7 +17,7 @@ from vitscope.tracing.trace import Trace
 
 class Attribution(NamedTuple):
     relevance: Tensor  # (images, H, W), float32
-    outputs: Tensor  # the model's, on the unchanged images
+    outputs: Tensor  # the model's outputs on the unchanged images
     tokens: Tensor | None = None  # (images, tokens) at the layer that was asked for
 
 
@@ -25,8 +25,8 @@ class Attribution(NamedTuple):
 class Request:
     """A batch to explain. `layer` asks for the tokens' relevance at that block's output as well.
 
-    A method that `shares_pass` may get several rounds of targets: one for each image, then another for each, and so
-    on. Its result has a row for each target.
+    A method that `shares_pass` may get several rounds of targets, where a round has one target for each image. Its
+    result has a row for each target.
     """
 
     model: Model
@@ -45,14 +45,14 @@ class Request:
         return torch.cat([by_image] * len(self.rounds))
 
     def without_repeats(self) -> "Request":
-        """If the batch is the same images several times over, those images once, with rounds of targets."""
+        """If the batch repeats the same images, keep each image once, so that the targets form several rounds."""
         pixels, count = self.pixels, len(self.pixels)
         periods = (period for period in range(1, count) if count % period == 0)
         period = next((period for period in periods if torch.equal(pixels[period:], pixels[:-period])), count)
         return replace(self, pixels=pixels[:period])
 
     def from_cells(self, cells: Tensor, outputs: Tensor) -> Attribution:
-        """The result of a method that scores tokens and not pixels."""
+        """The result of a method that scores a grid of tokens instead of pixels."""
         return Attribution(spread(cells.float(), self.pixels.shape, self.model.structure.patch), outputs.detach())
 
     def from_tokens(self, scores: Tensor, outputs: Tensor) -> Attribution:
@@ -79,11 +79,14 @@ class Pass:
         self.targets, self.scores = self.rounds[0], self.round_scores[0]
 
     def gradients(self, tensors: Sequence[Tensor], keep: bool = False) -> tuple[Tensor, ...]:
-        """Of the first round."""
+        """The gradients of the first round's scores."""
         return gradients(self.scores, tensors, keep)
 
     def gradients_by_round(self, tensors: Sequence[Tensor]) -> list[Gradients]:
-        """As many rounds go back together as make a batch. Functions go alone: each may end in another head."""
+        """The gradients of each round. Rounds share a backward pass, up to the batch size.
+
+        Function targets get a pass each, since each may end in a head of its own.
+        """
         if len(self.rounds) == 1:
             return [self.gradients(tensors)]
         has_functions = any(target.function for target in self.request.targets)
@@ -106,7 +109,8 @@ def token_relevance(tokens: Tensor, gradient: Tensor) -> Tensor:
 def times_input(request: Request, run: Pass, trace: Trace) -> Attribution:
     """Activation × gradient at the input, and at the requested layer."""
     layers = [] if request.layer is None else [trace.outputs[request.layer]]
-    by_round, by_image = run.gradients_by_round([run.pixels, *layers]), request.model.structure.by_image
+    by_round = run.gradients_by_round([run.pixels, *layers])
+    by_image = request.model.structure.by_image
     relevance = torch.cat([(run.pixels.detach().float() * at_input).sum(1) for at_input, *_ in by_round])
     tokens = [token_relevance(by_image(x), by_image(at_layer)) for x in layers for *_, at_layer in by_round]
     return Attribution(relevance, request.for_each_round(run.outputs.detach()), torch.cat(tokens) if layers else None)

@@ -86,7 +86,7 @@ def rise(request: Request, masks: int = 500, cells: int = 7, keep: float = 0.5) 
 
 
 def activation_map(request: Request) -> Attribution:
-    """The target's own value on each token."""
+    """The target feature's activation on each token."""
     model = request.model
     assert isinstance(model, InnerModel)
     layer = len(model.blocks) - 1
@@ -104,7 +104,7 @@ class SelfExplaining(Protocol):
 
 
 def evidence(request: Request) -> Attribution:
-    """A self-explaining model's own part of the target on each patch."""
+    """Each patch's contribution to the target, as a self-explaining model reports it."""
     assert isinstance(request.model, SelfExplaining)
     by_patch = request.model.evidence(request.pixels)
     outputs = by_patch.sum((2, 3))

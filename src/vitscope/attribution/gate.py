@@ -70,12 +70,11 @@ def class_gate(request: Request) -> Tensor:
 
 def _class_token(model: Model, trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]) -> Tensor:
     records = [trace.attention[index] for index in blocks]
-    mixed = [
-        r.by_head(r.output.detach())[:, :, : model.structure.read_tokens].clone().requires_grad_() for r in records
-    ]
+    read_tokens = model.structure.read_tokens
+    mixed = [record.by_head(record.output.detach())[:, :, :read_tokens].clone().requires_grad_() for record in records]
     with evaluating(model.module):
         read = torch.cat([_finish_block(trace, index, heads) for index, heads in zip(blocks, mixed, strict=True)])
-    unread = read.new_zeros(len(read), trace.outputs[-1].shape[1] - model.structure.read_tokens, read.shape[2])
+    unread = read.new_zeros(len(read), trace.outputs[-1].shape[1] - read_tokens, read.shape[2])
     at_heads = gradients(targets(model.read_out(torch.cat([read, unread], dim=1), size)), mixed)
     return torch.stack([record.weight_gradient(g).mean(2) for record, g in zip(records, at_heads, strict=True)])
 

@@ -1,4 +1,4 @@
-"""`gated-reslrp`. It is ours, and it is not a conserving decomposition. Its gate can hide a cue that the model uses.
+"""`gated-reslrp`. It is our own, and its values do not add up to the logit. Its gate can hide a cue that matters.
 
 1. ResLRP, with a small linear γ in the MLPs, gives each pixel's relevance.
 2. Patches whose tokens have become attention sinks take their neighbours' relevance.
@@ -24,13 +24,13 @@ from vitscope.rules.recipe import LRP
 from vitscope.targets.resolving import Targets
 from vitscope.tracing.geometry import to_pixels
 
-# No patch γ: it draws the photo's own edges into the map, and they are still there under random weights.
+# No patch γ: it draws the photo's own edges into the heatmap, even under random weights.
 RECIPE = LRP(attention="attnlrp", residual_gamma=0.75, mlp_gamma=0.05, patch_gamma=0, attention_gamma=0, head_gamma=0)
 
 
 @dataclass(frozen=True)
 class GatedResLRP:
-    """One setting serves all models."""
+    """All models get the same settings."""
 
     recipe: LRP = RECIPE
     sink_norm: float = 3.0  # a sink's norm is this many times the median token's
@@ -41,16 +41,15 @@ class GatedResLRP:
 
     def __call__(self, request: Request) -> Attribution:
         model, size = request.model, request.pixels.shape
+        patch = model.structure.patch
         rules = Rules(model, self.recipe)
         run = ruled_pass(request, rules)
         sinks = find_sinks(rules, size, self.sink_norm)
         gate = torch.cat([self._gate(rules, targets, size, sinks) for targets in run.rounds])
         relevance, outputs, tokens = times_input(request, run, rules)
 
-        relevance = mend_sinks(relevance, request.for_each_round(sinks), model.structure.patch)
-        relevance = blurred(relevance, self.blur * model.structure.patch[0]) * to_pixels(
-            gate, size, model.structure.patch, smooth=True
-        )
+        relevance = mend_sinks(relevance, request.for_each_round(sinks), patch)
+        relevance = blurred(relevance, self.blur * patch[0]) * to_pixels(gate, size, patch, smooth=True)
         if tokens is not None:
             grid = model.on_grid(tokens, size).shape[1:]
             tokens[:, model.num_prefix_tokens :] *= F.interpolate(gate[:, None], grid, mode="bilinear").flatten(1)
@@ -60,7 +59,7 @@ class GatedResLRP:
         """(images, rows, columns) from 0 to 1."""
         blocks = readable_blocks(trace)[-math.ceil(self.gate_depth * len(trace.model.blocks)) :]
         by_head = pooling_gradients(trace.model, trace, targets, size, blocks)
-        # The first term is above 0 nearly everywhere, and keeps the map's ranking alive where the heads disagree.
+        # The first term is above 0 nearly everywhere, so patches keep their order where the heads disagree.
         votes = by_head.relu().mean(2) + by_head.mean(2).relu()
         gate = from_neighbours(trace.model.on_grid(votes.sum(0), size), sinks)
         gate = blurred(gate, self.gate_blur * gate[0].numel() ** 0.5)

@@ -15,7 +15,7 @@ from vitscope.rules.variants import Bias, LibraRules
 
 
 def ruled_pass(request: Request, rules: Rules, all_tokens: bool = False) -> Pass:
-    """A forward pass under `rules`, checked for the ways in which a model can escape them."""
+    """A forward pass under `rules`. It raises or warns if parts of the model bypassed them."""
     model = request.model
     run = Pass(request, rules, all_tokens)
     if not rules.residual_count:
@@ -53,8 +53,12 @@ def _shift(maps: Tensor, dy: int, dx: int, fill: str) -> Tensor:
 
 
 def libra_terms(request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Under LibraGrad: each block input's relevance (blocks, images, tokens), the biases' on tokens
-    (images, tokens) and after pooling (images,), and the outputs."""
+    """The terms of FullGrad+ under LibraGrad.
+
+    Returns:
+        The relevance of each block's input, (blocks, images, tokens); that of the biases on tokens, (images, tokens);
+        that of the biases after pooling, (images,); and the model's outputs.
+    """
     rules = LibraRules(request.model)
     run = ruled_pass(request, rules, all_tokens=True)
     inputs = rules.inputs

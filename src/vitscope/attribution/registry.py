@@ -28,10 +28,11 @@ class Method:
     summary: str = ""
     why_not: Callable[[Model], str | None] = lambda model: None
     needs_gradient: bool = True
-    has_layers: bool = False  # whether it can give the tokens' relevance at a block
+    has_layers: bool = False  # whether it can give the tokens' relevance after a block
     shares_pass: bool = False  # whether one forward pass serves several targets of an image
 
     def undefined_for(self, model: Model) -> str | None:
+        """Why this method does not apply to the model, or None if it does."""
         reason = model.structure.why_not("gradient") if self.needs_gradient else None
         return reason or VARIANTS[model.output_kind].of_method(self).why_not(model)
 
@@ -49,7 +50,7 @@ class Method:
 def _input_times_gradient(
     name: str, run: Attributor, summary: str = "", why_not: Callable[[Model], str | None] = Method.why_not
 ) -> Method:
-    """A method that ends in `times_input`."""
+    """A method that ends in `times_input`, and so can map a layer and share a forward pass."""
     return Method(name, run, summary, why_not, has_layers=True, shares_pass=True)
 
 
@@ -63,10 +64,11 @@ def _needs_plain_tokens(model: Model) -> str | None:
 
 
 def _needs_one_width(model: Model) -> str | None:
-    reason = (
-        None if model.structure.reads_every_block else "it reads every block with the head, and they differ in width"
-    )
-    return _needs_plain_tokens(model) or reason or why_no_gate(model)
+    if reason := _needs_plain_tokens(model):
+        return reason
+    if not model.structure.reads_every_block:
+        return "it applies the head to every block, and the blocks differ in width"
+    return why_no_gate(model)
 
 
 def _needs_last_tokens(model: Model) -> str | None:
@@ -75,17 +77,17 @@ def _needs_last_tokens(model: Model) -> str | None:
 
 def _needs_evidence(model: Model) -> str | None:
     has_evidence = isinstance(model, baselines.SelfExplaining) and model.has_evidence
-    return None if has_evidence else "it is built into the models of 'vitscope compact train' alone"
+    return None if has_evidence else "only models from 'vitscope compact train' have this built-in map"
 
 
 def _needs_a_feature(model: Model) -> str | None:
-    return None if model.outputs_are_activations else "it shows a feature, so the target must be one, as in L6#123"
+    return None if model.outputs_are_activations else "it shows a feature, so it needs a target such as L6#123"
 
 
 METHODS = {
     method.name: method
     for method in (
-        _input_times_gradient(DEFAULT, ContrastiveResLRP(), "ResLRP with linear γ, less what all classes share"),
+        _input_times_gradient(DEFAULT, ContrastiveResLRP(), "ResLRP with linear γ, minus what all classes share"),
         _input_times_gradient("gated-reslrp", GatedResLRP(), "ResLRP with linear γ, times a class gate", why_no_gate),
         _input_times_gradient("reslrp-gamma", partial(lrp, RESLRP_GAMMA), "CP attention, residual γ and linear γ"),
         _input_times_gradient("reslrp", partial(lrp, RESLRP), "As published: AttnLRP and residual γ = 1"),
@@ -108,7 +110,7 @@ METHODS = {
         ),
         _input_times_gradient("input-x-grad", baselines.input_x_grad, "Input × plain gradient"),
         Method("saliency", baselines.saliency, "Magnitude of the plain gradient"),
-        Method("integrated-gradients", baselines.integrated_gradients, "32 gradients along the path from zero"),
+        Method("integrated-gradients", baselines.integrated_gradients, "Gradients at 32 points from zero to the image"),
         Method("grad-cam", baselines.grad_cam, "Last tokens, weighted by their mean gradient", _needs_last_tokens),
         Method("rise", baselines.rise, "500 forward passes under random masks", needs_gradient=False),
         Method(
@@ -147,7 +149,7 @@ def _of_recipe_for_answers(recipe: LRP) -> Method:
 
 
 class Variants(NamedTuple):
-    """The form that methods take for one kind of outputs."""
+    """How methods and recipes are adapted to one kind of model output."""
 
     default: str
     of_method: Callable[[Method], Method]

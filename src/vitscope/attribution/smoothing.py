@@ -1,4 +1,4 @@
-"""Cleaning a pixel map: attention sinks, the patch grid and faint noise."""
+"""Cleans a heatmap of attention sinks, the patch grid and faint noise."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def find_sinks(trace: Trace, size: Sequence[int], sink_norm: float) -> Tensor:
     """(images, rows, columns), true where a token's norm is `sink_norm` times the median's in a later block.
 
     A sink gathers evidence from the whole image, so what flows back through it says nothing about its own pixels.
-    Swin has none here, since its last tokens each cover a large part of the image.
+    None are marked in Swin, since its last tokens each cover a large part of the image.
     """
     network, structure = trace.network, trace.network.structure
     if structure.why_not("grid"):
@@ -48,7 +48,7 @@ def shrunk(maps: Tensor, knee: float) -> Tensor:
 
 
 def blurred(maps: Tensor, sigma: float) -> Tensor:
-    """Gaussian blur of (images, rows, columns), with the edge repeated. As two small products it works at any size."""
+    """Gaussian blur of (images, rows, columns), with the edge repeated. Two matrix products serve any size."""
     if not sigma:
         return maps
 

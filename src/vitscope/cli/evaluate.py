@@ -6,38 +6,33 @@ import typer
 import vitscope
 from vitscope.cli import options as o, targets
 from vitscope.cli.loading import load_model, loads
-from vitscope.cli.output import print_json, print_view
+from vitscope.cli.output import print_result
 from vitscope.cli.reading import reads
-from vitscope.runs.processes import is_follower
+from vitscope.evaluation.config import EvaluateConfig
 
 METRIC_HELP = (
     "ground-truth, srg, localisation, class-switch, saco, deletion, insertion, sufficiency, stability, randomisation, "
-    "funnybirds or all. Repeat for several. Default: srg, and what the mask and clean columns allow."
+    "funnybirds or all. Repeat it for several. Default: srg, and the metrics that the mask and clean columns allow."
 )
 
 
 @loads()
 @reads("data")
+@o.takes(EvaluateConfig)
 def evaluate(
     context: typer.Context,
+    options: o.Values,
     data: o.Data,
     method: Annotated[
-        list[str] | None, typer.Option(help="See 'vitscope methods', or 'all'. Repeat for several.")
+        list[str] | None, typer.Option(help="A name from 'vitscope methods', or 'all'. Repeat it for several.")
     ] = None,
     metric: Annotated[list[str] | None, typer.Option(help=METRIC_HELP)] = None,
     target: Annotated[
-        str | None, typer.Option(help="One target for all images, or 'top'. Default: each label, else the top class.")
+        str | None,
+        typer.Option(help="One target for all images, or 'top'. Default: each image's label, or else its top class."),
     ] = None,
-    steps: o.Steps = 10,
     out: o.Out = Path("vitscope-out/evaluate"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: o.Limit = None,
-    seed: o.Seed = 0,
-    prompt: o.Prompt = None,
-    answer: o.Answer = None,
-    tiles: o.Tiles = True,
-    checkpoint: o.Checkpoint = None,
     features: o.TargetFeatures = None,
     model: o.AnyModel = None,
     similar_to: targets.SimilarTo = None,
@@ -48,26 +43,17 @@ def evaluate(
     from vitscope.data.dataset import read_data
 
     methods, metrics = o.names(method), o.names(metric)
-    examples = read_data(data, limit, seed, progress=True)
+    # Read before the model loads, so that bad data is reported at once.
+    examples = read_data(data, options.pop("limit"), options["seed"], progress=True)
     result = vitscope.evaluate(
         load_model(context, model),
         examples,
         methods,
         metrics,
         target=targets.target_of(target, similar_to, region, detection),
-        steps=steps,
         out=out,
-        batch_size=batch_size,
-        seed=seed,
-        prompt=prompt,
-        answer=answer,
-        tiles=tiles,
-        checkpoint=checkpoint,
         features=features,
         shared=True,
+        **options,
     )
-    if is_follower():
-        return
-    if json:
-        return print_json(result.summary())
-    print_view([*result.view(), f"Report: {out / 'report.html'}  Scores: {out / 'scores.csv'}"])
+    print_result(result, json, f"Report: {out / 'report.html'}  Scores: {out / 'scores.csv'}")

@@ -20,17 +20,16 @@ def methods(
     """List the heatmap methods, and which of them apply to a model."""
     loaded = load_model(context, model) if model else None
     listed = vitscope.methods(loaded)
-    records = [info._asdict() for info in listed]
     if out:
-        write_json(make_folder(out) / "methods.json", records)
+        write_json(make_folder(out) / "methods.json", listed)
     if json:
-        print_json(records)
-    else:
-        if loaded:
-            from vitscope.models.description import describe
+        return print_json(listed)
+    if loaded:
+        from vitscope.models.description import describe
 
-            print_view(describe(loaded))
-        rows = [
-            [m.name + " (default)" * m.default, f"Undefined: {m.why_not}" if m.why_not else m.summary] for m in listed
-        ]
-        print_table(["method", "what it is"], rows)
+        print_view(describe(loaded))
+    rows = []
+    for method in listed:
+        name = f"{method.name} (default)" if method.default else method.name
+        rows.append([name, f"Does not apply: {method.why_not}" if method.why_not else method.summary])
+    print_table(["method", "what it is"], rows)

@@ -1,1 +1,1 @@
-"""Scoring heatmap methods on a set of images: `evaluate` and `diagnose`, with their results and pages."""
+"""`evaluate` and `diagnose`: scoring heatmap methods on a set of images, with their results and pages."""

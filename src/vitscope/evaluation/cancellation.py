@@ -2,7 +2,7 @@
 
     C = Σ(|a| + |b|) / Σ|y|            A = Σ(|R_a| + |R_b|) / Σ|R_y|
 
-Both are ratios of sums, so images are combined by adding the sums.
+Both are ratios of sums, so several images are combined by adding their sums.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,9 @@ class Addition(NamedTuple):
 
 
 class RecordedAdditions(Rules):
-    may_lower_precision = False  # it measures differences of large numbers
+    """LRP rules that also keep the terms of every residual addition."""
+
+    may_lower_precision = False  # differences of large numbers need full precision
 
     def __init__(self, model: Model, recipe: LRP) -> None:
         super().__init__(model, recipe)
@@ -44,11 +46,11 @@ class RecordedAdditions(Rules):
 
 @dataclass
 class Sums:
-    """For one addition. Each tensor stacks the numerator on the denominator."""
+    """The sums at one addition. In each tensor, index 0 is the numerator and index 1 is the denominator."""
 
     block: int | None
-    channels: Tensor  # (2, channels), of C
-    relevance: Tensor  # (2,), of A
+    channels: Tensor  # (2, channels), for C
+    relevance: Tensor  # (2,), for A
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.block, self.channels + other.channels, self.relevance + other.relevance)
@@ -63,12 +65,12 @@ class Sums:
 
 
 def ratio(sums: Tensor) -> Tensor:
-    """1 where there is nothing to cancel."""
+    """The numerator divided by the denominator, or 1 where the denominator is 0."""
     return torch.where(sums[1] > 0, sums[0] / sums[1], 1.0)
 
 
 def measure(request: Request, recipe: LRP) -> tuple[list[Sums], list[Tensor]]:
-    """The sums at each addition over a batch, and each block addition's C for the first image's patches."""
+    """The sums over a batch at each addition, and for each addition in a block a map of C on the first image."""
     model, size = request.model, request.pixels.shape
     rules = RecordedAdditions(model, recipe)
     with differentiable():

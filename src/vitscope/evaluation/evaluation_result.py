@@ -1,61 +1,80 @@
-"""`Evaluation`, and its page: the table, the occlusion curves, and each method's best and worst images."""
+"""`Evaluation`: the result of `vitscope.evaluate`."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
-
-import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
 
 from vitscope.data.example import Example
 from vitscope.data.synsets import short
 from vitscope.data.tables import write_table
 from vitscope.drawing import tables
-from vitscope.drawing.figures import data_uri, line_style, plain, tidy
-from vitscope.drawing.heatmaps import overlay
-from vitscope.drawing.pages import render
 from vitscope.errors import InputError
-from vitscope.evaluation.harness import Scored
-from vitscope.evaluation.summary import ColumnSummary, EvaluationSummary, MethodSummary
-from vitscope.evaluation.verdict import RULE, Contest, Verdict, judge
+from vitscope.evaluation.evaluation_page import Thumbnail, evaluation_page
+from vitscope.evaluation.verdict import Contest, Verdict, judge
 from vitscope.metrics.catalogue import METRICS, Column
 from vitscope.metrics.statistics import Summary, summarise
 from vitscope.models.model import Model
 from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Table, Viewable
+from vitscope.runs.records import Record
+from vitscope.runs.results import Report, Table
 
-FORMAT_VERSION = 1
-SHOWN = 3  # best and worst images for each method
-Curves = Mapping[str, Sequence[float]]
+SHOWN = 3  # the number of best images, and of worst images, that the page shows for each method
 
 
-class Shown(NamedTuple):
-    name: str
+class Scored(NamedTuple):
+    """One method on one image. `values` holds the score of each column, and `seconds`, `patches` and `curves`."""
+
+    example: Example
+    method: str
     target: str
-    score: float
-    image: Image.Image
-    patches: Sequence[Sequence[int]]
+    values: dict[str, Any]
 
 
-def check_replaceable(folder: Path) -> None:
-    if (path := folder / "scores.csv").is_file() and not path.read_bytes().startswith(b"image,method,target,"):
-        raise InputError(f"{path} is not from vitscope, and would be overwritten. Choose another --out.")
+@dataclass(frozen=True, eq=False)
+class TableColumn(Record):
+    """One column of the ranked table.
+
+    Attributes:
+        meaning: What it measures, in one line.
+        higher_is_better: Whether a higher score is a better one.
+        chance: What a heatmap of noise would score, if that is known.
+    """
+
+    meaning: str
+    higher_is_better: bool
+    chance: float | None
 
 
-@dataclass
-class Evaluation(Viewable):
-    """The scores of several heatmap methods.
+@dataclass(frozen=True, eq=False)
+class TableRow(Record):
+    """One method's row of the ranked table.
 
-    model:     the model that the targets were read from.
-    examples:  the images.
-    metrics:   their names.
-    methods:   their names.
-    steps:     the number of occlusion steps.
-    scored:    a row for each image and method.
+    Attributes:
+        seconds: The median time for one heatmap.
+        scores: The method's result in each column. A column that is undefined on every image is left out.
+    """
+
+    seconds: float
+    scores: dict[str, Summary]
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation(Report):
+    """The scores of several heatmap methods on a set of images.
+
+    `save` writes scores.csv, summary.json and report.html. Indexing gives the content of summary.json, as in
+    `result["methods"]["reslrp"]["scores"]["srg"]["mean"]`.
+
+    Attributes:
+        model: The model that gave the targets' scores.
+        examples: The images.
+        metrics: The names of the metrics.
+        methods: The names of the methods.
+        steps: The number of occlusion steps.
+        scored: A row for each image and method.
     """
 
     model: Model
@@ -63,35 +82,47 @@ class Evaluation(Viewable):
     metrics: list[str]
     methods: list[str]
     steps: int
-    scored: list[Scored] = field(default_factory=list, repr=False)
+    scored: list[Scored] = field(repr=False)
 
     @property
     def columns(self) -> list[Column]:
-        """Those of all the metrics."""
+        """The columns of all the metrics. Each has a `name`, a `meaning` and `higher_is_better`."""
         return [column for name in self.metrics for column in METRICS[name].columns]
 
     def scores(self, column: str, method: str) -> dict[str, Any]:
-        """By image name. An image for which the score is undefined, as when the crop loses its object, is left out.
+        """Look up one method's score on each image.
 
-        column: the name of one of `columns`, or "seconds", "patches" or "curves".
-        method: one of `methods`.
+        Args:
+            column: The name of one of `columns`, or "seconds", "patches" or "curves".
+            method: One of `methods`.
+
+        Returns:
+            The scores by image name. An image is left out if its score is undefined, for example because the crop
+            removed its object.
         """
         return {
             row.example.name: row.values[column] for row in self.scored if row.method == method and column in row.values
         }
 
     def ranking(self, column: str) -> dict[str, Summary]:
-        """Each method's mean, standard error and Wilcoxon p-value, best first.
+        """Rank the methods by one column.
 
-        column: the name of one of `columns`.
+        Args:
+            column: The name of one of `columns`.
+
+        Returns:
+            Each method's `mean`, `standard_error`, `images`, `rank` and Wilcoxon `p_value`, with the best method first.
         """
-        higher = {known.name: known.higher_is_better for known in self.columns}[column]
-        return summarise({method: self.scores(column, method) for method in self.methods}, higher)
+        return dict(self._rankings[column])
 
     def chance(self, column: Column) -> float | None:
-        """What a map of noise would score on these images, if that is known.
+        """Look up the chance level of a column.
 
-        column: one of `columns`.
+        Args:
+            column: One of `columns`.
+
+        Returns:
+            What a heatmap of noise would score on these images, or None if that is not known.
         """
         if isinstance(column.chance, str):
             values = self.scores(column.chance, self.methods[0]).values()
@@ -99,62 +130,72 @@ class Evaluation(Viewable):
         return column.chance
 
     def seconds(self, method: str) -> float:
-        """The median time for one heatmap.
+        """Look up the speed of a method.
 
-        method: one of `methods`.
+        Args:
+            method: One of `methods`.
+
+        Returns:
+            The median time for one heatmap, in seconds.
         """
         return median(self.scores("seconds", method).values())
 
-    def summary(self) -> EvaluationSummary:
-        """Everything in the table, as JSON. Methods are in the order of their mean rank over the metrics."""
-        rankings = {column.name: self.ranking(column.name) for column in self.columns}
-        leading = [rankings[METRICS[name].columns[0].name] for name in self.metrics]
-        order = sorted(self.methods, key=lambda method: [sum(r[method].rank for r in leading if method in r)])
-        return EvaluationSummary(
-            format_version=FORMAT_VERSION,
-            model=self.model.name,
-            preprocess=str(self.model.preprocess),
-            images=len(self.examples),
-            steps=self.steps,
-            columns={
-                column.name: ColumnSummary(column.meaning, column.higher_is_better, self.chance(column))
+    def summary(self) -> dict[str, Any]:
+        """Return the ranked table as summary.json holds it. Methods are ordered by their mean rank over the metrics."""
+        main_rankings = [self._rankings[METRICS[name].columns[0].name] for name in self.metrics]
+
+        def total_rank(method: str) -> int:
+            return sum(ranking[method].rank for ranking in main_rankings if method in ranking)
+
+        def row(method: str) -> TableRow:
+            scores = {name: ranking[method] for name, ranking in self._rankings.items() if method in ranking}
+            return TableRow(self.seconds(method), scores)
+
+        return {
+            "format_version": self.format_version,
+            "model": self.model.name,
+            "preprocess": str(self.model.preprocess),
+            "images": len(self.examples),
+            "steps": self.steps,
+            "columns": {
+                column.name: TableColumn(column.meaning, column.higher_is_better, self.chance(column))
                 for column in self.columns
             },
-            methods={
-                method: MethodSummary(
-                    seconds=self.seconds(method),
-                    scores={name: ranking[method] for name, ranking in rankings.items() if method in ranking},
-                )
-                for method in order
-            },
-        )
+            "methods": {method: row(method) for method in sorted(self.methods, key=total_rank)},
+        }
 
     def verdict(self) -> Verdict:
-        """Which method is clearly the best, if these images can tell."""
+        """Return which method is clearly the best in each column, as far as these images can tell."""
         return judge([self._contest(column) for column in self.columns], len(self.examples))
 
     def view(self) -> list[Table | str]:
-        """The ranked table, and the verdict."""
-        return [*tables.ranking_tables(self.summary()), tables.LEGEND, self.verdict().sentence]
+        """Return the ranked table and the verdict."""
+        return [*tables.ranking_tables(self), tables.LEGEND, self.verdict().sentence]
 
-    def save(self, out: str | os.PathLike[str]) -> None:
-        """Write scores.csv, summary.json and report.html.
-
-        out: the folder for them.
-        """
-        folder, names = Path(out).expanduser(), [column.name for column in self.columns]
+    def _write(self, folder: Path) -> None:
         check_replaceable(folder)
+        names = [*(column.name for column in self.columns), "seconds"]
         rows = (
-            [row.example.name, row.method, row.target, *(row.values.get(name, "") for name in (*names, "seconds"))]
+            [row.example.name, row.method, row.target, *(row.values.get(name, "") for name in names)]
             for row in self.scored
         )
-        write_table(folder / "scores.csv", ["image", "method", "target", *names, "seconds"], rows)
-        summary = self.summary()
-        write_json(folder / "summary.json", summary)
-        ranked_by = next((column for column in self.columns if self.ranking(column.name)), self.columns[0])
-        curves = {method: list(self.scores("curves", method).values()) for method in summary.methods}
-        examples = {method: self._extremes(method, ranked_by) for method in summary.methods}
-        write_text(folder / "report.html", evaluation_page(summary, self.verdict(), curves, ranked_by.name, examples))
+        write_table(folder / "scores.csv", ["image", "method", "target", *names], rows)
+        write_json(folder / "summary.json", self)
+
+        ranked_by = next((column for column in self.columns if self._rankings[column.name]), self.columns[0])
+        curves = {method: list(self.scores("curves", method).values()) for method in self["methods"]}
+        examples = {method: self._best_and_worst(method, ranked_by) for method in self["methods"]}
+        page = evaluation_page(dict(self), self.verdict(), curves, ranked_by.name, examples)
+        write_text(folder / "report.html", page)
+
+    @cached_property
+    def _rankings(self) -> dict[str, dict[str, Summary]]:
+        return {
+            column.name: summarise(
+                {method: self.scores(column.name, method) for method in self.methods}, column.higher_is_better
+            )
+            for column in self.columns
+        }
 
     def _contest(self, column: Column) -> Contest:
         def signed(scores: Mapping[str, float]) -> dict[str, float]:
@@ -168,54 +209,20 @@ class Evaluation(Viewable):
         methods = {method: signed(self.scores(column.name, method)) for method in self.methods}
         return Contest(column.name, methods, signed(chance) or None)
 
-    def _extremes(self, method: str, column: Column) -> dict[str, list[Shown]]:
+    def _best_and_worst(self, method: str, column: Column) -> dict[str, list[Thumbnail]]:
+        def thumbnail(row: Scored) -> Thumbnail:
+            image = self.model.preprocess.restore(row.example.read(self.model.preprocess).pixels)
+            return Thumbnail(row.example.name, short(row.target), row.values[column.name], image, row.values["patches"])
+
         rows = [row for row in self.scored if row.method == method and column.name in row.values]
         rows.sort(key=lambda row: row.values[column.name], reverse=column.higher_is_better)
-        best = min(SHOWN, (len(rows) + 1) // 2)
-
-        def shown(row: Scored) -> Shown:
-            image = self.model.preprocess.restore(row.example.read(self.model.preprocess).pixels)
-            return Shown(row.example.name, short(row.target), row.values[column.name], image, row.values["patches"])
-
-        return {"Best": [shown(row) for row in rows[:best]], "Worst": [shown(row) for row in rows[best:][::-1][:SHOWN]]}
+        count = min(SHOWN, (len(rows) + 1) // 2)
+        best, worst = rows[:count], rows[count:][::-1][:SHOWN]
+        return {"Best": [thumbnail(row) for row in best], "Worst": [thumbnail(row) for row in worst]}
 
 
-def evaluation_page(
-    summary: dict[str, Any],
-    verdict: Verdict,
-    curves: Mapping[str, Sequence[Curves]],
-    ranked_by: str,
-    examples: Mapping[str, Mapping[str, Sequence[Shown]]],
-) -> str:
-    def thumbnail(shown: Shown) -> str:
-        return data_uri(overlay(shown.image, np.array(shown.patches, dtype=np.float32)))
-
-    plot = data_uri(_curves_figure(curves)) if any(curves.values()) else None
-    return render(
-        "evaluation/evaluation.html",
-        summary=summary,
-        verdict=verdict,
-        rule=RULE,
-        plot=plot,
-        ranked_by=ranked_by,
-        examples=examples,
-        thumbnail=thumbnail,
-        tables=tables,
-    )
-
-
-def _curves_figure(curves: Mapping[str, Sequence[Curves]]) -> Figure:
-    figure = Figure(figsize=(10.5, 3.8), dpi=120, layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    titles = {
-        "most_first": "Most relevant hidden first: lower is better",
-        "least_first": "Least relevant hidden first: higher is better",
-    }
-    for axes, (order, title) in zip(panels, titles.items(), strict=True):
-        for index, (method, by_image) in enumerate(curves.items()):
-            fractions = by_image[0]["fractions"]
-            mean = np.mean([np.interp(fractions, curve["fractions"], curve[order]) for curve in by_image], axis=0)
-            axes.plot(fractions, mean, marker=".", label=plain(method), **line_style(index))
-        tidy(axes, title, "share of patches hidden", "mean target logit" if axes is panels[0] else "")
-    panels[1].legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
+def check_replaceable(folder: Path) -> None:
+    """Raise if the folder holds a scores.csv that vitscope did not write."""
+    path = folder / "scores.csv"
+    if path.is_file() and not path.read_bytes().startswith(b"image,method,target,"):
+        raise InputError(f"{path} is not from vitscope, and would be overwritten. Choose another --out.")

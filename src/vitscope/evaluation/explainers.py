@@ -1,6 +1,6 @@
-"""The heatmap methods that `evaluate` compares, ours or a user's, behind one call."""
+"""Gives built-in methods and a user's own functions one interface, so that `evaluate` can compare them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitscope import __version__
 from vitscope.attribution.base import Request
-from vitscope.attribution.registry import DEFAULT, METHODS, Method, choose_method
+from vitscope.attribution.registry import DEFAULT, METHODS, Method, MethodLike, choose_method
 from vitscope.errors import InputError
 from vitscope.metrics.catalogue import Heatmapper
 from vitscope.models.model import Model
@@ -21,23 +21,24 @@ from vitscope.tracing.hooks import differentiable
 
 USUAL_METHODS = (DEFAULT, "gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "evidence", "random")
 
+# A name, a recipe or a function; a list of these; or a mapping from the names to show.
+_OneMethod = MethodLike | Callable[..., Any]
+MethodsLike = _OneMethod | Sequence[_OneMethod] | Mapping[str, _OneMethod]
+
 
 @dataclass(frozen=True)
 class Explainer:
     name: str
     heatmapper: Heatmapper
-    key: str | None  # what stored results are filed under; None for a user's function, which may have changed
+    key: str | None  # the key of its stored scores; None for a user's function, which may have been edited
 
     def identity(self, model: Model, pixels: Tensor, target: Target) -> str:
-        """A user's function is known by what it returns for one image."""
+        """The key of its stored scores. A user's function is identified by its heatmap of one image."""
         return self.key or digest(self.name, self.heatmapper(model, pixels[None], [target]))
 
 
 def choose_explainers(model: Model, methods: Any, seed: int, batch_size: int) -> list[Explainer]:
-    """From a name, a recipe or a function; a list of them; or a mapping from the names to show.
-
-    None gives the usual methods that apply to the model, and "all" every one that does.
-    """
+    """From a `MethodsLike`. None gives the usual methods that apply to the model, and "all" every one that does."""
     if methods in (None, "all", ["all"]):
         methods = [name for name in (METHODS if methods else USUAL_METHODS) if not METHODS[name].undefined_for(model)]
     listed = methods if isinstance(methods, list | tuple) else [methods]
@@ -46,33 +47,31 @@ def choose_explainers(model: Model, methods: Any, seed: int, batch_size: int) ->
     for name, method in named:
         if callable(method) and not isinstance(method, Method):
             name = name or getattr(method, "__name__", type(method).__name__)
-            explainer = Explainer(name, _users(name, method), None)
+            explainer = Explainer(name, _user_heatmapper(name, method), None)
         else:
             chosen = choose_method(model, method)
             key = digest(__version__, chosen.name, chosen.run if is_dataclass(chosen.run) else None)
-            explainer = Explainer(name or chosen.name, _ours(chosen, seed, batch_size), key)
+            explainer = Explainer(name or chosen.name, _built_in_heatmapper(chosen, seed, batch_size), key)
         if explainer.name in explainers:
-            raise InputError(
-                f"Two methods are called {explainer.name!r}. Name each once; a dict gives them other names."
-            )
+            raise InputError(f"Two methods are called {explainer.name!r}. List each once, or name them in a dict.")
         explainers[explainer.name] = explainer
     if not explainers:
         raise InputError("The list of methods is empty. Name at least one.")
     return list(explainers.values())
 
 
-def _ours(method: Method, seed: int, batch_size: int) -> Heatmapper:
+def _built_in_heatmapper(method: Method, seed: int, batch_size: int) -> Heatmapper:
     def heatmapper(model: Model, pixels: Tensor, targets: list[Target]) -> Tensor:
         return method(Request(model, pixels, Targets(targets), None, seed, batch_size)).relevance.cpu()
 
     return heatmapper
 
 
-def _users(name: str, function: Callable[..., Any]) -> Heatmapper:
+def _user_heatmapper(name: str, function: Callable[..., Any]) -> Heatmapper:
     def one(model: Model, pixels: Tensor, target: Target) -> Tensor:
-        plain = target.index if target.is_class else lambda outputs: Targets([target])(outputs)
+        index_or_function = target.index if target.is_class else lambda outputs: Targets([target])(outputs)
         with differentiable():
-            result = function(model, pixels.to(model.device, copy=True), plain)
+            result = function(model, pixels.to(model.device, copy=True), index_or_function)
         result = getattr(result, "relevance", result)
         if not isinstance(result, Tensor | np.ndarray):
             raise InputError(f"{name} returned a {type(result).__name__}. Return a tensor of shape (H, W).")
@@ -84,7 +83,7 @@ def _users(name: str, function: Callable[..., Any]) -> Heatmapper:
         if relevance.shape != pixels.shape[1:] or not relevance.isfinite().all():
             raise InputError(
                 f"{name} returned NaN, infinity or the wrong shape, {tuple(result.shape)}. "
-                f"Return finite values in {tuple(pixels.shape[1:])} or {model.grid(pixels.shape)}."
+                f"Return finite values of shape {tuple(pixels.shape[1:])} or {model.grid(pixels.shape)}."
             )
         return relevance
 

@@ -1,7 +1,7 @@
-"""Which heatmap can be trusted, in words that claim only what the scores show.
+"""The verdict on which heatmap method is best, in words that claim only what the scores show.
 
-A method wins a column if it beats every other, and chance where that is known, in paired Wilcoxon tests. The weakest of
-those tests stands for the column, and the columns' tests are adjusted for their number by Holm's method.
+A method wins a column if, in paired Wilcoxon tests, it beats every other method, and chance where that is known. The
+column's p-value is the largest of those tests. Holm's method then corrects for the number of columns.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,14 +17,14 @@ from vitscope.metrics.statistics import holm, paired_p
 LEVEL = 0.05
 CHANCE = "chance"
 RULE = (
-    "A score is marked only if it beats every other method, and chance where that is known, "
+    "A score is highlighted only if it beats every other method, and chance where that is known, "
     f"at p < {LEVEL} after Holm's correction for the number of columns."
 )
 Scores = Mapping[str, float]  # by image, and higher is better
 
 
 class Contest(NamedTuple):
-    """One column: each method's scores, and those of noise if they are known."""
+    """One column: each method's scores, and the chance level on each image if that is known."""
 
     name: str
     methods: Mapping[str, Scores]
@@ -32,7 +32,13 @@ class Contest(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A `sentence` for the whole, the `winners` of the columns that have one, and `reasons` why the others do not."""
+    """What an evaluation shows.
+
+    Attributes:
+        sentence: The verdict on all columns together.
+        winners: The winning method of each column that has one.
+        reasons: A sentence for each other column, on why it has no winner.
+    """
 
     sentence: str
     winners: dict[str, str]
@@ -67,7 +73,10 @@ def _lead(contest: Contest) -> tuple[str, dict[str, float]] | None:
 
 
 def _p_ahead(ours: Scores, theirs: Scores) -> float:
-    """The test is two-sided, so a small p counts only if the ranks lean our way. One outlier can give the best mean."""
+    """The two-sided p-value if the signed ranks favour `ours`, and otherwise 1.
+
+    One outlier can give a method the best mean although it loses on most images.
+    """
     gaps = np.array([ours[image] - theirs[image] for image in ours if image in theirs])
     gaps = gaps[gaps != 0]
     p = paired_p(ours, theirs)

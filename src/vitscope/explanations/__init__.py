@@ -1,1 +1,1 @@
-"""Heatmaps for a user: `explain` and `occlude`, with their results, pictures and pages."""
+"""`explain` and `occlude`: heatmaps of single images and of folders, with their results, pictures and pages."""

@@ -1,4 +1,4 @@
-"""A vision-language model's answer, word by word: a grid of heatmaps, and a page on which to click the words."""
+"""Draws a vision-language model's answer word by word: as a grid of heatmaps, or as a page with clickable words."""
 
 import math
 import textwrap
@@ -18,6 +18,8 @@ _COLUMNS, _SIDE = 5, 2.6  # inches
 
 
 class Word(NamedTuple):
+    """What is drawn for one word, or for a longer part of the answer."""
+
     span: tuple[int, int]
     text: str
     method: str
@@ -29,10 +31,11 @@ class Word(NamedTuple):
 
 
 def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Word]]) -> Figure:
-    """Each group is one method's words, and starts a new row."""
+    """Each group holds the words of one method, and starts a new row."""
     columns = min(1 + max(map(len, groups)), _COLUMNS)
     starts = np.cumsum([0, *(math.ceil((1 + len(group)) / columns) for group in groups)])
-    height = _SIDE * min(max(photo.height / photo.width, 0.3), 1.5) + 0.55 + 0.45 * bool(groups[0][0].check)
+    room_for_check = 0.45 if groups[0][0].check else 0
+    height = _SIDE * min(max(photo.height / photo.width, 0.3), 1.5) + 0.55 + room_for_check
     figure = Figure(figsize=(columns * _SIDE, starts[-1] * height + 0.4), dpi=130, layout="constrained")
     figure.suptitle(textwrap.shorten(prompt, 26 * columns), x=0.01, ha="left", color=INK, parse_math=False)
     cells = figure.subplots(starts[-1], columns, squeeze=False).ravel()
@@ -67,7 +70,7 @@ def answer_page(photo: Image.Image, prompt: str, tokens: Sequence[str], groups: 
 
 
 def _line(tokens: Sequence[str], group: Sequence[Word], views: Sequence[Word]) -> dict[str, Any]:
-    """The answer as running text, in which the smallest explained parts can be clicked; larger ones follow it."""
+    """The answer as running text, with a button for each of the smallest parts. Buttons for longer parts follow it."""
     numbers = {word.span: next(i for i, view in enumerate(views) if view is word) for word in group}
     line, position = [], 0
     while position < len(tokens):
@@ -79,6 +82,6 @@ def _line(tokens: Sequence[str], group: Sequence[Word], views: Sequence[Word]) -
 
 
 def _shaded(context: Sequence[tuple[str, float]]) -> list[tuple[str, float, float]]:
-    """Each token with its relevance, and that as a share of the largest."""
+    """(text, relevance, relevance divided by the largest magnitude) for each token."""
     largest = max(abs(value) for _, value in context) or 1.0
     return [(text, value, value / largest) for text, value in context if text]

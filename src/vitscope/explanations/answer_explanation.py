@@ -1,8 +1,8 @@
 """`AnswerExplanation`: the explanation of a vision-language model's answer."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from vitscope.attribution.answers import AnswerMethod, AnswerPass
-from vitscope.attribution.registry import Method
+from vitscope.attribution.answers import TokenRelevance
 from vitscope.drawing.figures import png_bytes, save_figure
 from vitscope.errors import InputError
 from vitscope.explanations.answer_drawing import Word, answer_figure, answer_page
 from vitscope.explanations.explanation import Explanation, seen_part
-from vitscope.metrics.check import Checker
 from vitscope.runs.files import write_text
-from vitscope.runs.progress import progress_bar
-from vitscope.targets.resolving import Target
+from vitscope.runs.records import Record
 from vitscope.tracing.geometry import patch_sums
 from vitscope.vlm.model import Dialogue
 from vitscope.vlm.words import Span, find_span, pieces, words
@@ -27,18 +24,32 @@ from vitscope.vlm.words import Span, find_span, pieces, words
 IMAGE = "[image]"
 
 
+@dataclass(frozen=True, eq=False)
+class SpanScores(Record):
+    """The numbers of one word of an answer, or of any span of its tokens. See `AnswerExplanation` for their meaning."""
+
+    text: str
+    score: float
+    probability: float
+    image_share: float
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AnswerExplanation(Explanation):
-    """Why a model wrote `label`, which is its whole `answer` or a part. `score` is the sum of its tokens' logits.
+    """A heatmap of why a vision-language model wrote its answer, or a part of it.
 
-    relevance:    on the canvas: the photo at the size at which the model sees it, with its tiles put together.
-    patches:      summed for each image token.
-    prompt:       what the model was asked.
-    answer:       its whole answer, of which `answer_tokens` has the text of each token.
-    span:         the tokens of the answer that are explained, as (start, stop).
-    context:      (text, relevance) for each token before them. The image's tokens are one entry, "[image]".
-    image_share:  their share of the magnitude of all tokens' relevance.
-    parts:        the same for each token of the span. See also `part` and `words`.
+    Attributes:
+        label: The text that is explained, which is the whole answer or a part.
+        score: The sum of the logits of its tokens.
+        relevance: The heatmap on the canvas, which is the photo as the model saw it, with its tiles put together.
+        patches: The relevance summed over each image token.
+        prompt: What the model was asked.
+        answer: The whole answer.
+        span: The tokens of the answer that are explained, as (start, stop).
+        answer_tokens: The text of each token of the answer.
+        context: (text, relevance) for each token that the model had read. The image's tokens are one entry, "[image]".
+        image_share: The share of the absolute relevance of all tokens that falls on the image's tokens.
+        parts: An explanation for each token of the span. See also `part` and `words`.
     """
 
     prompt: str
@@ -48,26 +59,32 @@ class AnswerExplanation(Explanation):
     context: list[tuple[str, float]] = field(repr=False)
     image_share: float
     parts: Sequence["AnswerExplanation"] = field(default=(), repr=False)
-    _tokens: "_Tokens" = field(repr=False)
+    _tokens: "ExplainedTokens" = field(repr=False)
 
     def part(self, wanted: str | int | slice) -> "AnswerExplanation":
-        """The explanation of a part of the answer. It needs no further pass.
+        """Pick out a part of the answer. The model is not run again.
 
-        wanted: a word, several words, a token's index or a slice of tokens.
+        Args:
+            wanted: A word, several words, a token's index or a slice of tokens.
+
+        Returns:
+            The explanation of that part.
         """
         return self._tokens.explanation(find_span(self.answer_tokens, wanted))
 
     @property
     def words(self) -> list["AnswerExplanation"]:
-        """One for each word and mark of the part that is explained."""
-        start, stop = self.span
-        spans = (Span(start + word.start, start + word.stop) for word in words(self.answer_tokens[start:stop]))
-        return [self._tokens.explanation(span) for span in spans]
+        """An explanation for each word and punctuation mark of the explained text."""
+        return [self._tokens.explanation(span) for span in self._word_spans()]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Draw a grid with a heatmap for each word.
 
-        path: the picture's file. With the suffix .html it is a page on which to click the words.
+        Args:
+            path: The file to write. With the suffix .html, it is a page on which you can click the words.
+
+        Returns:
+            The path of that file.
         """
         file = Path(path).expanduser()
         if file.suffix.lower() not in (".html", ".htm"):
@@ -76,20 +93,20 @@ class AnswerExplanation(Explanation):
         return file
 
     def summary(self) -> dict[str, Any]:
-        """Its texts and numbers, and those of each word, as JSON."""
-        names = "prompt", "answer", "span", "image_share"
-        each = [
-            {"text": word.label, "score": word.score, "probability": word.probability, "image_share": word.image_share}
-            for word in self.words
-        ]
-        return super().summary() | {name: getattr(self, name) for name in names} | {"words": each}
+        """Return the texts and numbers, with those of each word, as a dict that `json.dumps` takes."""
+        own = {name: getattr(self, name) for name in ("prompt", "answer", "span", "image_share")}
+        return super().summary() | own | {"words": [self._tokens.scores_of(span) for span in self._word_spans()]}
+
+    def _word_spans(self) -> list[Span]:
+        start, stop = self.span
+        return [Span(start + word.start, start + word.stop) for word in words(self.answer_tokens[start:stop])]
 
     def _repr_png_(self) -> bytes:
         return png_bytes(answers_figure([self]))
 
 
 def answers_figure(explanations: Sequence[AnswerExplanation], caption: str = "") -> Figure:
-    """Explanations of one answer, by any number of methods and for any parts. `caption` follows the prompt."""
+    """Draw explanations of one answer, by any methods and of any parts. `caption` follows the prompt in the title."""
     first = explanations[0]
     return answer_figure(first.photo, f"{first.prompt} {caption}".strip(), _by_method(explanations))
 
@@ -101,59 +118,47 @@ def answers_page(explanations: Sequence[AnswerExplanation]) -> str:
 
 def _by_method(explanations: Sequence[AnswerExplanation]) -> list[list[Word]]:
     methods = dict.fromkeys(e.method for e in explanations)
-    return [_shown([e for e in explanations if e.method == method]) for method in methods]
+    return [_words_to_draw([e for e in explanations if e.method == method]) for method in methods]
 
 
-def _shown(explanations: Sequence[AnswerExplanation]) -> list[Word]:
+def _words_to_draw(explanations: Sequence[AnswerExplanation]) -> list[Word]:
     by_span = {part.span: part for e in explanations for part in (e, *e.words)}
-    by_span |= {e.span: e for e in explanations}  # these carry the checks
+    by_span |= {e.span: e for e in explanations}  # only these carry checks
     return [
         Word(e.span, e.label, e.method, e.relevance.numpy(), e.probability or 0.0, e.image_share, e.context, e.check)
         for e in by_span.values()
     ]
 
 
-def explain_answer(
-    model: Dialogue, targets: Sequence[Target], method: Method, progress: bool, checker: Checker | None = None
-) -> list[AnswerExplanation]:
-    """One explanation for each target. A token is explained once, however many of them hold it."""
-    spans = [Span(*target.span or (0, model.num_outputs)) for target in targets]
-    indices = sorted({index for span in spans for index in range(*span)})
-    if not isinstance(method.run, AnswerMethod):
-        raise InputError(f"{method.name} says nothing about an answer. Use it in evaluate, as the chance level.")
-    tokens = _Tokens(model, method.name)
-    with progress_bar("Explaining the answer", len(indices), progress) as advance:
-        run = AnswerPass(model, model.pixels, method.run)
-        tokens.scores, tokens.probabilities = run.scores.detach().cpu(), run.probabilities.cpu()
-        for index, relevance in zip(indices, run.relevances([[index] for index in indices]), strict=True):
-            tokens.maps[index], tokens.inputs[index] = relevance.pixels.cpu(), relevance.tokens.cpu()
-            advance(1)
-    explanations = [tokens.explanation(span) for span in spans]
-    if checker is None:
-        return explanations
-    return [replace(e, check=checker(e.relevance, Target(span=e.span), e.score)) for e in explanations]
+class ExplainedTokens:
+    """The relevance of each explained token of one answer, from which the explanation of any span is summed.
 
+    It keeps no reference to the model.
 
-class _Tokens:
-    """Each explained token's relevance. That of a span is the sum over its tokens. It does not hold the model."""
+    Args:
+        model: The dialogue that was explained.
+        method: The name of the method.
+        logits: The logit of each token of the answer.
+        probabilities: The probability of each token of the answer.
+        relevances: For each token that was explained, by its index, the relevance on the CPU.
+    """
 
-    scores: Tensor
-    probabilities: Tensor
-
-    def __init__(self, model: Dialogue, method: str) -> None:
-        self.maps: dict[int, Tensor] = {}
-        self.inputs: dict[int, Tensor] = {}
-        self.patch, self.is_image, self.prompt_length = (
-            model.structure.patch,
-            model.is_image.cpu(),
-            len(model.prompt_ids),
-        )
+    def __init__(
+        self,
+        model: Dialogue,
+        method: str,
+        logits: Tensor,
+        probabilities: Tensor,
+        relevances: Mapping[int, TokenRelevance],
+    ) -> None:
+        self.logits, self.probabilities, self.relevances = logits, probabilities, relevances
+        self.patch = model.structure.patch
+        self.prompt_length = len(model.prompt_ids)
+        self.is_image = model.is_image.cpu()
         places = self.is_image.nonzero()
-        self.image = slice(int(places[0]), int(places[-1]) + 1)  # with the tokens that separate its tiles
-        before, after = (
-            pieces(ids, model.processor.tokenizer)
-            for ids in (model.prompt_ids[: self.image.start], model.prompt_ids[self.image.stop :])
-        )
+        self.image = slice(int(places[0]), int(places[-1]) + 1)  # includes the tokens that separate the tiles
+        before = pieces(model.prompt_ids[: self.image.start], model.processor.tokenizer)
+        after = pieces(model.prompt_ids[self.image.stop :], model.processor.tokenizer)
         self.texts = [*before, IMAGE, *after, *model.labels]
         box = model.preprocess.box(model.photo)
         self.common: dict[str, Any] = {
@@ -166,27 +171,45 @@ class _Tokens:
             "answer": model.answer,
             "answer_tokens": model.labels,
         }
+        self._scores: dict[Span, SpanScores] = {}
+
+    def scores_of(self, span: Span) -> SpanScores:
+        """Computed once for each span, since every explanation lists the scores of its words in its JSON."""
+        if span not in self._scores:
+            tokens = slice(*span)
+            text = "".join(self.common["answer_tokens"][tokens]).strip()
+            if not all(index in self.relevances for index in range(*span)):
+                raise InputError(f"{text!r} lies outside the part that was explained. Explain the whole answer.")
+            sizes = self._on_context(span).abs()
+            self._scores[span] = SpanScores(
+                text=text,
+                score=self.logits[tokens].sum().item(),
+                probability=self.probabilities[tokens].prod().item(),
+                image_share=(sizes[self.is_image[: len(sizes)]].sum() / sizes.sum()).nan_to_num().item(),
+            )
+        return self._scores[span]
 
     def explanation(self, span: Span, with_parts: bool = True) -> AnswerExplanation:
-        indices = range(*span)
-        label = "".join(self.common["answer_tokens"][slice(*span)]).strip()
-        if not all(index in self.maps for index in indices):
-            raise InputError(f"{label!r} lies outside the part that was explained. Explain the whole answer.")
-        relevance = self.maps[span.start] if len(indices) == 1 else sum(self.maps[index] for index in indices)
-        assert isinstance(relevance, Tensor)
-        read = torch.stack([self.inputs[index] for index in indices]).sum(0)[: self.prompt_length + span.stop - 1]
-        merged = torch.cat([read[: self.image.start], read[self.image].sum()[None], read[self.image.stop :]])
-        sizes = read.abs()
+        scores, indices = self.scores_of(span), range(*span)
+        first, *others = (self.relevances[index].pixels for index in indices)
+        relevance = sum(others, first)
+        context = self._on_context(span)
+        merged = torch.cat([context[: self.image.start], context[self.image].sum()[None], context[self.image.stop :]])
         return AnswerExplanation(
             relevance=relevance,
             patches=patch_sums(relevance, self.patch),
-            label=label,
-            score=self.scores[slice(*span)].sum().item(),
-            probability=self.probabilities[slice(*span)].prod().item(),
+            label=scores.text,
+            score=scores.score,
+            probability=scores.probability,
             span=span,
             context=list(zip(self.texts, merged.tolist(), strict=False)),
-            image_share=(sizes[self.is_image[: len(read)]].sum() / sizes.sum()).nan_to_num().item(),
-            parts=[self.explanation(Span(i, i + 1), False) for i in indices] if with_parts else (),
+            image_share=scores.image_share,
+            parts=[self.explanation(Span(i, i + 1), with_parts=False) for i in indices] if with_parts else (),
             _tokens=self,
             **self.common,
         )
+
+    def _on_context(self, span: Span) -> Tensor:
+        """The span's relevance on each token that the model had read when it wrote the last token of the span."""
+        total = torch.stack([self.relevances[index].tokens for index in range(*span)]).sum(0)
+        return total[: self.prompt_length + span.stop - 1]

@@ -1,4 +1,4 @@
-"""`BatchExplainer`: a picture for each of many images, with its arrays and its JSON entry. Memory stays flat."""
+"""`BatchExplainer`: writes a picture, arrays and a JSON entry for each of many images, in constant memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -12,18 +12,21 @@ from torch import Tensor
 from vitscope.attribution.registry import MethodLike, choose_method
 from vitscope.data.dataset import readers
 from vitscope.data.example import Example
-from vitscope.data.outputs import picture_key, remove_twins
+from vitscope.data.outputs import index_path, picture_key, picture_paths, remove_twins
 from vitscope.drawing.heatmaps import save_picture
 from vitscope.errors import InputError
-from vitscope.explanations.explaining import PRESENTERS, Batch, Grid, Settings, explain_batch, readers_of
+from vitscope.explanations.config import GalleryConfig
+from vitscope.explanations.explaining import PRESENTERS, Batch, Grid, checkers_for, explain_batch, targets_by_reader
 from vitscope.explanations.explanation import save_arrays
+from vitscope.explanations.gallery import Gallery, Picture, Skipped, index_page
 from vitscope.metrics.predictions import KEPT, Grader, Outcome
 from vitscope.models.model import Model
-from vitscope.runs.files import write_text
+from vitscope.runs.files import make_folder, write_text
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.runs.run import Run
 from vitscope.runs.workers import in_workers
+from vitscope.sparse.dictionary import Dictionary
 from vitscope.targets.resolving import TargetLike, Targets
 from vitscope.targets.viewers import viewer_of
 from vitscope.targets.views import View, naming, passes
@@ -40,50 +43,84 @@ class Job:
     picture: Path
 
     def key(self, drawn: bool) -> str:
-        """What its entry is remembered by, with a picture or without one."""
+        """The key of its entry in the journal. `drawn` is False for an image that was left out."""
         return picture_key(self.example.name, self.example.source, self.picture if drawn else None) or ""
 
 
-class Explained(NamedTuple):
+class ExplainedJob(NamedTuple):
     job: Job
     grid: Grid
     outcome: Outcome
 
 
-@dataclass
 class BatchExplainer:
-    """Each picture has a row for each target and a column for each method. See `explain_to_folder` for the fields."""
+    """Writes one picture for each image, and an index page. An image that cannot be read is named and skipped.
 
-    model: Model
-    examples: Sequence[Example]
-    targets: Sequence[TargetLike]
-    methods: Sequence[MethodLike]
-    settings: Settings
-    save_raw: bool
-    only: str | None
+    Args:
+        model: The model to explain.
+        examples: The images, from `data.dataset.gather`.
+        targets: Each picture has a row for each of these.
+        methods: Each picture has a column for each of these.
+        features: The features or the transcoder that targets such as "L6#123" refer to.
+        config: The other options.
+    """
 
-    def __post_init__(self) -> None:
-        self.alone = len(self.examples) == 1
-        self.presenter = PRESENTERS[self.model.output_kind]
-        self._grader = Grader(self.model, self.examples)
-        if self.only is not None:
-            self._grader.check_filter(self.only)
-        self._rows = readers_of(self.model, self.targets, self.settings)
+    def __init__(
+        self,
+        model: Model,
+        examples: Sequence[Example],
+        targets: Sequence[TargetLike],
+        methods: Sequence[MethodLike],
+        features: Dictionary[Any] | None,
+        config: GalleryConfig,
+    ) -> None:
+        self.model, self.examples, self.targets, self.features = model, examples, targets, features
+        self.single = len(examples) == 1
+        self.config = replace(config, check=self.single) if config.check is None else config
+        self.presenter = PRESENTERS[model.output_kind]
+        self._grader = Grader(model, examples)
+        if config.only is not None:
+            self._grader.check_filter(config.only)
+        self._rows = targets_by_reader(model, targets, features, config.question)
         self._columns = {
-            reader: [choose_method(reader, method, self.settings.layer) for method in self.methods]
-            for reader in self._rows
+            reader: [choose_method(reader, method, config.layer) for method in methods] for reader in self._rows
         }
 
-    def key(self) -> str:
-        """Changes with anything that the entries depend on, but for the images' content."""
-        names = [[method.name for method in methods] for methods in self._columns.values()]
-        features = self.settings.features and self.settings.features.key
-        settings = replace(self.settings, features=None, batch_size=0), features, self.save_raw, self.only
-        examples = [(example.name, example.label) for example in self.examples]
-        return digest(self.model.fingerprint(), list(self._rows.values()), names, settings, examples)
+    def write(self, out: Path, progress: bool, shared: bool) -> Gallery:
+        """Write all files. `out` is a folder, or for a single image the path of its picture."""
+        has_page = self.presenter.has_page or self.model.call.frames
+        if has_page and out.suffix.lower() == ".html":
+            out = out.with_suffix(".png")  # the page is written beside the picture
+        pictures = picture_paths([(example.name, example.source) for example in self.examples], out)
+        folder = make_folder(pictures[0].parent)
 
-    def paint_all(self, run: Run, pictures: Sequence[Path]) -> list[Entry]:
-        """An entry for each example. The run's processes share them, and each gets all entries."""
+        # A single image has nothing to resume and takes no lock, so several commands can draw into one folder at once.
+        locked, key = (None, "explain") if self.single else (folder, f"explain-{self._key()}")
+        with Run(locked, key, progress, self.model.device, shared) as run:
+            pictures = run.group.broadcast(pictures)
+            entries = self._entries(run, pictures)
+            gallery = Gallery(
+                model=self.model.name,
+                preprocess=str(self.model.preprocess),
+                written=[Picture(**entry) for entry in entries if "picture" in entry],
+                skipped=[Skipped(**entry) for entry in entries if "error" in entry],
+                left_out=entries.count(LEFT_OUT),
+                index=None if self.single else run.group.broadcast(str(index_path(pictures))),
+            )
+            if gallery.index and run.group.is_main:
+                write_text(Path(gallery.index), index_page(gallery))
+        return gallery
+
+    def _key(self) -> str:
+        """Changes with everything that the entries depend on, except the content of the images."""
+        methods = [[method.name for method in methods] for methods in self._columns.values()]
+        options = replace(self.config, batch_size=1, limit=None)  # a run may resume with another batch size
+        features = None if self.features is None else self.features.key
+        examples = [(example.name, example.label) for example in self.examples]
+        return digest(self.model.fingerprint(), list(self._rows.values()), methods, options, features, examples)
+
+    def _entries(self, run: Run, pictures: Sequence[Path]) -> list[Entry]:
+        """An entry for each example. The run's processes share the work, and each process gets all entries."""
         jobs = run.group.share([Job(*pair) for pair in zip(self.examples, pictures, strict=True)])
         journal = run.journal(pictures)
         entries = {job: journal[key] for job in jobs for key in (job.key(True), job.key(False)) if key in journal}
@@ -91,9 +128,9 @@ class BatchExplainer:
             run.say(f"Resumed after {len(entries)} images.")
         if self._grader.unknown:
             label, name = next(iter(self._grader.unknown)), self.model.name
-            run.say(f"The label {label!r} is not a class of {name}, so its images are not marked right or wrong.")
+            run.say(f"The label {label!r} is not a class of {name}, so its images are not marked correct or wrong.")
         rest = [job for job in jobs if job not in entries]
-        bar_within = self.alone and self.presenter.shows_progress
+        bar_within = self.single and self.presenter.shows_progress
         with nullcontext(lambda _: None) if bar_within else run.bar("Explaining", len(rest)) as advance:
 
             def finish(job: Job, entry: Entry) -> None:
@@ -103,14 +140,14 @@ class BatchExplainer:
                 advance(1)
 
             viewed = self._viewed(rest, finish)
-            kept = viewed if self.only is None else self._kept(viewed, finish)
+            kept = viewed if self.config.only is None else self._kept(viewed, finish)
             explained = self._explained(kept, run.progress, run.progress and bar_within)
-            for (job, _, _), writing in in_workers(self._write, explained, self.settings.batch_size, promptly=True):
+            for (job, _, _), writing in in_workers(self._write, explained, self.config.batch_size, promptly=True):
                 finish(job, writing.result())
         return run.group.unshare([entries[job] for job in jobs])
 
-    def _explained(self, viewed: Iterable[tuple[Job, View]], announces: bool, progress: bool) -> Iterator[Explained]:
-        for batch in passes(viewed, self.settings.batch_size):
+    def _explained(self, viewed: Iterable[tuple[Job, View]], announces: bool, progress: bool) -> Iterator[ExplainedJob]:
+        for batch in passes(viewed, self.config.batch_size):
             if announces:
                 self.model.announce()
             jobs, views = zip(*batch, strict=True)
@@ -118,20 +155,20 @@ class BatchExplainer:
             if outputs is None and self._grader.has_classes:
                 outputs = self._predict(views)
             for i, (job, grid) in enumerate(zip(jobs, grids, strict=True)):
-                yield Explained(job, grid, self._grader(job.example, None if outputs is None else outputs[i]))
+                yield ExplainedJob(job, grid, self._grader(job.example, None if outputs is None else outputs[i]))
 
     def _viewed(self, jobs: Sequence[Job], finish: Callable[[Job, Entry], None]) -> Iterator[tuple[Job, View]]:
-        """Among several images, one is skipped if it cannot be read, or if the answer about it lacks a target."""
-        reads = readers((job.example for job in jobs), self.model.preprocess, self.settings.batch_size)
+        """Read the images. One of several is skipped if it is unreadable, or if its answer lacks a target."""
+        reads = readers((job.example for job in jobs), self.model.preprocess, self.config.batch_size)
         for job, read in zip(jobs, reads, strict=True):
             try:
                 image = read()
-                with nullcontext() if self.alone else naming(job.example):
-                    view = viewer_of(self.model).view(image, self.settings.question)
+                with nullcontext() if self.single else naming(job.example):
+                    view = viewer_of(self.model).view(image, self.config.question)
                     for target in self._rows.get(self.model, {}).values():
                         view.locate(target)
             except InputError as error:
-                if self.alone:
+                if self.single:
                     raise
                 say(f"Skipped: {error}")
                 finish(job, {"image": job.example.name, "error": str(error)})
@@ -141,58 +178,59 @@ class BatchExplainer:
     def _kept(
         self, viewed: Iterable[tuple[Job, View]], finish: Callable[[Job, Entry], None]
     ) -> Iterator[tuple[Job, View]]:
-        for batch in passes(viewed, self.settings.batch_size):
+        """Keep only the correct predictions, or only the wrong ones."""
+        for batch in passes(viewed, self.config.batch_size):
             for (job, view), outputs in zip(batch, self._predict([view for _, view in batch]), strict=True):
-                if self._grader(job.example, outputs).correct == KEPT[str(self.only)]:
+                if self._grader(job.example, outputs).correct == KEPT[str(self.config.only)]:
                     yield job, view
                 else:
                     finish(job, LEFT_OUT)
 
     def _predict(self, views: Sequence[View]) -> Tensor:
-        return self.model.predict(torch.stack([view.pixels for view in views]), self.settings.batch_size)
+        return self.model.predict(torch.stack([view.pixels for view in views]), self.config.batch_size)
 
     def _explain(self, model_views: Sequence[View], progress: bool) -> tuple[Sequence[Grid], Tensor | None]:
-        """Each image's grid, and the model's outputs if a target was read from them."""
+        """Each image's grid of explanations, and the model's own outputs if any target needed them."""
         grids: list[list[list[Any]]] = [[[] for _ in self.targets] for _ in model_views]
         outputs = None
         for reader, targets in self._rows.items():
             views = [
-                view if reader is self.model else viewer_of(reader).view(view.image, self.settings.question)
+                view if reader is self.model else viewer_of(reader).view(view.image, self.config.question)
                 for view in model_views
             ]
-            checkers = self.settings.checkers(views)
+            checkers = checkers_for(views, self.config)
             cells = [((i, row), view) for row in targets for i, view in enumerate(views)]
             at_once = len(cells) if all(method.shares_pass for method in self._columns[reader]) else len(views)
             for items in passes(cells, at_once):
                 located = Targets(view.locate(targets[row]) for (_, row), view in items)
                 batch = Batch([view for _, view in items], located, checkers)
                 for method in self._columns[reader]:
-                    explained = explain_batch(batch, method, self.settings, progress)
+                    explained = explain_batch(batch, method, self.config, progress)
                     for ((i, row), _), explanation in zip(items, explained.explanations, strict=True):
                         grids[i][row].append(explanation)
                     if reader is self.model and outputs is None:
                         outputs = explained.outputs
         return grids, outputs
 
-    def _write(self, explained: Explained) -> Entry:
-        """An image's files and its entry. It runs in a worker."""
+    def _write(self, explained: ExplainedJob) -> Entry:
+        """Write one image's files, and return its entry. This runs in a worker."""
         job, grid, outcome = explained
         figure, explanations, page = self.presenter.draw(grid, outcome.caption)
-        replaces = job.picture.exists()
+        existed = job.picture.exists()
         save_picture(figure, job.picture, job.example.name, job.example.source)
-        twins = {}
-        if self.save_raw:
-            twins["arrays"] = save_arrays(explanations, job.picture.with_suffix(".npz"))
+        extra_files = {}
+        if self.config.save_raw:
+            extra_files["arrays"] = save_arrays(explanations, job.picture.with_suffix(".npz"))
         if page is not None:
-            twins["page"] = job.picture.with_suffix(".html")
-            write_text(twins["page"], page)
-        if replaces:
-            remove_twins(job.picture, keep=twins.values())
+            extra_files["page"] = job.picture.with_suffix(".html")
+            write_text(extra_files["page"], page)
+        if existed:
+            remove_twins(job.picture, keep=extra_files.values())
         return {
             "image": job.example.name,
             "picture": str(job.picture),
             "arrays": None,
             **outcome._asdict(),
-            "explanations": [explanation.summary() for explanation in explanations],
-            **{kind: str(path) for kind, path in twins.items()},
+            "explanations": [dict(explanation) for explanation in explanations],
+            **{kind: str(path) for kind, path in extra_files.items()},
         }

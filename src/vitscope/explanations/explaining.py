@@ -1,8 +1,8 @@
-"""From images and targets to `Explanation`s. All that depends on what a model puts out is in `PRESENTERS`."""
+"""Makes `Explanation`s from images and targets. `PRESENTERS` holds all that differs between scores and answers."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import Method, MethodLike, choose_method
+from vitscope.data.aliases import ImageLike
 from vitscope.data.example import prepare
 from vitscope.drawing.plate import Plate
-from vitscope.explanations.answer_explanation import answers_figure, answers_page, explain_answer
+from vitscope.explanations.answer_explaining import explain_answer
+from vitscope.explanations.answer_explanation import answers_figure, answers_page
+from vitscope.explanations.config import ExplainConfig
 from vitscope.explanations.explanation import Explanation, frames_page, grid_figure, seen_part
 from vitscope.metrics.check import Checker
 from vitscope.models.model import Model, OutputKind
@@ -31,27 +34,8 @@ from vitscope.vlm.question import Question
 Grid = Sequence[Sequence[Any]]  # one image's explanations: a row for each target, and a column for each method
 
 
-@dataclass(frozen=True)
-class Settings:
-    """See `vitscope.explain` for the fields."""
-
-    question: Question
-    features: Dictionary[Any] | None
-    layer: int | None
-    check: bool
-    batch_size: int
-    seed: int
-
-    def checkers(self, views: Sequence[View]) -> dict[View, Checker]:
-        """One for each view, if maps are to be checked."""
-        return {
-            view: Checker(view.model, view.pixels, view.images_per_pass(self.batch_size), self.seed)
-            for view in (dict.fromkeys(views) if self.check else ())
-        }
-
-
 class Batch(NamedTuple):
-    """One of `views.passes`, with a located target for each view."""
+    """Views that can go through the model together, with a target for each."""
 
     views: Sequence[View]
     targets: Targets
@@ -60,7 +44,7 @@ class Batch(NamedTuple):
 
 class Explained(NamedTuple):
     explanations: Sequence[Explanation]
-    outputs: Tensor | None  # a row of the model's scores for each
+    outputs: Tensor | None  # the model's scores, with a row for each explanation
 
 
 class Drawing(NamedTuple):
@@ -70,61 +54,86 @@ class Drawing(NamedTuple):
 
 
 class Presenter(NamedTuple):
-    """How one kind of outputs is explained and drawn."""
+    """How one kind of model output is explained and drawn."""
 
-    explain: Callable[[Batch, Method, Settings, bool], Explained]
+    explain: Callable[[Batch, Method, ExplainConfig, bool], Explained]
     draw: Callable[[Grid, str], Drawing]
     has_page: bool = False
-    shows_progress: bool = False  # within one image
+    shows_progress: bool = False  # whether it has a progress bar of its own for each image
 
 
-def readers_of(model: Model, wanted: Sequence[Any], settings: Settings) -> dict[Model, dict[int, Target]]:
-    """The targets by position, under the model to read them from: a text prompt or a feature has one of its own."""
-    viewer_of(model).check_question(settings.question)
+def targets_by_reader(
+    model: Model, wanted: Sequence[Any], features: Dictionary[Any] | None, question: Question
+) -> dict[Model, dict[int, Target]]:
+    """Resolve the targets, and group them by the model that gives their scores.
+
+    That reader is usually `model` itself. A text prompt or a feature needs a model with another head.
+
+    Returns:
+        For each reader, its targets by their position in `wanted`.
+    """
+    viewer = viewer_of(model)
+    viewer.check_question(question)
+    parsed = [viewer.parse_target(target) for target in wanted]
     readers: dict[Model, dict[int, Target]] = {}
-    parsed = [viewer_of(model).parse_target(target) for target in wanted]
-    for position, (reader, target) in enumerate(resolve_each(model, parsed, settings.features)):
+    for position, (reader, target) in enumerate(resolve_each(model, parsed, features)):
         readers.setdefault(reader, {})[position] = target
     return readers
 
 
+def checkers_for(views: Sequence[View], config: ExplainConfig) -> dict[View, Checker]:
+    """A checker for each distinct view, or none if the heatmaps are not to be checked."""
+    if not config.check:
+        return {}
+    return {
+        view: Checker(view.model, view.pixels, view.images_per_pass(config.batch_size), config.seed)
+        for view in dict.fromkeys(views)
+    }
+
+
 def explain_images(
-    model: Model, images: Sequence[Any], wanted: Sequence[Any], method: MethodLike, settings: Settings, progress: bool
+    model: Model,
+    images: Sequence[ImageLike],
+    wanted: Sequence[Any],
+    method: MethodLike,
+    features: Dictionary[Any] | None,
+    config: ExplainConfig,
+    progress: bool,
 ) -> list[Explanation]:
-    """One explanation for each image and its target."""
+    """One explanation for each image, of the target at the same position in `wanted`."""
     explanations: dict[int, Explanation] = {}
-    has_bar = len(images) > settings.batch_size and not PRESENTERS[model.output_kind].shows_progress
-    readers = readers_of(model, wanted, settings)
+    has_bar = len(images) > config.batch_size and not PRESENTERS[model.output_kind].shows_progress
+    readers = targets_by_reader(model, wanted, features, config.question)
     with progress_bar("Explaining", len(images), progress and has_bar) as advance:
         for reader, targets in readers.items():
-            chosen = choose_method(reader, method, settings.layer)
-            for items in passes(_views(reader, images, list(targets), settings.question), settings.batch_size):
+            chosen = choose_method(reader, method, config.layer)
+            for items in passes(_views(reader, images, list(targets), config.question), config.batch_size):
                 positions, views = zip(*items, strict=True)
                 if progress and views[0].image.photo and reader.preprocess.origin.startswith("assumed"):
                     reader.announce()
                 located = Targets(view.locate(targets[position]) for position, view in items)
-                explained = explain_batch(Batch(views, located, settings.checkers(views)), chosen, settings, progress)
+                explained = explain_batch(Batch(views, located, checkers_for(views, config)), chosen, config, progress)
                 explanations.update(zip(positions, explained.explanations, strict=True))
                 advance(len(items))
     return [explanations[position] for position in range(len(images))]
 
 
-def explain_batch(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
-    return PRESENTERS[batch.views[0].model.output_kind].explain(batch, method, settings, progress)
+def explain_batch(batch: Batch, method: Method, config: ExplainConfig, progress: bool) -> Explained:
+    return PRESENTERS[batch.views[0].model.output_kind].explain(batch, method, config, progress)
 
 
 def _views(model: Model, images: Sequence[Any], positions: list[int], question: Question) -> Iterator[tuple[int, View]]:
-    """An image that comes several times in a row is read once."""
+    """Each position with its view. An image that is repeated at consecutive positions is read only once."""
     for _, same in groupby(positions, key=lambda position: id(images[position])):
         repeats = list(same)
         view = viewer_of(model).view(prepare(images[repeats[0]], model.preprocess), question)
         yield from ((position, view) for position in repeats)
 
 
-def _explain_scores(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
-    explained = _explain_views(batch, method, settings)
+def _explain_scores(batch: Batch, method: Method, config: ExplainConfig, progress: bool) -> Explained:
+    explained = _explain_views(batch, method, config)
     explanations = [
-        replace(explanation, other=_explain_other(view, target, method, settings))
+        replace(explanation, other=_explain_other(view, target, method, config))
         if isinstance(target, SimilarTarget)
         else explanation
         for explanation, view, target in zip(explained.explanations, batch.views, batch.targets, strict=True)
@@ -132,25 +141,26 @@ def _explain_scores(batch: Batch, method: Method, settings: Settings, progress: 
     return Explained(explanations, explained.outputs)
 
 
-def _explain_other(view: View, target: SimilarTarget, method: Method, settings: Settings) -> Explanation:
-    """The same cosine, with the two images' parts exchanged."""
+def _explain_other(view: View, target: SimilarTarget, method: Method, config: ExplainConfig) -> Explanation:
+    """Explain the same cosine similarity on the other image, with the first image held fixed."""
     views = [viewer_of(view.model).view(target.other)]
-    batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]), settings.checkers(views))
-    return replace(_explain_views(batch, method, settings).explanations[0], label=f"{target.name}, in return")
+    batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]), checkers_for(views, config))
+    (explanation,) = _explain_views(batch, method, config).explanations
+    return replace(explanation, label=f"{target.name}, on the other image")
 
 
-def _explain_views(batch: Batch, method: Method, settings: Settings) -> Explained:
+def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Explained:
     model = batch.views[0].model
-    layer = None if settings.layer is None else settings.layer % len(model.blocks)
+    patch = model.structure.patch
+    layer = None if config.layer is None else config.layer % len(model.blocks)
     pixels = torch.stack([view.pixels for view in batch.views])
-    request = Request(model, pixels, batch.targets, layer, settings.seed, settings.batch_size)
+    request = Request(model, pixels, batch.targets, layer, config.seed, config.batch_size)
     maps, outputs, tokens = method(request)
     if tokens is not None:
         if layer == len(model.blocks) - 1 and model.structure.pooling == "class":
-            warnings.warn(
-                "After the last block only the class token has relevance. Try an earlier layer.", stacklevel=2
-            )
-        maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, model.structure.patch)
+            message = "After the last block, only the class token has relevance. Try an earlier layer."
+            warnings.warn(message, stacklevel=2)
+        maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, patch)
     explanations = []
     for i, (view, target) in enumerate(zip(batch.views, batch.targets.bind(outputs), strict=True)):
         relevance, photo = maps[i].to("cpu", copy=True), view.image.photo
@@ -160,7 +170,7 @@ def _explain_views(batch: Batch, method: Method, settings: Settings) -> Explaine
         explanations.append(
             Explanation(
                 relevance=view.image.by_frame(relevance),
-                patches=patch_sums(view.image.by_frame(relevance), model.structure.patch),
+                patches=patch_sums(view.image.by_frame(relevance), patch),
                 label=target.label(model),
                 score=score,
                 method=method.name,
@@ -184,7 +194,7 @@ def _draw_scores(grid: Grid, caption: str) -> Drawing:
     return Drawing(grid_figure(grid, caption), explanations, page)
 
 
-def _explain_answer(batch: Batch, method: Method, settings: Settings, progress: bool) -> Explained:
+def _explain_answer(batch: Batch, method: Method, config: ExplainConfig, progress: bool) -> Explained:
     view: Any = batch.views[0]
     return Explained(explain_answer(view.model, batch.targets, method, progress, batch.checkers.get(view)), None)
 

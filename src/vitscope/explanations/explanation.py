@@ -1,8 +1,8 @@
-"""`Explanation`: one heatmap, with what is needed to read and draw it."""
+"""`Explanation`: one heatmap, with everything that is needed to read and draw it."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,35 @@ from vitscope.drawing.plate import Plate
 from vitscope.explanations.volumes import sheet, strongest_frames, volume_page
 from vitscope.metrics.check import Check
 from vitscope.runs.files import make_folder, replacing, write_text
+from vitscope.runs.records import Record
 
 PHOTO_SIDE = 640  # the longest side of the copy that is kept for drawing
 
 
 @dataclass(frozen=True, eq=False)
-class Explanation:
-    """Why a model gave `label` the raw value `score`. Positive relevance speaks for it, negative against.
+class Explanation(Record):
+    """A heatmap of why a model gave a target its score.
 
-    relevance:   (H, W) signed float32, on the model's input grid; for a volume or a video, (frames, H, W).
-    patches:     the same, summed for each patch.
-    method:      the name of the method that made them.
-    image:       the photo as the model saw it, H×W. Frames lie from top to bottom.
-    label:       the target's name.
-    score:       its raw value, such as a logit.
-    probability: that of the class, if the model has probabilities.
-    index:       the class, unless the target is a contrast or a function.
-    box:         where `image` lies in the upright photo, as (left, top, right, bottom).
-    photo:       that part of the photo in its own proportions, for drawing.
-    layer:       the block whose tokens are mapped, or None for the pixels.
-    tokens:      with `layer=`, the relevance of every token after that block, class and register tokens first.
-    check:       the score with the map's top tenth hidden, beside a random tenth; None unless it was asked for.
-    outline:     a mask like `relevance` of the region or the detected box that was explained.
-    other:       for `Similar`, the explanation of the other image.
+    Positive relevance is evidence for the target, and negative relevance is evidence against it. In a notebook, an
+    explanation shows itself as a picture. It can be indexed by the keys of `summary`, and `json.dumps` takes it.
+
+    Attributes:
+        relevance: The signed float32 heatmap, (H, W) at the model's input size. For a volume or a video it is
+            (frames, H, W).
+        patches: The relevance summed over each patch.
+        label: The name of the target.
+        score: The target's raw value, such as a logit.
+        method: The name of the method that made the heatmap.
+        image: The input as the model saw it, H×W. The frames of a volume are stacked from top to bottom.
+        probability: The probability of the class, if the model gives probabilities.
+        index: The index of the class. It is None for a contrast or a function.
+        box: Where `image` lies in the upright photo, as (left, top, right, bottom).
+        photo: That part of the photo in its original proportions, for drawing.
+        layer: The block whose tokens are mapped, or None if the pixels are.
+        tokens: With `layer=`, the relevance of every token after that block. Class and register tokens come first.
+        check: The score with the heatmap's top tenth hidden, and with random tenths hidden. None if it was not checked.
+        outline: The region or the detected box that was explained, as a mask of the shape of `relevance`.
+        other: With a `Similar` target, the explanation of the other image.
     """
 
     relevance: Tensor = field(repr=False)
@@ -61,7 +67,12 @@ class Explanation:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Draw the photo, the heatmap and the overlay.
 
-        path: the picture's file. Its suffix chooses the format. For frames, .html is a page to step through them.
+        Args:
+            path: The file to write. Its suffix chooses the format. For a volume or a video, .html gives a page that
+                steps through the frames.
+
+        Returns:
+            The path of that file.
         """
         file = Path(path).expanduser()
         if self.relevance.ndim == 3 and file.suffix.lower() == ".html":
@@ -71,19 +82,21 @@ class Explanation:
         return save_figure(grid_figure([[self]]), file)
 
     def summary(self) -> dict[str, Any]:
-        """Its label and numbers, as JSON."""
-        names = "label", "index", "score", "probability", "method", "layer", "box"
-        summary = {name: getattr(self, name) for name in names} | {"check": self.check and asdict(self.check)}
-        return summary | ({"other": self.other.summary()} if self.other else {})
+        """Return the label and the numbers, without the arrays, as a dict that `json.dumps` takes."""
+        names = "label", "index", "score", "probability", "method", "layer", "box", "check"
+        summary = {name: getattr(self, name) for name in names}
+        if self.other is not None:
+            summary["other"] = self.other.summary()
+        return summary
 
     def _repr_png_(self) -> bytes:
         return png_bytes(grid_figure([[self]]))
 
     def _panel(self, frames: list[int] | None = None) -> Panel:
-        """Of a volume, it shows these `frames`."""
+        """The panel of this heatmap in a picture. For a volume, it shows the given `frames`."""
         value = f"score {self.score:.3g}" if self.probability is None else f"{100 * self.probability:.3g}%"
         method = self.method if self.layer is None else f"{self.method}, block {self.layer}"
-        # A prompt's commas do not separate synonyms, but a long list of short parts does.
+        # Short parts between commas are synonyms, as in ImageNet's labels. A text prompt is shown in full.
         label = short(self.label) if all(len(part.split()) <= 4 for part in self.label.split(",")) else self.label
         outline = None if self.outline is None else self.outline.numpy()
         panel = Panel(self.relevance.numpy(), label, value, method, self.check, self.photo, outline=outline)
@@ -115,28 +128,27 @@ def frames_page(explanations: Sequence[Explanation]) -> str:
 
 
 def save_arrays(explanations: Sequence[Explanation], path: Path) -> Path:
-    """An .npz of the maps. Several explanations get a leading axis."""
+    """Write the heatmaps to an .npz file. With several explanations, each array gets a leading axis."""
     arrays: dict[str, Any] = {}
     for name in ("relevance", "patches", "tokens", "label", "score", "method", "box"):
         values = [getattr(e, name) for e in explanations]
         if values[0] is not None:
-            arrays[name] = np.array(
-                [np.asarray(value) for value in values] if len(values) > 1 else np.asarray(values[0])
-            )
+            stacked = np.array([np.asarray(value) for value in values])
+            arrays[name] = stacked if len(values) > 1 else stacked[0]
     for number, other in enumerate(e.other for e in explanations):
-        if other:  # its size may be another
-            arrays["other_relevance" + f"_{number}" * (len(explanations) > 1)] = other.relevance.numpy()
+        if other is not None:  # these may differ in size, so they are not stacked
+            name = f"other_relevance_{number}" if len(explanations) > 1 else "other_relevance"
+            arrays[name] = other.relevance.numpy()
     with replacing(path) as temporary:
         np.savez_compressed(temporary, **arrays)
     return path
 
 
 def seen_part(photo: Image.Image, box: tuple[float, float, float, float]) -> Image.Image:
+    """The part of the photo that the model saw, scaled down for drawing."""
     width, height = box[2] - box[0], box[3] - box[1]
     scale = min(PHOTO_SIDE / max(width, height), 1)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
-    return (
-        photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BICUBIC)
-        if min(box) < 0
-        else photo.resize(size, box=box)
-    )
+    if min(box) < 0:  # the input was padded, so the box reaches beyond the photo
+        return photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BICUBIC)
+    return photo.resize(size, box=box)

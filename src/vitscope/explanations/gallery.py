@@ -1,4 +1,4 @@
-"""`Gallery`: a folder of heatmaps. Its index page links to the pictures, so its size stays small."""
+"""`Gallery`: a folder of heatmaps. The index page links to the pictures, so the page stays small."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,15 +19,16 @@ _LISTED = 10  # with more pictures than this, only their folder is named
 class Picture(Record):
     """What was written for one image.
 
-    image:         the image's name.
-    picture:       the path of its picture.
-    arrays:        the path of its .npz, with `save_raw`.
-    true_label:    its label in the data.
-    prediction:    the model's top class, if it has classes.
-    confidence:    that class's probability.
-    correct:       whether they agree; None unless the label is one of the model's classes.
-    explanations:  the `summary()` of each heatmap in the picture.
-    page:          the path of the page on which to click the words of an answer.
+    Attributes:
+        image: The name of the image.
+        picture: The path of its picture.
+        arrays: The path of its .npz file, with `--save-raw`.
+        true_label: Its label in the data.
+        prediction: The model's top class, if the model has classes.
+        confidence: The probability of that class.
+        correct: Whether the prediction is the true label. None if the label is not one of the model's classes.
+        explanations: The `summary()` of each heatmap in the picture.
+        page: The path of the page for an answer's words, or for a volume's frames.
     """
 
     image: str
@@ -51,13 +52,15 @@ class Skipped(Record):
 
 @dataclass(frozen=True, eq=False)
 class Gallery(Record, Viewable):
-    """What `explain_to_folder` wrote.
+    """What the command `explain` wrote.
 
-    model, preprocess:  the model's name, and how it saw the images.
-    written:            an entry for each picture.
-    skipped:            an entry for each image that could not be read or explained.
-    left_out:           the number that `only` left out.
-    index:              the path of the index page; None for a single image.
+    Attributes:
+        model: The name of the model.
+        preprocess: How the images were preprocessed.
+        written: An entry for each picture.
+        skipped: An entry for each image that could not be read or explained.
+        left_out: The number of images that `--only` left out.
+        index: The path of the index page. None for a single image.
     """
 
     model: str
@@ -68,7 +71,7 @@ class Gallery(Record, Viewable):
     index: str | None
 
     def view(self) -> list[Table | str]:
-        """A line for each picture and each check, unless there are many."""
+        """Return a line for each picture and each check, or just the folder if there are many pictures."""
         lines = [line for entry in self.written for line in _lines(entry)]
         if len(self.written) > _LISTED:
             lines = [f"{len(self.written)} pictures are in {Path(self.written[0].picture).parent}"]
@@ -94,7 +97,7 @@ def _lines(entry: Picture) -> Iterator[str]:
         yield f"{entry.image}: {first['answer']} -> {entry.page} and {entry.picture}"
     else:
         value = f"score {first['score']:.3g}" if first["probability"] is None else f"{first['probability']:.1%}"
-        truth = f", truly {entry.true_label}" if entry.correct is False else ""
+        truth = f", true label {entry.true_label}" if entry.correct is False else ""
         yield f"{entry.image}: {first['label']} ({value}, {first['method']}){truth} -> {entry.picture}"
     for explanation in entry.explanations:
         if explanation["check"]:

@@ -16,17 +16,17 @@ from vitscope.metrics.hiding import ScoreChange
 from vitscope.models.model import Model
 from vitscope.runs.files import write_json
 from vitscope.runs.records import Record
-from vitscope.runs.results import Result, Table
+from vitscope.runs.results import Report, Table
 
-FORMAT_VERSION = 1
 PICTURE = "occlusion.png"
 
 
 class Frame(NamedTuple):
     """How to draw a model's input, and a grid of patches on it.
 
-    aspect:   that of the photo's part which the input shows, as width over height.
-    covered:  the shares of its height and its width that whole patches take.
+    Attributes:
+        aspect: Width divided by height, for the part of the photo that the input shows.
+        covered: The shares of the input's height and width that complete patches cover.
     """
 
     aspect: float
@@ -34,7 +34,8 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, image: Input) -> "Frame":
-        (_, height, width), (patch_height, patch_width) = image.pixels.shape, model.structure.patch
+        _, height, width = image.pixels.shape
+        patch_height, patch_width = model.structure.patch
         rows, columns = model.grid(image.pixels.shape)
         left, top, right, bottom = model.preprocess.box(image.photo) if image.photo else (0, 0, width, height)
         return cls((right - left) / (bottom - top), (rows * patch_height / height, columns * patch_width / width))
@@ -42,7 +43,14 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OcclusionCurves(Record):
-    """The target's raw score with these `fractions` of the patches hidden, in the order of the `method`'s map."""
+    """The target's raw score as more and more patches are hidden.
+
+    Attributes:
+        method: The method whose heatmap ranked the patches.
+        fractions: The share of the patches that is hidden at each step.
+        most_first: The score at each step, when the most relevant patches are hidden first.
+        least_first: The score at each step, when the least relevant patches are hidden first.
+    """
 
     method: str
     fractions: list[float]
@@ -51,20 +59,21 @@ class OcclusionCurves(Record):
 
 
 @dataclass(frozen=True, eq=False)
-class Occlusion(Result):
-    """What changing some patches of an image does. `save` writes occlusion.json and occlusion.png.
+class Occlusion(Report):
+    """How a model's scores change when some patches of an image are hidden or replaced.
 
-    format_version:  of occlusion.json.
-    model:           its name.
-    grid:            the rows and columns of patches.
-    patches:         those that were changed, counted row by row from 0.
-    from_donor:      whether they were taken from another image, and not hidden.
-    target:          its score before and after.
-    classes:         the same for the top classes, of before and of after.
-    curves:          with `steps`, the target's score as more and more is hidden.
+    `save` writes occlusion.json and occlusion.png.
+
+    Attributes:
+        model: The name of the model.
+        grid: The number of rows and columns of patches.
+        patches: The patches that were changed, counted row by row from 0.
+        from_donor: True if they were taken from a donor image, and False if they were hidden.
+        target: The target's score before and after.
+        classes: The same for the classes that ranked highest before or after.
+        curves: With `steps`, the target's score as more and more patches are hidden.
     """
 
-    format_version: int = field(default=FORMAT_VERSION, kw_only=True)
     model: str
     grid: tuple[int, int]
     patches: list[int] = field(repr=False)
@@ -78,10 +87,12 @@ class Occlusion(Result):
 
     @property
     def caption(self) -> str:
+        """What was changed, in a few words."""
         done = "taken from another image" if self.from_donor else "hidden"
         return f"{len(self.patches)} of {counted(self.grid[0] * self.grid[1], 'patch', 'patches')} {done}"
 
     def view(self) -> list[Table | str]:
+        """Return a table of the scores before and after, and a table of the curves if there are any."""
         parts: list[Table | str] = [f"{self.caption}.", changes_table(self.target, self.classes)]
         if curves := self.curves:
             points = zip(curves.fractions, curves.most_first, curves.least_first, strict=True)
@@ -114,7 +125,7 @@ class Occlusion(Result):
 
 
 def changes_table(target: ScoreChange, classes: Sequence[ScoreChange]) -> Table:
-    """The target comes first."""
+    """A row for the target, and then one for each other class."""
     rows = []
     for change in [target, *(each for each in classes if each.index != target.index)]:
         before, after = change.scores

@@ -31,7 +31,7 @@ class Object(NamedTuple):
 
 @dataclass
 class Case:
-    """One image, and what every method is judged against."""
+    """One image, with everything that the metrics need besides a heatmap. All methods share it."""
 
     model: Model
     example: Example
@@ -43,7 +43,7 @@ class Case:
     steps: int
     batch_size: int
     seed: int
-    clean: Tensor | None = None  # the pixels of its clean twin
+    clean: Tensor | None = None  # the pixels of its clean version
 
     @cached_property
     def change(self) -> ground_truth.Change:
@@ -83,7 +83,7 @@ def occlusion(trial: Trial) -> dict[str, Any]:
 
 
 def scale_curves(methods: list[dict[str, Any]]) -> None:
-    """A feature's activation has no natural scale, so divide one image's curves by their largest value."""
+    """Divide one image's curves by their largest value, since a feature's activation has no natural scale."""
     drawn = [values for values in methods if "curves" in values]
     largest = max((max(v["curves"]["most_first"] + v["curves"]["least_first"]) for v in drawn), default=0) or 1.0
     for values in drawn:
@@ -95,9 +95,11 @@ def scale_curves(methods: list[dict[str, Any]]) -> None:
 
 
 def on_object(trial: Trial) -> dict[str, Any]:
+    """The localisation scores, averaged over the image's objects."""
     scores: dict[str, list[float]] = {}
+    patch = trial.case.model.structure.patch
     for target, mask in trial.case.objects:
-        relevance, patch = trial.heatmap(target), trial.case.model.structure.patch
+        relevance = trial.heatmap(target)
         for name, value in {
             "localisation": localisation.mass_inside(relevance.abs(), mask),
             "localisation-positive": localisation.mass_inside(relevance.relu(), mask),
@@ -111,7 +113,7 @@ def on_object(trial: Trial) -> dict[str, Any]:
 
 
 def switch(trial: Trial) -> dict[str, Any]:
-    """On the largest two objects that each have pixels of their own."""
+    """The class switch score, on the two largest objects of which neither lies entirely inside the other."""
     objects = trial.case.objects
     for position, b in enumerate(objects):
         for a in objects[:position]:
@@ -122,6 +124,7 @@ def switch(trial: Trial) -> dict[str, Any]:
 
 
 def on_change(trial: Trial) -> dict[str, Any]:
+    """The ground-truth scores, on the region where the image differs from its clean version."""
     return {} if trial.case.clean is None else ground_truth.score_map(trial.heatmap(), trial.case.change)
 
 
@@ -135,10 +138,11 @@ def sufficiency(trial: Trial) -> dict[str, Any]:
 
 def stability(trial: Trial) -> dict[str, Any]:
     case = trial.case
+    patch = case.model.structure.patch
     noisy = robustness.noisy_copies(case.model, case.pixels, case.seed)
-    clean = patch_sums(trial.heatmap(), case.model.structure.patch)
+    clean = patch_sums(trial.heatmap(), patch)
     others = [
-        patch_sums(relevance, case.model.structure.patch)
+        patch_sums(relevance, patch)
         for batch in noisy.split(case.batch_size)
         for relevance in trial.heatmapper(case.model, batch, [case.target] * len(batch))
     ]
@@ -151,11 +155,10 @@ def stability(trial: Trial) -> dict[str, Any]:
 def randomisation(trial: Trial) -> dict[str, Any]:
     case = trial.case
     maps = trial.heatmap(), trial.heatmapper(case.randomised(), case.pixels[None], [case.target])[0]
+    by_patch = [patch_sums(relevance, case.model.structure.patch) for relevance in maps]
     return {
         "randomisation": abs(robustness.rank_correlation(*maps)),
-        "randomisation-patches": abs(
-            robustness.rank_correlation(*(patch_sums(m, case.model.structure.patch) for m in maps))
-        ),
+        "randomisation-patches": abs(robustness.rank_correlation(*by_patch)),
     }
 
 
@@ -165,6 +168,8 @@ def funnybirds(trial: Trial) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Column:
+    """One score that a metric reports."""
+
     name: str
     meaning: str
     higher_is_better: bool = True
@@ -176,7 +181,7 @@ class Metric:
     measure: Callable[[Trial], dict[str, Any]]
     columns: tuple[Column, ...]
     objects: int = 0  # how many masked objects an image needs
-    finish: Callable[[list[dict[str, Any]]], None] | None = None  # completes one method's scores from all images
+    finish: Callable[[list[dict[str, Any]]], None] | None = None  # adds scores that depend on all images
 
 
 METRICS = {
@@ -185,58 +190,83 @@ METRICS = {
         (
             Column(
                 "cue-density",
-                "A region that turns the prediction: its share of the positive relevance ÷ its share of the area",
+                "For a region that flips the prediction: its share of the positive relevance ÷ its share of the area",
                 chance=1,
             ),
             Column("cue-correlation", "Rank correlation of the region's relevance with its measured effect", chance=0),
-            Column("ignored-density", "The density of a region that the model ignores", False, chance=1),
+            Column("ignored-density", "The same density, for a region that the model ignores", False, chance=1),
         ),
         finish=ground_truth.correlate,
     ),
     "srg": Metric(
-        occlusion, (Column("srg", "Area between the logit curves, hiding least and most relevant first", chance=0),)
+        occlusion,
+        (
+            Column(
+                "srg",
+                "Area between the logit curves for hiding the least and the most relevant patches first",
+                chance=0,
+            ),
+        ),
     ),
     "localisation": Metric(
         on_object,
         (
-            Column("localisation", "Share of the map's magnitude inside the mask", chance="mask-area"),
-            Column("localisation-positive", "The same with negative values clipped", chance="mask-area"),
-            Column("average-precision", "Of the patch ranking against the mask", chance="mask-patches"),
+            Column("localisation", "Share of the absolute relevance that lies inside the mask", chance="mask-area"),
+            Column(
+                "localisation-positive", "Share of the positive relevance that lies inside the mask", chance="mask-area"
+            ),
+            Column(
+                "average-precision", "Average precision of the patch ranking against the mask", chance="mask-patches"
+            ),
         ),
         objects=1,
     ),
     "class-switch": Metric(
-        switch, (Column("class-switch", "How far the map moves between two objects", chance=0),), objects=2
+        switch,
+        (Column("class-switch", "How much relevance moves between two objects when the target changes", chance=0),),
+        objects=2,
     ),
-    "saco": Metric(saco, (Column("saco", "Agreement of salience with the effect of hiding each tenth", chance=0),)),
-    "deletion": Metric(occlusion, (Column("deletion", "Mean probability, hiding the most relevant first", False),)),
-    "insertion": Metric(occlusion, (Column("insertion", "Mean probability, showing the most relevant first"),)),
+    "saco": Metric(
+        saco,
+        (
+            Column(
+                "saco", "How well the relevance of each tenth of the pixels predicts the effect of hiding it", chance=0
+            ),
+        ),
+    ),
+    "deletion": Metric(
+        occlusion, (Column("deletion", "Mean probability as the most relevant patches are hidden first", False),)
+    ),
+    "insertion": Metric(
+        occlusion, (Column("insertion", "Mean probability as the most relevant patches are shown first"),)
+    ),
     "sufficiency": Metric(
-        sufficiency, (Column("sufficiency", "Fall in probability with only the top fifth shown", False),)
+        sufficiency,
+        (Column("sufficiency", "Fall in probability when only the top fifth of the patches is shown", False),),
     ),
     "stability": Metric(
         stability,
         (
-            Column("stability", "Cosine with the map of a slightly noisy image"),
-            Column("stability-js", "Jensen-Shannon divergence from that map", False),
+            Column("stability", "Cosine similarity with the heatmap of a slightly noisy image"),
+            Column("stability-js", "Jensen-Shannon divergence from that heatmap", False),
         ),
     ),
     "randomisation": Metric(
         randomisation,
         (
-            Column("randomisation", "Absolute rank correlation with the map under random weights", False),
-            Column("randomisation-patches", "The same on patch sums", False),
+            Column("randomisation", "Absolute rank correlation with the heatmap under random weights", False),
+            Column("randomisation-patches", "The same correlation on patch sums", False),
         ),
     ),
     "funnybirds": Metric(
         funnybirds,
         (
-            Column("csdc", "Share of a minimal sufficient set of parts that the map calls important"),
-            Column("pc", "The prediction survives keeping only the important parts"),
+            Column("csdc", "Share of a minimal sufficient set of parts that the heatmap marks important"),
+            Column("pc", "The prediction stays the same when only the important parts are kept"),
             Column("dc", "The prediction changes when the important parts are removed"),
-            Column("distractibility", "Share of unimportant parts and objects that the map leaves out"),
+            Column("distractibility", "Share of unimportant parts and objects that the heatmap leaves out"),
             Column("sd", "Rank agreement of the parts' relevance with the effect of removing each", chance=0.5),
-            Column("ts", "Two related classes each get their own parts", chance=0.5),
+            Column("ts", "The heatmaps of two related classes each favour their own parts", chance=0.5),
         ),
         finish=settle_threshold,
     ),

@@ -1,4 +1,4 @@
-"""The test that a picture carries: does hiding the map's top tenth lower the score more than a random tenth does?"""
+"""The check under each picture: does hiding the heatmap's top tenth lower the score more than a random tenth?"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,22 +9,24 @@ from scipy.stats import t
 from torch import Tensor
 
 from vitscope.metrics.occlusion import Hider
+from vitscope.runs.records import Record
 from vitscope.targets.resolving import Target, Targets
 
 HIDDEN = 0.1  # of the patches
 DRAWS = 4  # random tenths
-LEVEL = 0.05  # about how often a map of noise passes
+LEVEL = 0.05  # about how often a heatmap of noise passes
 
 
-@dataclass(frozen=True)
-class Check:
+@dataclass(frozen=True, eq=False)
+class Check(Record):
     """The target's raw score with a tenth of the patches hidden.
 
-    score:             with nothing hidden.
-    top_hidden:        with the map's most relevant tenth hidden.
-    random_hidden:     the mean over four random tenths.
-    random_deviation:  their standard deviation.
-    beats_chance:      whether `top_hidden` is below `score`, and below what 95% of random tenths would leave.
+    Attributes:
+        score: The score with nothing hidden.
+        top_hidden: The score with the most relevant tenth hidden.
+        random_hidden: The mean score over four random tenths.
+        random_deviation: The standard deviation of those four scores.
+        beats_chance: Whether `top_hidden` is below `score`, and below the score that 95% of random tenths would leave.
     """
 
     score: float
@@ -35,10 +37,12 @@ class Check:
 
     @property
     def figures(self) -> str:
+        """The three scores, as one line."""
         return f"Score {self.score:.3g}; top tenth hidden {self.top_hidden:.3g}, random tenth {self.random_hidden:.3g}."
 
     @property
     def verdict(self) -> str:
+        """Whether the heatmap passed, as one sentence."""
         return "The map beats chance." if self.beats_chance else "The map did no better than chance."
 
     def __str__(self) -> str:
@@ -46,7 +50,7 @@ class Check:
 
 
 class Checker(Hider):
-    """Checks maps of one image. The passes with random tenths are made once, for all maps and targets."""
+    """Checks heatmaps of one image. The passes with random tenths are made once, for all heatmaps and targets."""
 
     def __call__(self, relevance: Tensor, target: Target, score: float) -> Check:
         top_hidden = target(self._without_top([self.patch_ranks(relevance)])[0]).item()
@@ -60,7 +64,7 @@ class Checker(Hider):
     @cached_property
     def _random_outputs(self) -> Tensor:
         grid = self.model.grid(self.pixels.shape)
-        generator = torch.Generator().manual_seed(self.seed + 1)  # the seed itself breaks the map's ties
+        generator = torch.Generator().manual_seed(self.seed + 1)  # `seed` itself breaks ties in the heatmap
         return self._without_top(
             [torch.randperm(grid[0] * grid[1], generator=generator).view(grid) for _ in range(DRAWS)]
         )

@@ -1,7 +1,7 @@
 """The six FunnyBirds metrics (Hesse et al., arXiv 2308.06248).
 
-A part is important at threshold t if its relevance exceeds t times the map's total. Four metrics depend on t, so each
-image is scored at every threshold, and `settle_threshold` then picks one for the method.
+A part is important at threshold t if its relevance exceeds t times the heatmap's total. Four metrics depend on t, so
+each image is scored at every threshold, and `settle_threshold` then picks one for the method.
 """
 
 from collections.abc import Callable, Collection
@@ -35,7 +35,7 @@ class BirdEvaluator:
         self._outputs_by_rendering: dict[frozenset[str] | int, Tensor] = {}
 
     def score(self, heatmap: Callable[[int], Tensor]) -> dict[str, Any]:
-        """`heatmap` gives the map for a class."""
+        """All scores of one method on this bird. `heatmap` gives that method's heatmap for a class."""
         label_map, drops = heatmap(self.label), self._drops()
         important = self._important(label_map)
         for_prediction = [parts & PARTS for parts in self._important(heatmap(self.predicted))]
@@ -45,8 +45,8 @@ class BirdEvaluator:
         }
         if self.predicted == self.label and (sufficient := minimal_sufficient_sets(self.bird.species, self.label)):
             curves["csdc"] = [max(len(parts & enough) / len(enough) for enough in sufficient) for parts in important]
-        if idle := {name for name, drop in drops.items() if drop < UNIMPORTANT * abs(self.outputs[self.label])}:
-            curves["distractibility"] = [1 - len(parts & idle) / len(idle) for parts in important]
+        if unimportant := {name for name, drop in drops.items() if drop < UNIMPORTANT * abs(self.outputs[self.label])}:
+            curves["distractibility"] = [1 - len(parts & unimportant) / len(unimportant) for parts in important]
         scores: dict[str, Any] = {"by-threshold": curves}
         relevance = self._relevance(label_map)
         claimed, measured = ([values[part] for part in sorted(PARTS)] for values in (relevance, drops))
@@ -97,7 +97,7 @@ def shared_parts(species: Species, first: int, second: int) -> frozenset[str]:
 
 
 def minimal_sufficient_sets(species: Species, label: int) -> list[frozenset[str]]:
-    """The sets of parts that no other class shares, and that hold no smaller such set."""
+    """The sets of parts that identify this class, and that contain no smaller set that does."""
     shared = [shared_parts(species, label, other) for other in species if other != label]
     minimal: list[frozenset[str]] = []
     for size in range(1, len(PARTS) + 1):

@@ -11,7 +11,7 @@ from vitscope.metrics.localisation import ranking_precision
 from vitscope.metrics.statistics import wilson
 from vitscope.runs.records import Record, optional
 
-Interval = tuple[float, float]  # Wilson's, at 95%
+Interval = tuple[float, float]  # the 95% Wilson interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +37,20 @@ class GroupAccuracy(Record):
 
 @dataclass(frozen=True, eq=False)
 class ClassifierScores(Record):
-    """All but the first three are None, and no key, unless there are groups or images of a cue.
+    """A classifier's accuracy on a set of images.
 
-    accuracy:           over all images.
-    interval:           its 95% interval.
-    classes:            the accuracy on each class that has images.
-    worst_group:        the least accuracy of any (label, group) pair.
-    mean_over_groups:   the mean of those accuracies.
-    groups:             each of them.
-    roc_auc:            with which the class's score tells its real images from those of its cue.
-    average_precision:  of the same ranking.
+    The group scores need images with groups, and the last two scores need images that show only a cue. A score that
+    was not measured is None, and is left out of the JSON.
+
+    Attributes:
+        accuracy: The accuracy over all images.
+        interval: Its 95% interval.
+        classes: The accuracy on each class that has images.
+        worst_group: The lowest accuracy of any (label, group) pair.
+        mean_over_groups: The mean accuracy over those pairs.
+        groups: The accuracy of each pair.
+        roc_auc: How well the class's score separates its real images from images that show only its cue.
+        average_precision: The average precision of the same ranking.
     """
 
     accuracy: float
@@ -60,7 +64,7 @@ class ClassifierScores(Record):
 
     @property
     def worst(self) -> GroupAccuracy | None:
-        """The pair whose accuracy is `worst_group`; of several, the largest."""
+        """The pair whose accuracy is `worst_group`. If several tie, it is the one with the most images."""
         return min(self.groups or (), key=lambda row: (row.accuracy, -row.images), default=None)
 
 
@@ -82,7 +86,7 @@ def group_members(labels: Sequence[str], groups: Sequence[str | None]) -> dict[t
 
 
 def group_accuracies(correct: Tensor, labels: Sequence[str], groups: Sequence[str | None]) -> ClassifierScores:
-    """Overall, for each label, and if there are groups, for each (label, group) pair."""
+    """The accuracy overall, for each label, and if there are groups, for each (label, group) pair."""
     _, accuracy, interval = _proportion(correct)
     classes = [ClassAccuracy(label, *_proportion(correct[at])) for label, at in class_members(labels).items()]
     pairs = group_members(labels, groups).items()

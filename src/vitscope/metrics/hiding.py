@@ -1,4 +1,4 @@
-"""One image with chosen patches hidden, or taken from another image, and what that does to a model's scores."""
+"""Hiding chosen patches of one image, or taking them from a donor image, and the effect on a model's scores."""
 
 import re
 from collections.abc import Iterable
@@ -25,12 +25,13 @@ TOP_CLASSES = 5
 
 @dataclass(frozen=True, eq=False)
 class ScoreChange(Record):
-    """A target before and after a change.
+    """A target's score before and after a change to the image or the model.
 
-    label:          its name.
-    index:          its class, if it is one.
-    scores:         its raw value, such as a logit, before and after.
-    probabilities:  the same, if it has any.
+    Attributes:
+        label: The name of the target.
+        index: The index of its class, if the target is a class.
+        scores: Its raw value, such as a logit, before and after.
+        probabilities: Its probability before and after, if it has one.
     """
 
     label: str
@@ -40,7 +41,7 @@ class ScoreChange(Record):
 
 
 class Reading(NamedTuple):
-    """A model's `outputs` on the `view` of an unchanged image, and the `target` as they fix it."""
+    """A model's `outputs` on the `view` of an unchanged image, and the `target` that was chosen from them."""
 
     view: View
     outputs: Tensor
@@ -52,7 +53,7 @@ class Reading(NamedTuple):
         return cls(view, outputs[0], Targets([view.locate(target)]).bind(outputs)[0])
 
     def change(self, after: Tensor, target: Target | None = None) -> ScoreChange:
-        """From these outputs to those `after`, by default for its own target."""
+        """Compare these outputs with the outputs `after` a change, by default for this reading's own target."""
         model, target = self.view.model, target or self.target
         first, second = (target.probability(model, outputs) for outputs in (self.outputs, after))
         return ScoreChange(
@@ -63,13 +64,13 @@ class Reading(NamedTuple):
         )
 
     def class_changes(self, after: Tensor) -> list[ScoreChange]:
-        """The classes that led before, and then those that lead only after."""
+        """The changes of the top classes before, and then of those that are among the top classes only after."""
         leading = [index for outputs in (self.outputs, after) for index in top_classes(self.view.model, outputs)]
         return [self.change(after, Target(index)) for index in dict.fromkeys(leading)]
 
 
 class _Stepwise(Hider):
-    """Each batch is a step of a progress bar, which is shown if `progress` is set."""
+    """Advances a progress bar after each batch. The bar is shown if `progress` is set."""
 
     progress = False
 
@@ -83,19 +84,17 @@ class _Stepwise(Hider):
 
 
 class StepwiseOccluder(_Stepwise, Occluder):
-    """An `Occluder` that tells of its progress."""
+    """An `Occluder` that reports its progress."""
 
 
 class StepwiseChecker(_Stepwise, Checker):
-    """A `Checker` that tells of its progress."""
+    """A `Checker` that reports its progress."""
 
 
 def ranks_classes(model: Model) -> bool:
-    """Whether its outputs are one score for each of several classes."""
-    is_classifier = (
-        model.output_kind == "scores" and model.structure.task == "classes" and not model.outputs_are_activations
-    )
-    return is_classifier and len(model.labels or ()) > 1
+    """Whether the model's outputs are one score for each of several classes."""
+    gives_classes = model.output_kind == "scores" and model.structure.task == "classes"
+    return gives_classes and not model.outputs_are_activations and len(model.labels or ()) > 1
 
 
 def top_classes(model: Model, outputs: Tensor) -> list[int]:
@@ -105,7 +104,7 @@ def top_classes(model: Model, outputs: Tensor) -> list[int]:
 
 
 def read_patches(given: str | Iterable[int], count: int) -> list[int]:
-    """From numbers, or from text such as "3-7,12"."""
+    """The sorted patch numbers, from numbers or from text such as "3-7,12". The image has `count` patches."""
     runs: list[tuple[Any, Any]] = []
     for part in given.replace(",", " ").split() if isinstance(given, str) else given:
         if isinstance(part, Integral):
@@ -113,7 +112,7 @@ def read_patches(given: str | Iterable[int], count: int) -> list[int]:
         elif match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", str(part)):
             runs.append((int(match[1]), int(match[2] or match[1])))
         else:
-            raise InputError(f"{part!r} names no patches. Give their numbers, row by row from 0, as in 3-7,12.")
+            raise InputError(f"{part!r} is not a patch number or a range. Count row by row from 0, as in 3-7,12.")
     for first, last in runs:
         if not 0 <= first <= last < count:
             named = f"patch {first}" if first == last else f"patches {first}-{last}"
@@ -122,18 +121,19 @@ def read_patches(given: str | Iterable[int], count: int) -> list[int]:
 
 
 def donor_pixels(view: View, donor: Any) -> Tensor:
-    """Another image, preprocessed to the size of this view."""
+    """The donor image, preprocessed to the size of this view."""
     preprocess, (_, height, width) = view.model.preprocess, view.pixels.shape
     if preprocess.follows_photo:
         preprocess = preprocess.overridden((height, width), resize="squash")
     pixels = prepare(donor, preprocess).pixels
     if pixels.shape != view.pixels.shape:
-        raise InputError(f"The donor's shape is {tuple(pixels.shape)}, and not the image's. Give one of the same size.")
+        raise InputError(f"The donor image has another shape, {tuple(pixels.shape)}. Give one of the same size.")
     return pixels
 
 
 def with_patches_filled(view: View, patches: list[int], fill: Tensor) -> Tensor:
-    """The view's pixels, with those of `fill` in these patches."""
+    """The view's pixels, with the given patches replaced by those of `fill`."""
     chosen = torch.zeros(view.model.grid(view.pixels.shape))
     chosen.view(-1)[patches] = 1
-    return torch.where(to_pixels(chosen[None], view.pixels.shape, view.model.structure.patch).bool(), fill, view.pixels)
+    mask = to_pixels(chosen[None], view.pixels.shape, view.model.structure.patch).bool()
+    return torch.where(mask, fill, view.pixels)

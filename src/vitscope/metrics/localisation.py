@@ -11,7 +11,7 @@ from vitscope.tracing.geometry import patch_sums
 
 
 def mass_inside(weights: Tensor, mask: Tensor) -> float:
-    """The share of non-negative `weights` inside the mask. A map of zeros points nowhere, and scores as a flat one."""
+    """The share of non-negative `weights` inside the mask. A heatmap of zeros scores as a uniform one does."""
     total = weights[mask != IGNORE].sum()
     return (weights[mask == INSIDE].sum() / total).item() if total > 0 else area(mask)
 
@@ -21,7 +21,10 @@ def area(mask: Tensor) -> float:
 
 
 def average_precision(relevance: Tensor, mask: Tensor, patch: Size) -> float:
-    """Of the patch ranking against the patches that lie at least half inside. Sharpening a map cannot raise it."""
+    """The average precision of the patch ranking. A patch is a positive if at least half of it lies inside the mask.
+
+    Unlike `mass_inside`, it cannot be raised by sharpening a heatmap.
+    """
     inside, counted = (patch_sums(pixels.float(), patch).flatten() for pixels in (mask == INSIDE, mask != IGNORE))
     scores = patch_sums(relevance, patch).flatten()[counted > 0]
     positive = (2 * inside >= counted)[counted > 0].double()

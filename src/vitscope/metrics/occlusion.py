@@ -14,7 +14,7 @@ from vitscope.tracing.geometry import patch_sums, to_pixels
 
 
 class Curves(NamedTuple):
-    """The target over the hidden fraction, hiding the most or the least relevant patches first."""
+    """The target's score by the fraction hidden, when the most or the least relevant patches are hidden first."""
 
     fractions: np.ndarray
     most_first: np.ndarray
@@ -33,7 +33,7 @@ class Curves(NamedTuple):
 
     @property
     def insertion(self) -> float:
-        """Showing the most relevant patches first is hiding the least relevant first, backwards."""
+        """Showing the most relevant patches first gives the curve of hiding the least relevant first, reversed."""
         return float(np.trapezoid(self.least_first_probability, self.fractions))
 
 
@@ -43,25 +43,24 @@ class Hider:
     def __init__(self, model: Model, pixels: Tensor, batch_size: int = 8, seed: int = 0) -> None:
         self.model, self.pixels, self.batch_size, self.seed = model, pixels, batch_size, seed
         is_photo = model.preprocess.channels == 3 and model.preprocess.is_of_photos
-        # Anything else is hidden by its own mean.
-        self.fill = (
-            model.preprocess.from_unit(torch.tensor(IMAGENET_MEAN).view(3, 1, 1)) if is_photo else torch.zeros(())
-        )
+        if is_photo:
+            self.fill = model.preprocess.from_unit(torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
+        else:  # after normalisation, 0 is the mean of that kind of input
+            self.fill = torch.zeros(())
 
     def patch_ranks(self, relevance: Tensor) -> Tensor:
         return self.ranks(patch_sums(relevance, self.model.structure.patch))
 
     def ranks(self, scores: Tensor) -> Tensor:
-        """0 for the highest score. Ties fall at random, or reading order would favour the top of the image."""
+        """Rank 0 is the highest score. Ties are broken at random, since reading order would favour the top rows."""
         shuffle = torch.randperm(scores.numel(), generator=torch.Generator().manual_seed(self.seed))
         order = shuffle[scores.flatten()[shuffle].argsort(descending=True, stable=True)]
         return order.argsort().view_as(scores)
 
     def without_patches(self, hidden: Tensor) -> Tensor:
         """The outputs for each of the masks (masks, rows, columns)."""
-        return self.without_pixels(
-            to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool(), self.fill
-        )
+        masks = to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool()
+        return self.without_pixels(masks, self.fill)
 
     def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
         parts = hidden.split(self.batch_size)
@@ -87,13 +86,17 @@ class Occluder(Hider):
         inner = counts[1:-1].view(-1, 1, 1)
         if self._blank is None:
             self._blank = self.without_patches(torch.ones_like(ranks, dtype=torch.bool)[None])
-        with lowered(
-            self.model.precision.product_dtype
-        ):  # an area bears rounding, as the other scores' small differences do not
+        # An area under a curve tolerates lower precision. The other scores rest on small differences, and do not.
+        with lowered(self.model.precision.product_dtype):
             middle = self.without_patches(torch.cat([ranks < inner, ranks >= patches - inner])).chunk(2)
         most, least = (torch.cat([self.outputs[None], half, self._blank]) for half in middle)
-        falling, lasting = self._scores(most), self._scores(least)
-        return Curves((counts / patches).numpy(), falling, lasting, self._confidence(most), self._confidence(least))
+        return Curves(
+            fractions=(counts / patches).numpy(),
+            most_first=self._scores(most),
+            least_first=self._scores(least),
+            most_first_probability=self._confidence(most),
+            least_first_probability=self._confidence(least),
+        )
 
     def sufficiency(self, relevance: Tensor, kept: float = 0.2) -> float:
         """The fall in probability when only the most relevant patches are left."""

@@ -1,4 +1,4 @@
-"""A model's prediction on an image, beside the image's true label."""
+"""Compares a model's prediction on an image with the image's true label."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,11 +12,11 @@ from vitscope.errors import InputError, check_choice
 from vitscope.models.model import Model
 from vitscope.targets.labels import label_class
 
-KEPT = {"wrong": False, "right": True}  # by `only`: the value of `correct` that is kept
+KEPT = {"wrong": False, "right": True}  # for each value of --only, the value of `correct` that it keeps
 
 
 class Outcome(NamedTuple):
-    """`correct` is None unless the label is one of the model's classes, and `prediction` if it has no classes."""
+    """`prediction` is None if the model has no classes, and `correct` is None unless the label is one of them."""
 
     true_label: str | None = None
     prediction: str | None = None
@@ -30,9 +30,9 @@ class Outcome(NamedTuple):
         truth = f"True label: {short(self.true_label)}."
         if self.correct is None:
             return truth
-        return f"{truth} The model is " + (
-            "right." if self.correct else f"wrong: it says {short(str(self.prediction))}."
-        )
+        if self.correct:
+            return f"{truth} The prediction is correct."
+        return f"{truth} The model wrongly predicts {short(str(self.prediction))}."
 
 
 class Grader:
@@ -51,7 +51,7 @@ class Grader:
                     self.unknown[label] = error
 
     def check_filter(self, only: str) -> None:
-        """Keeping the right or the wrong needs a class for every image."""
+        """Raise unless `--only` can be applied, which needs one of the model's classes as every image's label."""
         check_choice("kind of prediction", only, KEPT)
         if not self.has_classes:
             raise InputError(f"--only {only} needs classes, and {self.model.name} has none. Give --labels, or a probe.")
@@ -60,7 +60,7 @@ class Grader:
             raise InputError(f"--only {only} needs labels that are the model's classes. {error}")
 
     def __call__(self, example: Example, outputs: Tensor | None) -> Outcome:
-        """`outputs` are the model's on that image."""
+        """Grade one image from the model's `outputs` on it."""
         true_label = None if example.label is None else readable(str(example.label))
         if outputs is None or outputs.ndim != 1 or not self.has_classes:
             return Outcome(true_label)

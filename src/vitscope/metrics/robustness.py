@@ -1,4 +1,4 @@
-"""A heatmap should hold still under a little noise, and should not survive the loss of the model's weights."""
+"""A heatmap should barely change under a little noise, and should change when the weights are randomised."""
 
 import copy
 
@@ -13,7 +13,7 @@ from vitscope.models.model import Model
 
 
 def noisy_copies(model: Model, pixels: Tensor, seed: int, copies: int = 3, sigma: float = 0.02) -> Tensor:
-    """The image with Gaussian noise, whose `sigma` is in colours from 0 to 1."""
+    """Copies of the image with Gaussian noise. `sigma` is on the scale where colours run from 0 to 1."""
     noise = torch.randn(copies, *pixels.shape, generator=torch.Generator().manual_seed(seed))
     return pixels + noise * sigma / torch.tensor(model.preprocess.std).view(-1, 1, 1)
 
@@ -23,13 +23,13 @@ def cosine(first: Tensor, second: Tensor) -> float:
 
 
 def jensen_shannon(first: Tensor, second: Tensor) -> float:
-    """The divergence in bits, from 0 to 1, of the two maps' magnitudes."""
+    """The divergence in bits, from 0 to 1, of the two heatmaps' magnitudes."""
     p, q = (tensor.abs().flatten().double().numpy() + 1e-300 for tensor in (first, second))
     return float(np.nan_to_num(jensenshannon(p, q, base=2)) ** 2)
 
 
 def rank_correlation(first: Tensor, second: Tensor) -> float:
-    """Spearman's coefficient; 0 if either map is constant."""
+    """Spearman's coefficient; 0 if either heatmap is constant."""
     if first.max() == first.min() or second.max() == second.min():
         return 0.0
     return float(spearmanr(first.flatten().numpy(), second.flatten().numpy()).statistic)
@@ -41,11 +41,14 @@ def randomised(model: Model, seed: int) -> Model:
     if model.text:  # the text tower is not run again, and may be the larger part
         used = {id(parameter) for parameter in model.network.backbone.parameters()}
         shared |= {id(p): p for name, p in model.module.named_parameters() if id(p) not in used and "vis" not in name}  # type: ignore[misc]
-    twin = copy.deepcopy(model, dict(shared))
+    randomised_copy = copy.deepcopy(model, dict(shared))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in (*twin.module.parameters(), *(twin.head.parameters() if twin.head else ())):
+        for parameter in (
+            *randomised_copy.module.parameters(),
+            *(randomised_copy.head.parameters() if randomised_copy.head else ()),
+        ):
             if id(parameter) not in shared and parameter.numel() > 1:
                 noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
                 parameter.copy_(noise * parameter.float().std() + parameter.float().mean())
-    return twin
+    return randomised_copy

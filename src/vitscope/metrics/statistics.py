@@ -12,16 +12,24 @@ from vitscope.runs.records import Record
 
 @dataclass(frozen=True, eq=False)
 class Summary(Record):
-    """One method on one column."""
+    """One method's result in one column of an evaluation.
+
+    Attributes:
+        mean: The mean score over the images.
+        standard_error: The standard error of that mean. None with a single image.
+        images: The number of images on which the score is defined.
+        rank: 1 for the best method.
+        p_value: From a paired Wilcoxon test against the best method. The best is tested against the second best.
+    """
 
     mean: float
     standard_error: float | None
     images: int
     rank: int
-    p_value: float | None  # against the best method; for the best, against the second
+    p_value: float | None
 
 
-@lru_cache(4096)  # a thousand classes repeat few counts
+@lru_cache(4096)  # with many classes, the same counts recur
 def wilson(hits: int, total: int) -> tuple[float, float]:
     """The 95% Wilson score interval of the proportion `hits` / `total`. With no trials it is (0, 1)."""
     if total == 0:
@@ -50,7 +58,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def paired_p(first: Mapping[str, float], second: Mapping[str, float]) -> float | None:
-    """The two-sided Wilcoxon signed-rank test on the images that both have."""
+    """The two-sided Wilcoxon signed-rank test on the images that both sets of scores have."""
     differences = np.array([first[image] - second[image] for image in first if image in second])
     if len(differences) < 2:
         return None

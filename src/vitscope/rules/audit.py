@@ -10,7 +10,7 @@ from torch import Tensor
 from vitscope.errors import MissingRuleWarning
 from vitscope.models.model import Model
 
-# Autograd nodes that are linear in the input, or that a rule always stands in front of.
+# Autograd nodes that are linear in the input, or that always come with a rule.
 _COVERED = re.compile(
     r"AccumulateGrad|Adaptive(Avg|Max)Pool.*|Add|Addmm|Alias|Amax|AsStrided|AvgPool.*|Baddbmm|Bmm|Cat|Clone|Col2Im|ConstantPadNd"
     r"|Convolution|Copy.*|Div|Expand|Flip|Gather|Im2Col|Index.*|Masked(Fill|Scatter)|Max|MaxPool.*|Mean|Mm|Mul|Mv|Neg"
@@ -38,7 +38,7 @@ def operations_without_rule(output: Tensor) -> list[str]:
 
 
 def claim_first_audit(model: Model) -> bool:
-    """True the first time that it is called for a model, whose graph need only be checked once."""
+    """True only on the first call for a model, since its graph needs to be checked only once."""
     is_first = model not in _audited
     _audited.add(model)
     return is_first
@@ -47,7 +47,7 @@ def claim_first_audit(model: Model) -> bool:
 def audit(model_name: str, output: Tensor) -> None:
     if names := operations_without_rule(output):
         warnings.warn(
-            f"{model_name} uses {', '.join(names)}, with no LRP rule; the plain gradient is used there. "
+            f"{model_name} uses {', '.join(names)}, for which there is no LRP rule, so the plain gradient is used. "
             "If that is a final softmax or sigmoid, explain the logits instead.",
             MissingRuleWarning,
             stacklevel=2,

@@ -28,7 +28,7 @@ def _gradients(scores: Tensor, tensors: Sequence[Tensor], weights: Tensor | None
 
 
 def _as_a_batch(scores: Tensor, tensors: Sequence[Tensor]) -> Gradients | None:
-    """None if the batch does not fit, or if an autograd function of the model's own cannot take one."""
+    """None if the batch does not fit in memory, or if a custom autograd function cannot be batched."""
     one_each = torch.eye(len(scores), dtype=scores.dtype, device=scores.device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")  # torch then loops over that one operation
@@ -39,7 +39,7 @@ def _as_a_batch(scores: Tensor, tensors: Sequence[Tensor]) -> Gradients | None:
 
 
 def for_each_target(step: Callable[[Tensor], Tensor], g: Tensor) -> Tensor:
-    """A rule's backward `step` from plain (targets, *g.shape), so that it may work in place and look at values."""
+    """Run a backward `step` on an ordinary (targets, *g.shape) tensor, which it may inspect or change in place."""
     result: Tensor = _Step.apply(g, step)
     return result
 

@@ -17,7 +17,7 @@ from vitscope.tracing.trace import Trace
 
 
 class Checkpoints:
-    """Attach it for the pass that `trace` records. `fresh` makes another trace of the same kind."""
+    """Attach it during the pass that `trace` records. `fresh` makes another trace of the same kind."""
 
     def __init__(self, trace: Trace, fresh: Callable[[], Trace], inspect: Callable[[Tensor], None]) -> None:
         self.trace, self.fresh, self.inspect = trace, fresh, inspect

@@ -1,11 +1,11 @@
-"""Setting a target against what all classes share.
+"""Removes the relevance that all classes share.
 
-A head computes w·f from a pooled feature f. The γ rules favour whatever made f long, so every class's map is mostly
-one common map: that of ‖f‖. Explaining w·f / ‖f‖^α in its place takes a share α of that map out, in the same pass:
+A head computes w·f from a pooled feature vector f. Under the γ rules, much of a heatmap is the same for every class: it
+explains the norm of f, not its direction. Explaining w·f / ‖f‖^α removes a share α of that part, in the same pass:
 
     g ← g − α·(g·f / f·f)·f
 
-The relevance g·f that enters the backbone falls to 1 − α of what it was. No rival class is needed, so it serves a
+The relevance g·f that enters the backbone falls to 1 − α of what it was. No rival class is needed, so it works for a
 single prompt or a regression output too.
 """
 
@@ -22,12 +22,12 @@ from vitscope.rules.recipe import LRP
 
 
 class ContrastRules(Rules):
-    """Notes what each linear map and each L2 normalisation of the head reads."""
+    """Records the input of each linear layer and each L2 normalisation in the head."""
 
     def __init__(self, model: Model, recipe: LRP) -> None:
         super().__init__(model, recipe)
-        self._head_inputs: dict[Tensor, torch.Size | None] = {}  # each with the shape of its map
-        self._last: list[torch.Size | None] = []  # that of the first to get a gradient
+        self._head_inputs: dict[Tensor, torch.Size | None] = {}  # each with the shape of its layer's weight
+        self._last: list[torch.Size | None] = []  # those shapes, in the order in which gradients arrive
 
     def linear(self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         self._note(input, weight.shape)
@@ -43,10 +43,11 @@ class ContrastRules(Rules):
             self._head_inputs[features] = shape
 
     def take_out_common(self, share: float, scores: Sequence[Tensor]) -> None:
-        """Call it between the forward pass and the backward passes, each of which starts at some of the `scores`.
+        """Call this after the forward pass, and before the backward passes that start from the `scores`.
 
-        f is the input of the last of them on the way to the target, or of each of a distilled DeiT's two. If that reads
-        every token, f is their mean. A feature's activation is no class score, and a dense output has no one f.
+        f is the input of the last recorded layer before the target, or of both heads of a distilled DeiT. If that layer
+        reads every token, f is their mean. Nothing is removed for a feature's activation, which is not a class score,
+        or for a dense output, which has no single f.
         """
         if self.model.outputs_are_activations or self.model.structure.task in ("segmentation", "depth", "detection"):
             return

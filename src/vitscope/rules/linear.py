@@ -23,9 +23,9 @@ from vitscope.rules.magnitudes import Exact, Magnitudes, RankOne
 
 
 class Matrices:
-    """W and |W| for one layer after another, in buffers that last for a pass. A large one is given in `dtype`.
+    """W and |W| for one layer after another, in buffers that last for a pass. Large matrices are given in `dtype`.
 
-    A cache of every layer's would double the model's memory and go stale under training. A new tensor for each
+    Caching them for every layer would double the model's memory, and go stale in training. A new tensor for each
     layer costs more in page faults than in arithmetic.
     """
 
@@ -54,8 +54,8 @@ class Matrices:
 class GammaRule:
     """The backward step of one z = x·Wᵀ + b.
 
-    values_only:  W may be packed as (Q, K, V). If Q and K get no gradient, that saves two thirds of the work.
-    rank_one:     |W| may be taken as an outer product; see `rules.magnitudes`.
+    With `values_only`, W may be packed as (Q, K, V). If Q and K get no gradient, that saves two thirds of the work.
+    With `rank_one`, |W| may be approximated by an outer product; see `rules.magnitudes`.
     """
 
     def __init__(
@@ -92,13 +92,13 @@ class GammaRule:
         return (t @ weight).to(g.dtype).view_as(agreeing).addcmul_(agreeing, x.sign(), value=self.kappa)
 
     def _magnitudes(self, weight: Tensor, start: int) -> Magnitudes:
-        """Of `weight`, which holds W's rows from `start` on."""
+        """|W| for `weight`, which holds W's rows from `start` on."""
         if self.rank_one and start not in self._outer:
             self._outer[start] = RankOne.of(self.matrices.magnitudes(self.weight[start:]))
         return self._outer.get(start) or Exact(self.matrices.magnitudes(weight))
 
     def _share(self, x: Tensor, z: Tensor, magnitudes: Magnitudes, start: int) -> Tensor:
-        """For the outputs from `start` on, to which the `magnitudes` belong."""
+        """The share for the outputs from `start` on, to which the `magnitudes` belong."""
         if start < self._shared_from:
             new, self._shared_from = slice(start, self._shared_from), start
             part = z.data[:, new]  # through `data`, or autograd would refuse the next pass
@@ -126,7 +126,7 @@ class LinearGamma(torch.autograd.Function):
 
 
 class PatchGamma(torch.autograd.Function):
-    """The same around a convolution whose stride is its `kernel`: a linear map on patches."""
+    """The γ rule around a convolution whose stride equals its `kernel`, which is a linear map on patches."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, rule: GammaRule, kernel: tuple[int, int], compute: Callable[[], Tensor]) -> Tensor:

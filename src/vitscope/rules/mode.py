@@ -68,7 +68,7 @@ IN_PLACE: dict[Function, Function] = {
 }
 # Above this many attention weights, the fused kernel's flat memory matters more than its speed.
 MAX_WEIGHTS = 2**25
-# Up to this linear γ, |W| has so small a part in the map that an outer product may stand in for it.
+# Up to this linear γ, |W| affects the heatmap so little that an outer product may approximate it.
 MAX_RANK_ONE_GAMMA = 0.05
 
 
@@ -81,7 +81,7 @@ def _origin(tensor: Tensor) -> str | None:
 
 
 def _is_length(tensor: Tensor) -> bool:
-    """Whether a norm or a square root made it. A target function's other divisors, as in a softmax, are no norms."""
+    """Whether it comes from a norm or a square root, unlike other divisors such as that of a softmax."""
     node = tensor.grad_fn
     while node and not node.name().startswith(("LinalgVectorNorm", "Norm", "Sqrt")):
         parents = [parent for parent, _ in node.next_functions if parent]
@@ -176,7 +176,7 @@ class Rules(Trace):
     def video_convolution(
         self, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor | None:
-        """Qwen's patch embedding, which is given its patches already cut. Any other keeps its own gradient."""
+        """Qwen's patch embedding, which is given its patches already cut. Any other keeps its plain gradient."""
         if input.shape[1:] != weight.shape[1:]:
             return None
         rule = GammaRule(weight.flatten(1), bias, self.gamma(self.place), self._matrices)
@@ -252,7 +252,7 @@ class Rules(Trace):
         return func(input.detach()) if self.recipe.norm else None
 
     def power(self, func: Function, input: Any, exponent: Any) -> Tensor | None:
-        """A negative one is part of a written-out norm. Another is an activation, as in a squared ReLU."""
+        """A negative power is part of a written-out norm. Any other is an activation, as in a squared ReLU."""
         if not self.recipe.norm or self.in_target or isinstance(exponent, Tensor):
             return None
         if exponent < 0:

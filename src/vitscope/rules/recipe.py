@@ -12,17 +12,27 @@ Gamma = float | tuple[float, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class LRP:
-    """A recipe of backward rules. The defaults are `reslrp-gamma`; a γ of 0 is the plain rule.
+    """Your own recipe of LRP rules, to pass as the `method` of `explain` or `evaluate`.
 
-    attention:       "cp" holds the attention weights constant; "attnlrp" sends half the relevance through them;
-                     "plain" leaves attention its ordinary gradient.
-    residual_gamma:  for the residual additions.
-    patch_gamma, attention_gamma, mlp_gamma, head_gamma: for the linear maps in each part of the network.
-                     The convolutions of a stem that cuts no patches get `mlp_gamma`.
-    language_attention: the attention rule in a vision-language model's language model, which gets no γ.
-    norm:            False leaves the normalisation layers their ordinary gradient.
+    The defaults are those of the method `reslrp-gamma`. A γ of 0 gives the plain rule. The residual, attention and MLP
+    γ can each be a tuple, whose values are spread evenly from the first block to the last.
 
-    A residual, attention or MLP γ may be a tuple, which is spread evenly from the first block to the last.
+    Args:
+        attention: The rule for attention. "cp" holds the attention weights constant, "attnlrp" sends half the relevance
+            through them, and "plain" keeps the ordinary gradient.
+        residual_gamma: The γ of the residual additions.
+        patch_gamma: The γ of the patch embedding.
+        mlp_gamma: The γ of the MLPs' linear layers, and of a stem's convolutions that do not cut patches.
+        attention_gamma: The γ of the linear layers in attention.
+        head_gamma: The γ of the head's linear layers.
+        norm: False keeps the ordinary gradient in the normalisation layers.
+        language_attention: The attention rule in the language model of a vision-language model. That part gets no γ.
+
+    Example:
+        ```python
+        recipe = vitscope.LRP(attention="attnlrp", residual_gamma=0.5)
+        vitscope.explain("google/vit-base-patch16-224", "photo.jpg", method=recipe)
+        ```
     """
 
     attention: Literal["cp", "attnlrp", "plain"] = "cp"
@@ -44,6 +54,7 @@ class LRP:
                 raise InputError(f"{kind}_gamma is {given!r}. Give a number of 0 or more.")
 
     def gamma(self, kind: str, block: int, blocks: int) -> float:
+        """Return the γ for one `kind` of layer, such as "mlp", in block number `block` of `blocks`."""
         given: Gamma = getattr(self, f"{kind}_gamma")
         return given[min(max(block, 0), blocks - 1) * len(given) // blocks] if isinstance(given, tuple) else given
 

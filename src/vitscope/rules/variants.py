@@ -23,7 +23,7 @@ class Bias(NamedTuple):
 
 
 class LibraGradients(Rules):
-    """LibraGrad (Mehri et al., arXiv 2411.16760): CP-LRP, but a gated MLP halves."""
+    """LibraGrad (Mehri et al., arXiv 2411.16760): CP-LRP, except that the two branches of a gated MLP share evenly."""
 
     may_lower_precision = False  # a circuit's edges must add up to its nodes
 
@@ -36,7 +36,7 @@ class LibraGradients(Rules):
 
 
 class LibraRules(LibraGradients):
-    """The same, with a list of the biases that it meets."""
+    """LibraGrad, which also records every bias that is added."""
 
     may_lower_precision = True
 
@@ -70,7 +70,7 @@ class LibraRules(LibraGradients):
         return self._with_bias(output, bias)
 
     def _with_bias(self, output: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is None or self.in_target or self.place == "patch":  # the first block's input holds the last kind
+        if bias is None or self.in_target or self.place == "patch":  # the first block's input includes patch biases
             return output
         self.biases.append(Bias(bias, output, self.sequence_first))
         return output.clone()  # the model may change it in place

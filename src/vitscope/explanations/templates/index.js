@@ -4,7 +4,7 @@ const body = document.querySelector("tbody");
 const headings = [...document.querySelectorAll("thead th")];
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 
-// The sort is stable, so the last order breaks the ties of the next. Empty cells always come last.
+// The sort is stable, so rows that tie keep their previous order. Empty cells always come last.
 function sortBy(column, descending) {
   const key = (row) => row.cells[column].dataset.key;
   const rows = [...body.rows];
@@ -14,7 +14,7 @@ function sortBy(column, descending) {
   rows.forEach((row) => body.append(row));
   headings.forEach((heading) => heading.removeAttribute("aria-sort"));
   headings[column].setAttribute("aria-sort", descending ? "descending" : "ascending");
-  history.replaceState(null, "", `#${descending ? "-" : ""}${column}`); // so that Back, from a picture, keeps the order
+  history.replaceState(null, "", `#${descending ? "-" : ""}${column}`); // going back from a picture then keeps the order
 }
 
 headings.forEach((heading, column) => {

@@ -1,3 +1,5 @@
+import json
+import pickle
 import threading
 
 import pytest
@@ -104,6 +106,18 @@ def test_another_thread_may_use_the_model_meanwhile():
     with model.blocks[1].register_forward_pre_hook(meanwhile):
         assert torch.equal(vitscope.explain(model, PIXELS).relevance, expected)
     assert elsewhere and all(torch.equal(tokens, plain) for tokens in elsewhere)
+
+
+def test_an_explanation_is_its_own_read_only_json(tiny):
+    e = vitscope.explain(tiny, PIXELS, 3)
+    as_json = json.loads(json.dumps(e))
+    assert list(as_json) == ["label", "index", "score", "probability", "method", "layer", "box", "check"]
+    assert (e["label"], as_json["check"]["top_hidden"]) == ("teapot", e.check.top_hidden) and e.summary() == dict(e)
+    with pytest.raises(TypeError, match="read-only"):
+        e["label"] = "kettle"
+    copy = pickle.loads(pickle.dumps(e))
+    assert dict(copy) == dict(e) and torch.equal(copy.relevance, e.relevance)
+    assert not hasattr(e, "_repr_html_")  # a notebook would show that instead of the picture
 
 
 def test_an_explanation_draws_itself(tiny, tmp_path):

@@ -10,9 +10,11 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.data.images import SAMPLE, read_image
+from vitscope.explanations import answer_explanation
 from vitscope.vlm.words import find_span, pieces, words
 
 ASK = {"prompt": "Who?", "answer": "a cat, a dog", "tiles": False, "progress": False}
+MARKUP = "<img src=x onerror=document.title='ran'>"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,23 @@ def test_a_part_is_the_same_alone_or_within_the_whole_answer(talker):
         cat.part("a cat")
 
 
+def test_the_json_lists_each_word_and_scores_each_span_once(talker, monkeypatch):
+    scored, span_scores = [], answer_explanation.SpanScores
+
+    def counted(**fields):
+        scored.append(fields["text"])
+        return span_scores(**fields)
+
+    monkeypatch.setattr(answer_explanation, "SpanScores", counted)
+    whole = vitscope.explain(talker, talkers.photo(), **ASK)
+    assert json.loads(json.dumps(whole))["words"] == [
+        {"text": word.label, "score": word.score, "probability": word.probability, "image_share": word.image_share}
+        for word in whole.words
+    ]
+    assert whole.summary() == dict(whole) and whole.part("dog")["words"] == whole["words"][-1:]
+    assert len(scored) == len({e.span for e in (whole, *whole.parts, *whole.words)})
+
+
 def test_input_x_grad_is_plain_autograd(talker):
     e = vitscope.explain(talker, talkers.photo(), "cat", "input-x-grad", **ASK)
     inputs = talker.processor(
@@ -89,6 +108,7 @@ def test_control_tokens_are_read_as_text(talker):
         ({"target": "cats"}, "'cats' is not in the answer 'a cat, a dog'. Did you mean 'cat'"),
         ({"target": 40}, "tokens from 0 to 5"),
         ({"method": "rollout"}, "a vision-language model takes gated-reslrp"),
+        ({"method": "random"}, "random cannot explain an answer"),
         ({"layer": 1}, "no layer is mapped"),
     ],
 )
@@ -154,6 +174,23 @@ def test_the_command(run, tmp_path):
     assert code == 2 and "thin.png" in error and [len(json.loads(out)[k]) for k in ("written", "skipped")] == [1, 1]
 
 
+def test_clicking_a_word_shows_its_heatmap(browser, tmp_path):
+    answer = f"a cat </script>{MARKUP} {{{{ 1 }}}} $x^$"
+    e = vitscope.explain(talkers.model("llava"), talkers.photo(), prompt=MARKUP, answer=answer)
+    e.save(tmp_path / "grid.png")
+    script = """
+        const state = () => [$("section:not([hidden]) h2").textContent, $("section:not([hidden]) b").textContent];
+        const before = state();
+        $$(".answer button")[1].click();
+        return [before, state(), location.hash, $("h1").textContent, $(".answer").textContent, drawn()];
+    """
+    before, after, address, title, line, drawn = browser(e.save(tmp_path / "page.html"), script)
+    assert (before[0], title, line.strip()) == (answer, MARKUP, answer)
+    assert after == ["cat", f"{e.part('cat').image_share:.0%}"] and all(drawn)
+    assert browser(tmp_path / "page.html", 'return $("section:not([hidden]) h2").textContent', address) == "cat"
+
+
+@pytest.mark.real_weights
 def test_on_smolvlm_each_word_finds_its_own_object(require):
     try:
         model = vitscope.load("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")

@@ -14,7 +14,7 @@ import vitscope
 from vitscope.api.explain import explain_to_folder
 from vitscope.data.dataset import gather
 from vitscope.explanations.batch_explainer import BatchExplainer
-from vitscope.vlm.question import Question
+from vitscope.explanations.config import GalleryConfig
 
 MISTAKES = ["goldfish/a#b %.png", "teapot/9.png"]
 
@@ -35,8 +35,11 @@ def mixed(photos):
     return photos
 
 
-def explained(model, photos, out, *args, **options):
-    return explain_to_folder(model, gather([photos]), out, *args, methods=["input-x-grad"], progress=False, **options)
+def explained(model, photos, out, targets=(None,), **options):
+    config = GalleryConfig(**options)
+    return explain_to_folder(
+        model, gather([photos]), out, config, targets=targets, methods=["input-x-grad"], progress=False
+    )
 
 
 @pytest.mark.parametrize("target", [None, "teapot"])
@@ -48,17 +51,17 @@ def test_entries_and_pictures_hold_the_true_label(colours, mixed, tmp_path, targ
     assert wrong["confidence"] == pytest.approx(
         vitscope.explain(colours, mixed / "teapot/9.png", None, "random").probability
     )
-    explain_to_folder(colours, gather([mixed])[-1:], tmp_path / "one.svg", methods=["random"])
-    assert "True label: teapot. The model is wrong: it says goldfish." in (tmp_path / "one.svg").read_text()
+    explain_to_folder(colours, gather([mixed])[-1:], tmp_path / "one.svg", GalleryConfig(), methods=["random"])
+    assert "True label: teapot. The model wrongly predicts goldfish." in (tmp_path / "one.svg").read_text()
 
 
 def test_only_keeps_the_mistakes_and_resumes(colours, mixed, tmp_path, monkeypatch):
     write = BatchExplainer._write
 
-    def stop_at_the_second(painter, explained):
+    def stop_at_the_second(explainer, explained):
         if explained.job.example.name == MISTAKES[1]:
             raise KeyboardInterrupt
-        return write(painter, explained)
+        return write(explainer, explained)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(BatchExplainer, "_write", stop_at_the_second)
@@ -82,10 +85,14 @@ def test_the_index_sorts_by_class_confidence_and_correctness(browser, colours, m
         return [sorted(2), sorted(3), sorted(3), sorted(4), column(0), location.hash, drawn(), $("p").textContent];
     """
     classes, rising, falling, correct, names, address, drawn, summary = browser(tmp_path / "out/index.html", script)
-    assert classes == ["goldfish"] * 4 + ["teapot"] * 4 and drawn == [True] * 8 and "right on 6 of 8" in summary
+    assert (
+        classes == ["goldfish"] * 4 + ["teapot"] * 4
+        and drawn == [True] * 8
+        and "6 of 8 predictions are correct" in summary
+    )
     confidences = sorted(entry["confidence"] for entry in gallery.written)
     assert rising == falling[::-1] == [f"{confidence:.1%}" for confidence in confidences]
-    assert correct == ["wrong"] * 2 + ["right"] * 6 and sorted(names[:2]) == MISTAKES
+    assert correct == ["wrong"] * 2 + ["correct"] * 6 and sorted(names[:2]) == MISTAKES
     assert browser(tmp_path / "out/index.html", 'return $("tbody tr").cells[4].textContent', address) == "wrong"
 
 
@@ -136,10 +143,11 @@ def test_another_image_of_the_same_name_gets_a_picture_of_its_own(colours, tmp_p
         picture.verify()
 
 
-def test_a_new_picture_leaves_no_stale_twin(colours, photos, tmp_path):
+def test_a_new_picture_leaves_no_stale_arrays_or_page(colours, photos, tmp_path):
     image, out = photos / "teapot/0.png", tmp_path / "out"
-    question = Question("Who?", "a cat", tiles=False)
-    explained(talkers.model("idefics3"), image, out, question=question, save_raw=True, check=False)
+    explained(
+        talkers.model("idefics3"), image, out, prompt="Who?", answer="a cat", tiles=False, save_raw=True, check=False
+    )
     assert sorted(path.name for path in out.iterdir()) == ["0.html", "0.npz", "0.png"]
     explained(colours, image, out, ["goldfish"])
     assert [path.name for path in out.iterdir()] == ["0.png"]
@@ -154,7 +162,7 @@ def test_a_tilde_is_the_home_folder(colours, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     images = sorted(photos.glob("teapot/*"))[:2]
-    explain_to_folder(colours, gather(images), "~/pictures", methods=["random"])
+    explain_to_folder(colours, gather(images), "~/pictures", GalleryConfig(), methods=["random"])
     vitscope.explain(colours, images[0], method="random").save("~/one.png")
     answer = vitscope.explain(talkers.model("idefics3"), images[0], prompt="Who?", answer="a", tiles=False, check=False)
     answer.save("~/answer.html")

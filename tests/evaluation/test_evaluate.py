@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import FrozenInstanceError
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ from toys import spot
 import vitscope
 from vitscope import InputError
 from vitscope.targets.resolving import class_index
+
+MARKUP = "<img src=x onerror=document.title='ran'>"
+SYNSETS = {"n01440764": 0, "n03888257": 701, "n02012849": 134, "n03126707": 517}  # the last two are both "crane"
 
 
 @pytest.fixture
@@ -35,14 +39,36 @@ def centre(model, pixels, target):
 def test_a_users_function_is_ranked_beside_ours(scenes, tmp_path):
     result = vitscope.evaluate(toys.one_patch_reader(), scenes, [centre, "input-x-grad"], out=tmp_path / "out")
     summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert summary == result.summary() and list(summary["methods"]) == ["input-x-grad", "centre"]
+    assert summary == result.summary() == json.loads(json.dumps(result)) and list(summary["methods"]) == [
+        "input-x-grad",
+        "centre",
+    ]
     for column, right, fixed, chance in (("localisation", 1, 1 / 8, 1 / 16), ("class-switch", 1, 0, 0)):
         assert [score.mean for score in result.ranking(column).values()] == pytest.approx([right, fixed])
         assert summary["columns"][column]["chance"] == chance
-    assert result.summary().methods["centre"].scores["localisation"].mean == pytest.approx(1 / 8)
+    assert result["methods"]["centre"].scores["localisation"].mean == pytest.approx(1 / 8)
     assert "<td>input-x-grad</td>" in result._repr_html_()
     rows = list(csv.DictReader((tmp_path / "out/scores.csv").open()))
     assert len(rows) == 6 and float(rows[1]["srg"]) == result.scores("srg", "input-x-grad")["0.png"] > 0
+
+
+def test_an_evaluation_is_read_only(scenes):
+    result = vitscope.evaluate(toys.one_patch_reader(), scenes, "random", "srg", steps=2)
+    assert (result["format_version"], result["images"], result.methods) == (1, 3, ["random"])
+    with pytest.raises(TypeError, match="read-only"):
+        result["images"] = 4
+    with pytest.raises(FrozenInstanceError):
+        result.steps = 3
+    result.ranking("srg").clear()
+    assert list(result.ranking("srg")) == ["random"]
+
+
+def test_the_report_opens_offline_and_text_stays_text(browser, tiny, photos, tmp_path):
+    (photos / "teapot/0.png").rename(photos / "teapot/a&amp;b.png")
+    vitscope.evaluate(tiny, photos / "teapot", {MARKUP: "reslrp", r"$\frac{$": "random"}, steps=3, out=tmp_path)
+    drawn, text = browser(tmp_path / "report.html", "return [drawn(), document.body.textContent]")
+    assert drawn == [True] * 13  # the curves, and six images for each method
+    assert MARKUP in text and "a&amp;b.png" in text
 
 
 def test_a_run_resumes_and_notices_changes(tiny, photos, tmp_path):
@@ -108,13 +134,15 @@ def test_labels_choose_the_target(tiny, photos):
     }
 
 
-def test_synsets_are_imagenet_classes(vit_base, tiny):
-    assert [class_index(vit_base, synset) for synset in ("n01440764", "n03888257", "n02012849", "n03126707")] == [
-        0,
-        701,
-        134,
-        517,
-    ]
+@pytest.mark.real_weights
+def test_synsets_are_the_classes_of_a_real_imagenet_model(vit_base):
+    assert {synset: class_index(vit_base, synset) for synset in SYNSETS} == SYNSETS
+
+
+def test_synsets_are_imagenet_classes(tiny):
+    labels = ["tench", "goldfish", *(f"class {index}" for index in range(2, 1000))]
+    imagenet = vitscope.load(zoo.timm_vit(num_classes=1000, depth=1), labels=labels)
+    assert {synset: class_index(imagenet, synset) for synset in SYNSETS} == SYNSETS
     assert class_index(tiny, "n02123045") == 0  # by name: tabby
 
 
