@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image, ImageChops, ImageFilter
+from PIL import Image
 
 from vitscope.api.explain import explain
 from vitscope.api.occlude import read_target
@@ -15,7 +15,7 @@ from vitscope.data.example import prepare
 from vitscope.data.synsets import short
 from vitscope.drawing.commands import model_flags
 from vitscope.drawing.figures import data_uri
-from vitscope.drawing.heatmaps import overlay
+from vitscope.drawing.heatmaps import outlined, overlay
 from vitscope.errors import InputError
 from vitscope.explanations.answer_explanation import AnswerExplanation
 from vitscope.explanations.explanation import Explanation, seen_part
@@ -150,11 +150,4 @@ def _overlay(explanation: Explanation) -> Image.Image:
     scale = min(max(longer, SIDES[0]), SIDES[1]) / longer
     size = max(round(photo.width * scale), 1), max(round(photo.height * scale), 1)
     picture = overlay(photo.resize(size), explanation.relevance.numpy())
-    if explanation.outline is not None:  # of a detected box or a region
-        mask = (
-            Image.fromarray(explanation.outline.numpy().astype(bool))
-            .convert("L")
-            .resize(size, Image.Resampling.NEAREST)
-        )
-        picture.paste("lime", mask=ImageChops.subtract(mask.filter(ImageFilter.MaxFilter(5)), mask))
-    return picture
+    return outlined(picture, None if explanation.outline is None else explanation.outline.numpy())

@@ -1,4 +1,4 @@
-"""Command lines for pages to show."""
+"""The command lines that pages show, so that a user can reproduce a result."""
 
 import json
 from typing import Any
@@ -13,24 +13,27 @@ from vitscope.loading.sources.names import is_code
 from vitscope.models.model import Model
 from vitscope.models.text import TEMPLATE
 
-UNNAMED = "MODEL"  # stands for a model that no flags can load
+UNNAMED = "MODEL"  # the placeholder for a model that no flags can load, such as one built in memory
 
 
 def model_flags(model: Model) -> list[str]:
-    """The words that load this same model, with its preprocessing and its precision."""
+    """Return the flags that load this same model, with its preprocessing and its precision."""
     arguments = dict(model.provenance.arguments)
     if not arguments or arguments.pop("template", TEMPLATE) != TEMPLATE:
         return ["--model", UNNAMED]
-    arguments = arguments | _of_base(model) | _overrides(model.preprocess) | _placement(model)
+    arguments |= _base_model_argument(model) | _preprocessing_arguments(model.preprocess) | _placement_arguments(model)
     words = []
     for name, value in arguments.items():
         if value is not None and value is not False:
-            words += [flag(name)] if value is True else [flag(name), _as_word(name, value)]
+            words += [flag(name)] if value is True else [flag(name), _flag_value(name, value)]
     return words
 
 
-def _of_base(model: Model) -> dict[str, Any]:
-    """No folder may run code, so a probe or an edit of a user's function must name it again."""
+def _base_model_argument(model: Model) -> dict[str, Any]:
+    """Return the --base-model argument, if the model is based on one that a user's function builds.
+
+    Opening a stored probe or edit never runs code, so the command has to name that function again.
+    """
     base = model.provenance.base
     while base and base.base:
         base = base.base
@@ -38,33 +41,35 @@ def _of_base(model: Model) -> dict[str, Any]:
     return {"base_model": source} if source and is_code(source) else {}
 
 
-def _overrides(preprocess: Preprocess) -> dict[str, Any]:
-    yours = preprocess.origin.partition("with your")[2]
+def _preprocessing_arguments(preprocess: Preprocess) -> dict[str, Any]:
+    """Return the parts of the preprocessing that the user chose, and not the checkpoint."""
+    overridden = preprocess.origin.partition("with your")[2]
     values = {
         "size": preprocess.size,
         "mean": preprocess.mean,
         "std": preprocess.std,
         "resample": preprocess.resample,
     }
-    given: dict[str, Any] = {name: value for name, value in values.items() if f" {name}" in yours}
+    given: dict[str, Any] = {name: value for name, value in values.items() if f" {name}" in overridden}
     if "size" in given:
         given["image_size"] = given.pop("size")
-    if "resize" in yours:
+    if "resize" in overridden:
         given["resize"] = "squash" if preprocess.fit == "squash" else "crop"
     return given
 
 
-def _placement(model: Model) -> dict[str, str | None]:
+def _placement_arguments(model: Model) -> dict[str, str | None]:
+    """Return the dtype and the device, each None if it is the default."""
+    has_default_dtype = model.dtype == torch.float32 and model.mixed_precision
+    has_default_device = model.device.type == pick_device(None).type
     return {
-        "dtype": None
-        if model.dtype == torch.float32 and model.mixed_precision
-        else str(model.dtype).removeprefix("torch."),
-        "device": None if model.device.type == pick_device(None).type else str(model.device),
+        "dtype": None if has_default_dtype else str(model.dtype).removeprefix("torch."),
+        "device": None if has_default_device else str(model.device),
     }
 
 
-def _as_word(name: str, value: Any) -> str:
-    """An argument of `load`, as its flag takes it."""
+def _flag_value(name: str, value: Any) -> str:
+    """Format an argument of `load` as the value of its flag."""
     if isinstance(value, dict):
         return (";" if name == "inputs" else ",").join(f"{key}={json.dumps(each)}" for key, each in value.items())
     if name == "image_size":

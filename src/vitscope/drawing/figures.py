@@ -1,4 +1,4 @@
-"""What all figures share. They are built without pyplot, which keeps process-wide state."""
+"""The colours, styles and saving that all figures share. None uses pyplot, which keeps process-wide state."""
 
 import base64
 import io
@@ -31,6 +31,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def tidy(axes: Axes, title: str, x: str, y: str = "") -> None:
+    """Give a plot its title, its axis labels and the shared style."""
     axes.set_title(title, loc="left", color=INK, fontsize=11, parse_math=False)
     axes.set_xlabel(x, color=MUTED)
     axes.set_ylabel(y, color=MUTED)
@@ -39,7 +40,7 @@ def tidy(axes: Axes, title: str, x: str, y: str = "") -> None:
 
 
 def plain(text: str) -> str:
-    """A user's text for a legend, which reads $...$ as mathematics and hides names that start with _."""
+    """Escape a user's text for a legend, which reads $...$ as mathematics and hides names that start with _."""
     return text.replace("$", r"\$").lstrip("_")
 
 
@@ -58,6 +59,7 @@ def png_bytes(figure: Figure | Plate) -> bytes:
 
 
 def data_uri(picture: Figure | Image.Image) -> str:
+    """Encode a picture for the `src` of an <img>, so that a page needs no other files."""
     if isinstance(picture, Figure):
         return f"data:image/png;base64,{base64.b64encode(png_bytes(picture)).decode()}"
     buffer = io.BytesIO()
@@ -73,9 +75,8 @@ def _draw(figure: Figure | Plate, file: Path | IO[bytes], kind: str) -> None:
     elif kind == "png":
         signed = PngInfo()
         signed.add_text("Software", SIGNATURE)
-        figure.image().save(
-            file, "png", pnginfo=signed, dpi=(DPI, DPI), compress_type=zlib.Z_RLE
-        )  # as small, and faster
+        # Run-length encoding is faster than the default compression, and the file is as small.
+        figure.image().save(file, "png", pnginfo=signed, dpi=(DPI, DPI), compress_type=zlib.Z_RLE)
     else:
         figure.image().save(file, Image.registered_extensions()[f".{kind}"], dpi=(DPI, DPI), quality=90)
 

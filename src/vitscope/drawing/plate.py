@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Plate:
-    """All places and sizes are in pixels, from the top left."""
+    """All positions and sizes are in pixels, from the top left."""
 
     width: int
     height: int
@@ -49,7 +49,7 @@ class Plate:
         return image
 
     def figure(self) -> Figure:
-        """For the formats in which text is drawn as outlines."""
+        """Return the same layout as a matplotlib figure, for SVG and PDF."""
         figure = Figure(figsize=(self.width / DPI, self.height / DPI), dpi=DPI)
         for picture, left, top in self.pictures:
             bottom = self.height - top - picture.height
@@ -65,7 +65,10 @@ class Plate:
 
 @lru_cache(maxsize=128)
 def _lettering(text: str, points: int, bold: bool) -> tuple[Image.Image, int, int]:
-    """A mask, and its corner's offset from the start of the baseline. Most lines are the same in every picture."""
+    """Render a line of text. Return its mask, and the offset of the mask's corner from the start of the baseline.
+
+    It is cached because most lines are the same in every picture.
+    """
     font = _font(points, bold)
     left, top, right, bottom = map(int, font.getbbox(text, anchor="ls"))
     mask = Image.new("L", (right - left, bottom - top))

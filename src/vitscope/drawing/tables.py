@@ -1,4 +1,4 @@
-"""The ranked table of an evaluation, as text for the terminal and the page alike."""
+"""Numbers and scores as the text of table cells, for the terminal and for pages."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,16 +9,20 @@ _COLUMNS_AT_ONCE = 3  # more would not fit a terminal
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
+    if value is None:
+        return ""
+    return f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"
 
 
 def score_text(score: dict[str, Any] | None) -> tuple[str, str]:
-    """(mean ± standard error, the paired test's p-value)."""
+    """Return two texts: the mean ± its standard error, and the p-value of the paired test."""
     if score is None:
         return "undefined", ""
     error, p = score["standard_error"], score["p_value"]
-    test = "" if p is None else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
-    return number(score["mean"]) + ("" if error is None else f" ± {number(error)}"), test
+    mean = number(score["mean"]) + ("" if error is None else f" ± {number(error)}")
+    if p is None:
+        return mean, ""
+    return mean, "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
 def heading(name: str, column: dict[str, Any]) -> str:

@@ -10,7 +10,8 @@ function make(tag, properties = {}, ...children) {
   return element;
 }
 
-// An object that lasts between visits where the browser allows it, and a function that sets one entry. Tabs share it.
+// Returns an object that is kept in localStorage, if the browser allows it, and a function that sets one entry.
+// All tabs share it.
 function stored(key) {
   const value = {};
   const read = () => {
@@ -55,4 +56,5 @@ function copyButton(element) {
   return button;
 }
 
+// The page's state, which is kept in its URL after the #.
 const settings = () => new URLSearchParams(location.hash.slice(1));

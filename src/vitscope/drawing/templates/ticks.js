@@ -1,7 +1,7 @@
 /* global byId, settings, copyButton */
 "use strict";
 
-// A command that follows a page's ticks. They live in the address, so that Reload and Back keep them.
+// Keeps a command line in step with the page's checkboxes. The selection is in the URL, so that Reload and Back keep it.
 const boxes = [...document.querySelectorAll("input[type=checkbox]")];
 const command = byId("command");
 const copy = copyButton(command);
