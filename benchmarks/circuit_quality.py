@@ -6,7 +6,7 @@ from statistics import fmean
 from suites import MODELS, arguments
 
 import vitscope
-from vitscope.circuits.evaluation import SCORES
+from vitscope.circuits.scores import SCORES
 from vitscope.data.dataset import read_data
 from vitscope.features.collection import Features
 

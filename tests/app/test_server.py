@@ -12,6 +12,7 @@ from PIL import Image
 import vitscope
 from vitscope.app import images, routes
 from vitscope.app.jobs import REPLACED, JobQueue
+from vitscope.app.serving import Server
 from vitscope.runs.progress import progress_bar
 
 GETS = ["/", "/static/main.js", "/api/workbench", "/thumbnails/0", "/reports/any", "/nowhere"]
@@ -77,6 +78,27 @@ def test_a_views_command_gives_its_numbers(serve, send, run, tiny, photos):
     shown = outcome(send(server, "/api/occlusion?slot=a", question))["result"]
     code, out, _ = run(*shlex.split(shown["commands"][0])[1:], "--json")
     assert code == 0 and json.loads(out)["target"] == shown["target"]
+
+
+def test_the_command_prints_its_url_and_stops_at_ctrl_c(run, send, tiny_folder, photos, monkeypatch):
+    described = []
+
+    def wait(server):
+        described.append(json.loads(send(server, "/api/workbench")[1]))
+        described.append(outcome(send(server, "/api/images?slot=a", {}))["result"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Server, "wait", wait)
+    code, out, _ = run("serve", photos, "--model", tiny_folder, "--versus", tiny_folder, "--port=0", "--limit=3")
+    assert code == 0 and "Open http://127.0.0.1:" in out
+    assert (len(described[0]["models"]), described[1]["count"]) == (2, 3)
+
+
+def test_a_bad_start_is_refused_in_one_line(serve, tiny, photos):
+    taken = serve(tiny).port
+    for options, message in (({"port": taken}, "Cannot listen"), ({"port": 0, "test": photos}, "Give --audit too")):
+        with pytest.raises(vitscope.InputError, match=message):
+            vitscope.serve(tiny, progress=False, **options)
 
 
 def test_occlude_takes_just_those_patches_from_the_donor(tiny):

@@ -31,8 +31,9 @@ def test_classes_contrasts_and_two_maps_side_by_side(serve, tab, tiny, photos):
     other = vitscope.load(zoo.shaken(zoo.module("vit"), seed=1), labels=[MARKUP, *"bcde"])
     page, photo = tab(serve(tiny, photos, versus=other).url), photos / "goldfish/0.png"
     page.locator("#classes .class", has_text="teapot").click()
-    expect(page.locator("#map h2")).to_have_text(f"teapot · {percent(vitscope.explain(tiny, photo, 3).probability)}")
-    expect(page.locator("#check b")).to_have_text(vitscope.explain(tiny, photo, 3).check.verdict)
+    explanation = vitscope.explain(tiny, photo, 3)
+    expect(page.locator("#map h2")).to_have_text(f"teapot · {percent(explanation.probability)}")
+    expect(page.locator("#check b")).to_have_text(explanation.check.verdict)
     page.get_by_label("Why not goldfish?").press("Enter")
     expect(page.locator("#map h2")).to_contain_text("teapot vs goldfish")
     expect(page.locator("#commands")).to_contain_text("--target 'teapot vs goldfish'")
@@ -55,7 +56,7 @@ def test_classes_contrasts_and_two_maps_side_by_side(serve, tab, tiny, photos):
 
 def test_browsing_with_filters(serve, tab, tiny, photos):
     (photos / "teapot/0.png").rename(photos / f"teapot/{MARKUP}.png")
-    explained = vitscope.explain(tiny, sorted(photos.glob("*/*")), method="random", progress=False)
+    explained = vitscope.explain(tiny, sorted(photos.glob("*/*")), method="random", check=False, progress=False)
     wrong = sum(e.label != label for e, label in zip(explained, ["goldfish"] * 6 + ["teapot"] * 6, strict=True))
     middle = sorted(100 * e.probability for e in explained)[7:9]
     page = tab(serve(tiny, photos).url + "#view=images")
@@ -85,7 +86,7 @@ def test_a_broken_upload_a_closed_tab_and_two_tabs_leave_it_working(serve, tab, 
         expect(first.locator("#photo")).to_contain_text(f"{kind}.png")
     first.set_input_files("#file", photo)
     expect(first.locator("#photo")).to_contain_text("0.png")
-    expect(first.locator("#map h2")).to_contain_text(percent(vitscope.explain(tiny, photo).probability))
+    expect(first.locator("#map h2")).to_contain_text(percent(vitscope.explain(tiny, photo, check=False).probability))
     expect(second.locator("#photo")).to_contain_text("coffee.png")
     expect(second.locator("#map img")).to_be_visible()
 
@@ -138,7 +139,7 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_fea
     page.locator("#picker .patches button").nth(3).click()
     expect(page.locator("#firing h2")).to_have_text("Row 0, column 3, block 1")
     expect(page.locator(".feature a").first).to_have_text(strongest)
-    page.get_by_text("Find their examples").click()
+    page.get_by_text("Find examples").click()
     expect(page.locator(".feature img").first).to_be_visible()
 
     page.get_by_label(f"Remove {strongest}", exact=True).click()

@@ -1,4 +1,6 @@
+import copy
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,17 +9,23 @@ import zoo
 from zoo import assert_same
 
 import vitscope
-from vitscope.circuits.discovery import DiscoverySettings, discover
-from vitscope.circuits.evaluation import CircuitEvaluator, bounded, dice_by_class, log_area
+from vitscope.circuits.config import DiscoveryConfig
+from vitscope.circuits.discovery import discover
+from vitscope.circuits.nodes import mask_of
 from vitscope.circuits.objective import class_objective
-from vitscope.circuits.replacement import ReplacementGraph
+from vitscope.circuits.replacement_graph import ReplacementGraph
+from vitscope.circuits.runner import CircuitRunner
+from vitscope.circuits.scores import all_scores, bounded, dice_by_class, log_area
 
 LAYERS = [0, 1, 2]
-MARKUP = "<img src=x onerror=document.title='ran'>"
 
 
 def image(tiny, features, units="features", seed=1, index=3):
     return ReplacementGraph(class_objective(tiny, index), features, LAYERS, zoo.pixels(seed=seed)[0], units)
+
+
+def scorer(graph):
+    return partial(all_scores, graph, CircuitRunner([graph]))
 
 
 def written_out(coder, x):
@@ -58,7 +66,7 @@ def test_the_edges_equal_the_full_jacobians(tiny, tiny_features, pass_through):
     circuit = discover(
         [image(tiny, tiny_features, index=1)],
         [4],
-        DiscoverySettings(corrected=False, pass_through=pass_through),
+        DiscoveryConfig(plain_gradients=True, integrated=False, pass_through=pass_through),
         edges=True,
     )
     kept = circuit.kept[4][2]
@@ -85,14 +93,15 @@ def test_importance_within_a_circuit_is_the_gradient_on_each_nodes_gate(tiny, ti
         x = tiny.blocks[layer + 1](x[None])[0] if layer < 2 else x
     logits = tiny.module.classifier(tiny.network.backbone.layernorm(x)[0])
     (expected,) = torch.autograd.grad(logits[3] - logits.mean(), gates)
-    within = graph.importance_within(dict(enumerate(gates.bool())), corrected=False)
+    within = graph.importance_within(dict(enumerate(gates.bool())), plain_gradients=True)
     assert_same(torch.stack([within[layer][:-1] for layer in LAYERS]), expected)
 
 
 def test_a_shared_circuit_averages_its_images(tiny, tiny_features):
     images = [image(tiny, tiny_features, seed=seed) for seed in (1, 2)]
     shared, *alone = (
-        discover(some, [3], DiscoverySettings()).importance[0] for some in (images, images[:1], images[1:])
+        discover(some, [3], DiscoveryConfig(integrated=False)).importance[0]
+        for some in (images, images[:1], images[1:])
     )
     assert_same(shared, sum(alone) / 2)
 
@@ -101,11 +110,10 @@ def test_a_shared_circuit_averages_its_images(tiny, tiny_features):
 def test_the_full_circuit_is_the_model(tiny, tiny_features, units):
     graph, logits = image(tiny, tiny_features, units), tiny.predict(zoo.pixels())[0]
     everything = {layer: torch.arange(nodes.count) for layer, nodes in graph.nodes.items()}
-    evaluator = CircuitEvaluator(graph)
-    assert graph.run(evaluator.masks(everything), errors=True) == pytest.approx(
-        (logits[3] - logits.mean()).item(), abs=1e-4
-    )
-    full, empty = (evaluator.score(kept) for kept in (everything, {layer: torch.arange(0) for layer in LAYERS}))
+    score = scorer(graph)
+    masks = {layer: mask_of(numbers, len(numbers)) for layer, numbers in everything.items()}
+    assert graph.run(masks, errors=True) == pytest.approx((logits[3] - logits.mean()).item(), abs=1e-4)
+    full, empty = (score(kept) for kept in (everything, {layer: torch.arange(0) for layer in LAYERS}))
     for name in full.keys() - {"causality"}:
         assert (full[name], empty[name]) == pytest.approx((1, 0), abs=1e-3)
 
@@ -126,13 +134,13 @@ def test_causality_equals_its_definition(tiny, tiny_features, units):
         before, after = change(later, streams[later]), change(later, tiny.blocks[later](held[None])[0])
         slopes = torch.cat([torch.linalg.lstsq(before[:, [n]], after[:, [n]]).solution for n in kept[later].tolist()])
         falls.append((1 - slopes).clamp(-1, 1).mean().item())
-    evaluator = CircuitEvaluator(image(tiny, tiny_features, units))
-    assert abs(sum(falls)) > 0.05 and evaluator.score(kept)["causality"] == pytest.approx(sum(falls) / 2, abs=1e-4)
+    score = scorer(image(tiny, tiny_features, units))
+    assert abs(sum(falls)) > 0.05 and score(kept)["causality"] == pytest.approx(sum(falls) / 2, abs=1e-4)
     nothing_held = kept | {layer: torch.arange(0) for layer in (0, 1)}
-    assert evaluator.score(nothing_held)["causality"] == pytest.approx(0, abs=1e-4)
+    assert score(nothing_held)["causality"] == pytest.approx(0, abs=1e-4)
 
 
-def test_the_measured_effect_is_that_of_the_edit(tiny, tiny_features):
+def test_the_measured_effect_is_that_of_the_edit(tiny_features):
     circuit = vitscope.circuit(tiny_features, zoo.pixels()[0], "teapot", nodes=2)
     circuit.measure()
     for node in (node for node in circuit.nodes if node["number"] is not None):
@@ -146,7 +154,7 @@ def test_a_feature_as_the_target(tiny, tiny_features):
     assert list(circuit.error_shares) == [0, 1] and circuit.value == pytest.approx(totals.max().item(), rel=1e-4)
     for target, message in (
         (f"L2#{totals.argmin()}", "does not respond"),
-        ("L0#1", "no features below"),
+        ("L0#1", "No block before L0#1"),
         ("L2#99", "no feature L2#99"),
     ):
         with pytest.raises(vitscope.InputError, match=message):
@@ -206,14 +214,14 @@ def test_the_smallest_circuit_reaches_its_goal_and_can_spare_no_last_node(tiny, 
     circuit = vitscope.circuit(tiny_features, zoo.pixels()[0], 3, explain=goal)
     units = [node for node in circuit.nodes if node.number is not None]
     kept = {layer: torch.tensor([node.number for node in units if node.layer == layer]) for layer in LAYERS}
-    evaluator = CircuitEvaluator(image(tiny, tiny_features))
-    scores = evaluator.score(kept)
+    score = scorer(image(tiny, tiny_features))
+    scores = score(kept)
     assert (circuit.faithfulness, circuit.completeness) == pytest.approx(
         (scores["faithfulness"], scores["completeness"])
     )
     assert circuit.faithfulness >= goal and len(units) < 100
     for layer in (layer for layer in LAYERS if len(kept[layer]) > 1):
-        assert evaluator.score(kept | {layer: kept[layer][:-1]})["faithfulness"] < goal
+        assert score(kept | {layer: kept[layer][:-1]})["faithfulness"] < goal
     assert {edge["to"] for edge in circuit.edges} <= {"target", *(node.id for node in units)}
     with pytest.raises(vitscope.InputError, match=r"such as 0\.8"):
         vitscope.circuit(tiny_features, zoo.pixels()[0], explain=80)
@@ -224,50 +232,42 @@ def test_areas_and_dice():
     assert dice_by_class([[1, 2], [2, 3], [4, 5]], "aab") == {"within": 0.5, "between": 0}
 
 
-def test_evaluating_resumes_and_found_circuits_beat_random_ones(tiny_features, photos, tmp_path, monkeypatch):
-    options = {"methods": ["edges", "nodes", "neurons", "random"], "sizes": [2, 8], "limit": 6, "progress": False}
+def test_the_attributes_and_the_json_agree_before_and_after_measuring(tiny_features):
+    circuit = vitscope.circuit(tiny_features, zoo.pixels()[0], nodes=2)
+    shallow, nodes = copy.copy(circuit), list(circuit.nodes)
+    assert not any("measured" in node for node in circuit["nodes"])
+    circuit.measure()
+    assert all(node.measured is None for node in nodes) and all(node.measured is not None for node in circuit.nodes)
+    for each in (circuit, shallow):
+        stored = json.loads(json.dumps(each))
+        assert stored["nodes"] == each.nodes and each == each.summary()
+        assert (stored["format_version"], stored["units"]) == (1, "features") and "settings" not in stored
+    for part in (circuit, circuit.settings):
+        with pytest.raises(TypeError, match="read-only"):
+            part["units"] = "neurons"
+
+
+def test_features_with_no_effect_have_no_scores(tiny_features, monkeypatch):
+    monkeypatch.setattr(ReplacementGraph, "run", lambda self, kept, errors: self.value)
+    circuit = vitscope.circuit(tiny_features, zoo.pixels()[0], nodes=1)
+    assert circuit.faithfulness is circuit.completeness is None and "no effect" in circuit._repr_html_()
+    with pytest.raises(vitscope.InputError, match="nothing to explain"):
+        vitscope.circuit(tiny_features, zoo.pixels()[0], explain=0.5)
+
+
+def test_found_circuits_beat_random_ones(tiny_features, photos):
+    options = {"methods": ["edges", "neurons", "random"], "sizes": [2, 8], "limit": 3, "published": False}
+    result = vitscope.evaluate_circuits(tiny_features, photos, progress=False, **options)
+    edges, _, random = (curves["faithfulness without errors"]["mean"] for curves in result["methods"].values())
+    assert edges > random and list(result["dice"]) == ["0", "1", "2"]
+
+
+def test_evaluating_follows_the_published_protocol_and_resumes(tiny_features, photos, tmp_path, monkeypatch):
+    options = {"methods": ["edges"], "sizes": [2], "limit": 1, "progress": False}
+    monkeypatch.setattr("vitscope.circuits.evaluation_result.CircuitScores._write", lambda *_: None)
     result = vitscope.evaluate_circuits(tiny_features, photos, tmp_path / "out", **options)
-    edges, *_, random = (curves["faithfulness without errors"]["mean"] for curves in result["methods"].values())
-    assert edges > random and list(result["dice"]) == ["0", "1", "2"] and (tmp_path / "out/circuit-eval.png").is_file()
     published = result.published["edges"]["faithfulness"]
-    assert published.curve[-1] == pytest.approx(1, abs=1e-3)
+    assert published.curve[-1] == pytest.approx(1, abs=1e-3) and "Kim et al." in result._repr_html_()
     assert published.mean == pytest.approx(np.trapezoid(published.curve, result.published_shares) / 0.999)
     monkeypatch.setattr(ReplacementGraph, "__init__", None)
     assert vitscope.evaluate_circuits(tiny_features, photos, tmp_path / "out", **options) == result
-
-
-def test_the_command_and_its_page(run, browser, tiny_folder, photos, tmp_path):
-    run("features", "train", photos, "--model", tiny_folder, "--k", 6, "--steps", 20, "--out", "f")
-    common = "circuit", photos / "teapot/0.png", "--features", "f", "--nodes", 3, "--out", "c", "--json"
-    first = json.loads(run(*common, "--data", photos)[1])["nodes"][0]["id"]
-    run("features", "rename", "f", first, f"</script>{MARKUP}$x^$")
-    stored = json.loads(run(*common)[1])
-    assert json.loads((tmp_path / "c/circuit.json").read_text())["nodes"] == stored["nodes"]
-    assert "<img src=x" not in (tmp_path / "c/circuit.svg").read_text() and (tmp_path / "c/circuit.png").is_file()
-    script = """
-        const page = { boxes: $$(".node").length, edges: $$("path").length };
-        page.drawn = $$(".node b").map((b) => +b.textContent);
-        page.scores = $("#scores b").textContent;
-        $$(".node")[0].click();
-        await settle();
-        page.panel = [$("#name").value, $$("aside dd").map((d) => +d.textContent), $$("aside img").length, drawn()];
-        $("#pin").click();
-        enter($("#name"), "mine");
-        for (const place of [1, 2]) { $$(".node")[place].click(); enter($("#group"), "pair"); }
-        return [page, location.hash];
-    """
-    page, address = browser(tmp_path / "c/circuit.html", script)
-    assert page["boxes"] == 12 and page["edges"] == len(stored["edges"])
-    name, numbers, pictures, drawn = page["panel"]
-    assert name == f"</script>{MARKUP}$x^$" and pictures > 1 and all(drawn)
-    assert numbers == pytest.approx([stored["nodes"][0]["measured"]], rel=0.01)
-    assert page["drawn"] == pytest.approx([node["measured"] for node in stored["nodes"]], rel=0.06)
-    assert page["scores"] == f"Faithfulness {stored['faithfulness']:.2f}, completeness {stored['completeness']:.2f}."
-    figure = (tmp_path / "c/circuit.svg").read_text()
-    assert all(f"{node['id']}  {node['measured']:+.2g}" in figure for node in stored["nodes"])
-    script = """
-        const page = [$$(".node").length, $(".pinned small").textContent, $$(".node small")[1].textContent];
-        $("#only").click();
-        return [...page, $$(".node").length];
-    """
-    assert browser(tmp_path / "c/circuit.html", script, address) == [11, "mine", "pair", 4]

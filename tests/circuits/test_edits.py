@@ -84,7 +84,7 @@ def test_group_accuracy_and_separation():
     assert separated == pytest.approx({"roc_auc": 4.5 / 6, "average_precision": (1 + 2 / 3 + 3 / 4) / 3})
 
 
-def test_the_cue_scores_count_the_pairs_that_each_model_orders_rightly(run, tiny, tiny_features, photos, tmp_path):
+def test_the_cue_scores_count_the_pairs_that_each_model_orders_correctly(run, tiny, tiny_features, photos, tmp_path):
     real, cues = sorted(photos.glob("teapot/*")), [tmp_path / f"cues/{n}.png" for n in range(6)]
     cues[0].parent.mkdir()
     for photo, cue in zip(real, cues, strict=True):  # so like the teapots that the two sets of scores overlap
@@ -129,13 +129,16 @@ def test_the_command(run, tiny_features, photos, tmp_path):
     for arguments, message in (
         (["--remove", "L1#48"], "no feature L1#48"),
         (["--remove", "fur"], "as in L9#2371"),
-        ([], "No feature is named"),
+        (["--scale", "L1#1=much"], "a feature and a factor"),
+        (["--scale", "L1#1=inf"], "NaN or infinite"),
+        (["--remove", "L1#1", "--cue-only", photos], "Give --data too"),
+        ([], "No feature was given"),
     ):
         code, _, error = run(*common, *arguments)
         assert code == 2 and message in error
 
 
-def test_a_refit_mends_the_head_on_one_half_and_is_judged_on_the_other(run, tiny_features, photos, tmp_path):
+def test_a_refit_fixes_the_head_on_one_half_and_is_scored_on_the_other(run, tiny_features, photos, tmp_path):
     command = "edit", "--features", tiny_features.folder, "--remove=L1#3", "--data", photos, "--json"
     plain, refitted = (json.loads(run(*command, *flags)[1]) for flags in (["--out=a"], ["--out=b", "--refit"]))
     assert (plain["images"], refitted["images"]) == (12, 6)
@@ -151,7 +154,7 @@ def test_an_edit_that_does_harm_warns_and_an_unchecked_one_says_so(run, tiny, ti
     command = "edit", "--features", tiny_features.folder, "--model=probe"
     everything = ",".join(f"L{layer}#{number}" for layer in tiny_features for number in range(48))
     harmful = run(*command, "--remove", everything, "--scale=-1", "--data", photos)[1]
-    assert "Warning: it made a class or group worse" in harmful and "Use the model" not in harmful
+    assert "Warning: the edit made a class or group worse" in harmful and "Use the model" not in harmful
     assert "(75.8 to 100.0)" in harmful
     assert "Use the model" in run(*command, "--scale=L1#3=1", "--data", photos)[1]
     assert "Nothing has checked" in run(*command, "--remove=L1#3")[1]

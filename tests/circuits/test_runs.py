@@ -40,14 +40,13 @@ def test_each_result_is_json_shows_itself_and_saves_what_out_gets(tiny, tiny_fea
         "report.json": lambda out: vitscope.compare_models(tiny, edited, grouped, out, progress=False),
     }
     for name, call in calls.items():
-        result = call(None)
+        result = call(f"~/out/{name}")
         result.save(f"~/later/{name}")
-        call(f"~/out/{name}")
         written = contents(tmp_path / "out" / name)
         assert written == contents(tmp_path / "later" / name)
         assert json.loads(written[name]) == {"format_version": 1, **json.loads(json.dumps(result))}
         assert "<table>" in result._repr_html_() and pickle.loads(pickle.dumps(result)) == result
-    assert not (tmp_path / "~").exists()
+    assert (tmp_path / "out/circuit-eval.json/circuit-eval.png").is_file() and not (tmp_path / "~").exists()
 
 
 def test_a_nodes_heatmap_is_that_of_explain(tiny, tiny_features):
@@ -61,7 +60,8 @@ def test_a_nodes_heatmap_is_that_of_explain(tiny, tiny_features):
 
 
 @pytest.mark.parametrize("change", ["weight", "hook"])
-def test_a_changed_model_is_scored_again(tiny, tiny_features, photos, tmp_path, change):
+def test_a_changed_model_is_scored_again(tiny, tiny_features, photos, tmp_path, change, monkeypatch):
+    monkeypatch.setattr("vitscope.circuits.evaluation_result.CircuitScores._write", lambda *_: None)
     module = copy.deepcopy(tiny.module)
 
     def scores(out):

@@ -65,7 +65,7 @@ def suspects(result):
     return {listing["label"]: (listing["evidence"], listing["features"][0]["id"]) for listing in result["classes"]}
 
 
-def test_untold_a_mark_that_stays_in_one_place_comes_first(features):
+def test_without_groups_or_masks_a_mark_that_stays_in_one_place_comes_first(features):
     result = vitscope.find_shortcuts(features, [scene(1, 2, place) for place in range(4)], progress=False)
     assert suspects(result) == {"<b>leaf": ("reliance", "L0#0")} and result["suggested"] == []
     assert [entry["reliance"] for entry in result["classes"][0]["features"]] == pytest.approx([0.5, 0.5])
@@ -108,7 +108,9 @@ def test_the_commands(run, tiny_features, photos):
     (listing,) = json.loads(out)["classes"]
     assert code == 0 and (listing["label"], listing["images"], len(listing["features"])) == ("golden retriever", 6, 3)
     assert "no image of that class" in run(*unlabelled, "--target", "teapot")[2]
-    code, out, _ = run("circuit-eval", photos, "--features", tiny_features.folder, "--limit", 2, "--sizes", "2,4")
+    code, out, _ = run(
+        "circuit-eval", photos, "--features", tiny_features.folder, "--limit=1", "--sizes=2,4", "--no-published"
+    )
     assert code == 0 and "edges-plain" in out and "within" in out
 
 

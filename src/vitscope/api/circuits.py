@@ -1,204 +1,227 @@
-"""Circuits, shortcuts and edits: how features combine into an answer, and how to take one out of it."""
+"""`circuit`, `evaluate_circuits`, `find_shortcuts` and `edit`: how features lead to a prediction, and changing them."""
 
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for, with_model
 from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike
 from vitscope.audits.comparison_result import REPORT
 from vitscope.circuits.circuit_result import Circuit
-from vitscope.circuits.circuit_search import Search, find_circuit
-from vitscope.circuits.discovery import Discovery, DiscoverySettings
+from vitscope.circuits.circuit_search import find_circuit
+from vitscope.circuits.config import CircuitConfig, CircuitEvalConfig, Discovery, ShortcutsConfig, Units
 from vitscope.circuits.edits import EDIT, make_edits, refitted_head, save_edit, with_edits, with_head_weights
-from vitscope.circuits.graph import NodeInspector
-from vitscope.circuits.nodes import KINDS, Units, follows_position, with_flat_baselines
-from vitscope.circuits.objective import find_objective
-from vitscope.circuits.scores_result import CircuitScores
-from vitscope.circuits.scoring import DEFAULT_METHODS, DEFAULT_SIZES, ScoringSettings, score_circuits
-from vitscope.circuits.shortcut_search import SearchSettings, search_shortcuts
-from vitscope.circuits.shortcuts_result import Shortcuts, edit_command
+from vitscope.circuits.evaluation import score_circuits
+from vitscope.circuits.evaluation_result import CircuitScores
+from vitscope.circuits.shortcut_search import search_shortcuts
+from vitscope.circuits.shortcuts_result import Shortcuts
+from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.tables import read_text
-from vitscope.errors import InputError, check_choice, check_counts
-from vitscope.features.collection import Features
+from vitscope.errors import InputError
+from vitscope.models.layers import Layers
 from vitscope.models.model import Model
+from vitscope.runs.config import BatchConfig
 from vitscope.runs.run import Out, Run
 from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.passes import feature_layers
 from vitscope.targets.labels import classes_of
-from vitscope.targets.resolving import class_index
+from vitscope.targets.resolving import TargetLike, class_index
 
-MOST_IMAGES = 100
+MAX_IMAGES = 100  # for one shared circuit
 
 
 def circuit(
     features: FeaturesLike,
-    image: Any,
-    target: Any = None,
+    image: ImageLike | DataLike,
+    target: TargetLike = None,
     *,
     model: ModelLike | None = None,
-    nodes: int = 10,
-    layers: Any = None,
-    discovery: Discovery = "edges",
-    units: Units = "features",
-    plain_gradients: bool = False,
-    pass_through: bool = False,
-    flat_baseline: bool | None = None,
-    seed: int = 0,
-    integrated: bool = True,
-    explain: float | None = None,
+    nodes: int = CircuitConfig.nodes,
+    layers: Layers = CircuitConfig.layers,
+    discovery: Discovery = CircuitConfig.discovery,
+    units: Units = CircuitConfig.units,
+    plain_gradients: bool = CircuitConfig.plain_gradients,
+    pass_through: bool = CircuitConfig.pass_through,
+    flat_baseline: bool | None = CircuitConfig.flat_baseline,
+    seed: int = CircuitConfig.seed,
+    integrated: bool = CircuitConfig.integrated,
+    explain: float | None = CircuitConfig.explain,
     progress: bool = True,
 ) -> Circuit:
-    """The features, layer by layer, behind a prediction.
+    """Trace a prediction back to the features that led to it, block by block.
 
-    features:         a folder from `train_features` or `train_transcoder`, or the result of either.
-    image:            one image. A list of up to 100, or DATA, gives their shared circuit.
-    target:           by default the top class. Anything that `explain` takes, and that includes a feature.
-    model:            by default the features' own. Another head on the same backbone works too.
-    nodes:            how many to keep in each layer.
-    layers:           the blocks to use, as in [3, 6] or "8-11". By default, all that have features.
-    discovery:        "edges" keeps the nodes that feed the kept ones, "nodes" the most important, and "random" any.
-    units:            "neurons" makes the stream's own channels the nodes.
-    plain_gradients:  ordinary gradients, in place of LibraGrad's.
-    pass_through:     let gradients flow through the error nodes too.
-    flat_baseline:    one baseline for all patches, so that position counts. By default, for a position detector.
-    seed:             for random discovery.
-    integrated:       rank autoencoders' nodes within a first circuit too, and not on the clean image alone.
-    explain:          in place of `nodes`: find the smallest circuit with this faithfulness, such as 0.8.
-    progress:         whether to show that search's progress.
+    Args:
+        features: A folder from `train_features` or `train_transcoder`, or the result of either.
+        image: One image. A list or a data set of up to 100 images gives the circuit that they share.
+        target: What to explain: anything that `explain` takes, including a feature. By default, the top class.
+        model: By default, the model that the features were trained on. Another head on the same backbone works too.
+        nodes: The number of nodes to keep in each block.
+        layers: The blocks to use, as in [3, 6] or "8-11". By default, all that have features.
+        discovery: Which nodes to keep. "edges" keeps those that feed the next block's kept nodes most, "nodes" keeps
+            the most important ones, and "random" keeps random ones.
+        units: What the nodes are: "features", or "neurons" for the channels of the residual stream.
+        plain_gradients: Use ordinary gradients in place of LibraGrad's.
+        pass_through: Let gradients flow back through the error nodes too.
+        flat_baseline: Use one baseline for all patches, so that features of position have an effect. By default this
+            is done only if the target is a position detector.
+        seed: The seed for random discovery.
+        integrated: Rank each node both on the unchanged image and while a small first circuit runs alone. It does
+            not apply to a transcoder.
+        explain: In place of `nodes`, search for the smallest circuit with this faithfulness, such as 0.8.
+        progress: Whether to show the progress of that search.
+
+    Returns:
+        The circuit's nodes, edges and scores. Its `save` draws it as a page and as a figure.
+
+    Example:
+        ```python
+        circuit = vitscope.circuit("features/", "photo.jpg", "teapot", nodes=3)
+        circuit.measure()
+        print(circuit.faithfulness, [(node.id, node.measured) for node in circuit.nodes])
+        circuit.save("circuit/")
+        ```
     """
-    check_counts(nodes=nodes)
-    if explain is not None and not 0 < explain <= 1:
-        raise InputError(f"explain is {explain}. Give a share above 0 and up to 1, such as 0.8.")
-    check_choice("kind of units", units, KINDS)
-    discovery_settings = DiscoverySettings(discovery, not plain_gradients, pass_through, seed, integrated)
+    config = CircuitConfig(
+        nodes=nodes,
+        layers=layers,
+        discovery=discovery,
+        units=units,
+        plain_gradients=plain_gradients,
+        pass_through=pass_through,
+        flat_baseline=flat_baseline,
+        seed=seed,
+        integrated=integrated,
+        explain=explain,
+    )
     examples = read_data(image)
-    if len(examples) > MOST_IMAGES:
+    if len(examples) > MAX_IMAGES:
         raise InputError(
-            f"{len(examples)} images are too many for one circuit. Give at most {MOST_IMAGES}, as with --limit."
+            f"{len(examples)} images are too many for one circuit. Give at most {MAX_IMAGES}, or sample with --limit."
         )
     features = load_dictionary(features)
-    loaded = model_for(features, model)
-    inputs = [example.read(loaded.preprocess).pixels for example in examples]
-    objective, chosen = find_objective(loaded, features, target, layers, inputs)
-    if isinstance(features, Features):
-        if flat_baseline is None and objective.model.outputs_are_activations:
-            layer, number = features.find(target)
-            flat_baseline = follows_position(features[layer], number, loaded.num_prefix_tokens)
-        if flat_baseline:
-            features = with_flat_baselines(features, loaded.num_prefix_tokens)
-
-    search = Search(objective, chosen, inputs, units, discovery_settings, nodes, explain)
-    graph, scores, images = find_circuit(features, search, progress)
-    settings = {
-        "model": loaded.name,
-        "features": features.key,
-        "images": [example.name for example in examples],
-        "units": units,
-        "discovery": discovery,
-        "plain_gradients": plain_gradients,
-        "flat_baseline": bool(flat_baseline),
-        "pass_through": pass_through,
-        "integrated": integrated,
-        "explain": explain,
-    }
-    value, inspector = fmean(each.value for each in images), NodeInspector(loaded, features, units, images, inputs[0])
-    return Circuit(objective.label, value, *graph, settings, inspector, **scores)
+    return find_circuit(features, model_for(features, model), examples, target, config, progress)
 
 
 def evaluate_circuits(
     features: FeaturesLike,
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
     model: ModelLike | None = None,
-    target: Any = None,
-    methods: Sequence[str] = DEFAULT_METHODS,
-    sizes: Sequence[int] = DEFAULT_SIZES,
-    layers: Any = None,
-    limit: int | None = None,
-    seed: int = 0,
+    target: TargetLike = None,
+    methods: Sequence[str] = CircuitEvalConfig.methods,
+    sizes: Sequence[int] = CircuitEvalConfig.sizes,
+    layers: Layers = CircuitEvalConfig.layers,
+    limit: int | None = CircuitEvalConfig.limit,
+    seed: int = CircuitEvalConfig.seed,
     progress: bool = True,
-    published: bool = True,
+    published: bool = CircuitEvalConfig.published,
 ) -> CircuitScores:
-    """Score each image's own circuit by faithfulness, completeness and causality.
+    """Find a circuit for each image with several methods, and score their faithfulness, completeness and causality.
 
-    features:  a folder from `train_features`, or its result.
-    data:      the images. Labels, if they have them, are the classes of the Dice score.
-    out:       a folder for circuit-eval.json and circuit-eval.png. A second run with it skips what is done.
-    model:     by default the features' own.
-    target:    by default each image's top class.
-    methods:   of edges, nodes, edges-plain, nodes-plain, edges-pass-through, edges-unintegrated, neurons and random.
-               The others are tested against the first.
-    sizes:     the circuits' sizes, in nodes a layer.
-    layers:    the blocks to use. By default, all that have features.
-    limit:     use a random sample of this many images.
-    seed:      for that sample, and for random circuits.
-    progress:  whether to show progress.
-    published: also score sizes from 0.1% to all of the features, as Kim et al. do. It doubles the time.
+    Args:
+        features: A folder from `train_features`, or its result.
+        data: The images. If they have labels, the Dice score uses those as its classes.
+        out: A folder for circuit-eval.json and circuit-eval.png. Another run in that folder reuses finished scores.
+        model: By default, the model that the features were trained on.
+        target: What to explain. By default, each image's top class.
+        methods: Any of edges, nodes, edges-plain, nodes-plain, edges-pass-through, edges-unintegrated, neurons and
+            random. Each is tested against the first.
+        sizes: The circuit sizes, in nodes per block.
+        layers: The blocks to use. By default, all that have features.
+        limit: Use a random sample of this many images.
+        seed: The seed for that sample, and for random circuits.
+        progress: Whether to show progress.
+        published: Also score ten sizes from 0.1% to all of the features, following Kim et al. This doubles the time.
+
+    Returns:
+        Each method's mean scores at each size, and the overlap between the images' circuits.
+
+    Example:
+        ```python
+        scores = vitscope.evaluate_circuits(
+            "features/", "photos/", methods=["edges", "random"], sizes=[4, 16], limit=2, published=False
+        )
+        print(scores.methods["edges"]["faithfulness"].mean)
+        ```
     """
-    settings = ScoringSettings(list(dict.fromkeys(methods)), sorted(set(sizes)), target, layers, seed, published)
+    config = CircuitEvalConfig(
+        methods=list(dict.fromkeys(methods)),
+        sizes=sorted(set(sizes)),
+        layers=layers,
+        limit=limit,
+        seed=seed,
+        published=published,
+    )
     with Run(out, "circuit-eval", progress) as run:
-        examples = read_data(data, limit, seed, progress=progress)
+        examples = read_data(data, config.limit, config.seed, progress=progress)
         features, loaded = with_model(features, model)
         check_files(examples, loaded.preprocess, masks=False, progress=progress)
         if progress:
             loaded.announce()
-        curves, dice, by_share = score_circuits(run, features, loaded, examples, settings)
-        result = CircuitScores(loaded.name, len(examples), settings.sizes, curves, dice, by_share)
+        result = score_circuits(run, features, loaded, examples, target, config)
         run.save(result)
     return result
 
 
 def find_shortcuts(
     features: FeaturesLike,
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
     model: ModelLike | None = None,
     classes: int | str | Sequence[int | str] | None = None,
-    top: int = 10,
-    suggest: int = 200,
-    layers: Any = None,
-    limit: int | None = None,
-    seed: int = 0,
+    top: int = ShortcutsConfig.top,
+    suggest: int = ShortcutsConfig.suggest,
+    layers: Layers = ShortcutsConfig.layers,
+    limit: int | None = ShortcutsConfig.limit,
+    seed: int = ShortcutsConfig.seed,
     progress: bool = True,
 ) -> Shortcuts:
-    """For each class, the features that it relies on and that look spurious.
+    """List the features that each class relies on and that may be spurious.
 
-    features:  a folder from `train_features`, or its result.
-    data:      the images. The ranking uses a `group` or `mask` column, if there is one. Images with no label count
-               for their predicted class.
-    out:       a folder for a page with the suspects' pictures, their ids as suspects.txt, and the suggested ones as
-               remove.txt, for `edit`. A run that is stopped resumes.
-    model:     by default the features' own.
-    classes:   only these, by index or label.
-    top:       how many features to list for each class.
-    suggest:   with groups, suggest up to this many features whose removal helps the worst group of these images.
-    layers:    the blocks to use. By default, all that have features.
-    limit:     use a random sample of this many images.
-    seed:      for that sample.
-    progress:  whether to show progress.
+    To find and remove a shortcut, prefer `audit` and `repair`. On Waterbirds, removing the features that this function
+    suggests did no better than moving the decision threshold.
+
+    Args:
+        features: A folder from `train_features`, or its result.
+        data: The images. The ranking uses a `group` or a `mask` column if there is one. Unlabelled images are assigned
+            to their predicted class.
+        out: A folder for a page with pictures of the suspects, their ids (suspects.txt), and the ids suggested for
+            `edit` (remove.txt). A run that is stopped resumes.
+        model: By default, the model that the features were trained on.
+        classes: List only these classes, given by index or by label.
+        top: The number of features to list for each class.
+        suggest: If the data have groups, suggest up to this many features whose removal helps the worst group.
+        layers: The blocks to use. By default, all that have features.
+        limit: Use a random sample of this many images.
+        seed: The seed for that sample.
+        progress: Whether to show progress.
+
+    Returns:
+        The suspects of each class, and the features suggested for removal.
+
+    Example:
+        ```python
+        shortcuts = vitscope.find_shortcuts("features/", "photos.csv", top=3)
+        print([suspect.id for suspect in shortcuts.classes[0].features])
+        ```
     """
-    check_counts(top=top, suggest=suggest)
+    config = ShortcutsConfig(top=top, suggest=suggest, layers=layers, limit=limit, seed=seed)
     with Run(out, "shortcuts", progress) as run:
-        examples = read_data(data, limit, seed, split="train", progress=progress)
+        examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
         features, loaded = with_model(features, model)
-        chosen = feature_layers(features, loaded, layers)
-        classes_of(loaded, [])  # it raises for a model with no classes
+        feature_layers(features, loaded, config.layers)  # raises for a block without features
+        classes_of(loaded, [])  # raises for a model without classes
         names = [classes] if isinstance(classes, int | str) else classes or ()
         indices = sorted({class_index(loaded, name, partial=True) for name in names})
         check_files(examples, loaded.preprocess, masks=True, progress=progress)
         if progress:
             loaded.announce()
-        settings = SearchSettings(chosen, indices, top, suggest)
-        listings, places, suggested = search_shortcuts(run, features, loaded, examples, settings)
-        result = Shortcuts(loaded.name, listings, suggested, places, loaded.preprocess, edit_command(features, loaded))
+        result = search_shortcuts(run, features, loaded, examples, indices, config)
         run.save(result)
     return result
 
@@ -210,22 +233,32 @@ def edit(
     *,
     scale: Mapping[str, float] | None = None,
     model: ModelLike | None = None,
-    refit: Any = None,
-    batch_size: int = 8,
+    refit: DataLike | None = None,
+    batch_size: int = BatchConfig.batch_size,
     progress: bool = True,
 ) -> Model:
-    """The model with features held at their baseline. Its `as_module()` is a plain module.
+    """Remove features from a model by holding them at their baseline, or steer them.
 
-    features:    a folder from `train_features`, or its result.
-    remove:      ids, as a list, as "L9#2371,L8#5" or in a text file.
-    out:         a folder, from which `load` gives the edited model.
-    scale:       steer instead: a factor for each feature's distance from its baseline. 0 removes, 1 changes nothing.
-    model:       by default the features' own. It stays as it is.
-    refit:       labelled images on which to refit the head after the edit. Each class and group counts the same.
-    batch_size:  images for each pass through the model.
-    progress:    whether to show progress.
+    Args:
+        features: A folder from `train_features`, or its result.
+        remove: The ids of the features to remove: a list, a text such as "L9#2371,L8#5", or a text file.
+        out: A folder from which `load` then gives the edited model.
+        scale: By id, a factor for the feature's distance from its baseline. 0 removes it, and 1 changes nothing.
+        model: By default, the model that the features were trained on. It is not changed.
+        refit: Labelled images on which to refit the head after the edit. Every class and group has the same weight.
+        batch_size: The number of images in each pass through the model.
+        progress: Whether to show progress.
+
+    Returns:
+        The edited model. Every function that takes a model takes it, and `as_module()` gives a plain `nn.Module`.
+
+    Example:
+        ```python
+        edited = vitscope.edit("features/", ["L1#3"], "edited/", scale={"L1#5": 2})
+        print(vitscope.explain(edited, "photo.jpg").label)
+        ```
     """
-    check_counts(batch_size=batch_size)
+    config = BatchConfig(batch_size=batch_size)
     examples = [] if refit is None else read_data(refit, split="train", progress=progress)
     features, original = with_model(features, model)
     wanted = dict.fromkeys(feature_ids(remove), 0.0) | dict(scale or {})
@@ -237,19 +270,19 @@ def edit(
     with Run(out, "edit", progress) as run:
         if run.folder:
             check_model_folder(run.folder, EDIT, original)
-        head = refitted_head(run, edited, examples, batch_size) if examples else None
+        head = refitted_head(run, edited, examples, config.batch_size) if examples else None
         edited = with_head_weights(edited, head)
         if not run.folder:
             return edited
-        replaces_one = EDIT.is_in(run.folder)
+        replaces_an_edit = EDIT.is_in(run.folder)
         save_edit(run.folder, original, edits, scales, head)
-        if replaces_one:
-            (run.folder / REPORT).unlink(missing_ok=True)  # it is of the earlier edit
+        if replaces_an_edit:
+            (run.folder / REPORT).unlink(missing_ok=True)  # its scores are those of the earlier edit
         return edited.derive(provenance=edited.provenance.stored_in(run.folder))
 
 
 def feature_ids(given: str | os.PathLike[str] | Iterable[str]) -> list[str]:
-    """The ids in the `remove` argument of `edit`."""
+    """Return the ids in the `remove` argument of `edit`."""
     if isinstance(given, str | os.PathLike):
         path = os.path.expanduser(given)
         text = read_text(Path(path)) if os.path.isfile(path) else str(given)

@@ -1,1 +1,1 @@
-"""The workbench: a local server over the public functions, and its page."""
+"""The workbench (`vitscope serve`): a local web server that calls the public functions, and its page."""

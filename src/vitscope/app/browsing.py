@@ -1,4 +1,4 @@
-"""The list of DATA, with its filters."""
+"""The Images view: a list of the data, with filters."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,16 +12,20 @@ from vitscope.errors import InputError
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.metrics.predictions import KEPT, Outcome
 
-PAGE = 21
+PAGE = 21  # images
 
 
 @dataclass(frozen=True)
 class Filters:
-    """label:        the true class, as the data has it.
-    predicted:    a part of the predicted class's name.
-    only:         the wrong or the right predictions.
-    least, most:  the range of the confidence, in percent.
-    page:         from 1.
+    """Which images to list.
+
+    Attributes:
+        label: The true class, as it is written in the data.
+        predicted: A part of the predicted class's name.
+        only: Only the wrong predictions, or only the correct ones.
+        least: The lowest confidence, in percent.
+        most: The highest confidence, in percent.
+        page: The page of the list, counted from 1.
     """
 
     label: str | None = None
@@ -47,7 +51,7 @@ class Filters:
 
 
 def images(bench: Workbench, question: Filters) -> Reply:
-    """One page of the images that pass so far. Each call predicts a few more, until none is pending."""
+    """Return one page of the images that pass the filters so far. Each call predicts a few more images."""
     predictions, model = bench.predictions, bench.model(MAIN)
     if question.need_predictions and not ranks_classes(model):
         raise InputError(f"{model.name} has no classes to filter by. Clear the filters, or give --labels or a probe.")
@@ -70,14 +74,17 @@ def images(bench: Workbench, question: Filters) -> Reply:
         "count": len(passing),
         "page": page,
         "pages": pages,
-        "pending": len(predictions.lacking(candidates if question.need_predictions else shown)),
+        "pending": len(predictions.pending(candidates if question.need_predictions else shown)),
         "may_grow": question.need_predictions,
         "commands": [_command(bench, question, shown)] if shown and ranks_classes(model) else [],
     }
 
 
 def _command(bench: Workbench, question: Filters, shown: list[int]) -> str:
-    """For the heatmaps of what passes. `explain` has only one of the filters, so others name this page's images."""
+    """Return the command that explains the listed images.
+
+    `explain` only has the `only` filter. With any other filter, the command names the images on this page.
+    """
     if replace(question, only=None, page=1) == Filters():
         words = data_words(bench.data) + (["--only", question.only] if question.only else [])
         words += ["--limit", str(bench.limit)] if bench.limit else []

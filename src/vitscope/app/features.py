@@ -1,4 +1,4 @@
-"""The features of a patch, with their examples; edits of them; and circuits."""
+"""The Features view: a patch's features and their examples, edits of those features, and circuits."""
 
 import base64
 from dataclasses import dataclass, field
@@ -22,15 +22,16 @@ from vitscope.sparse.examples import TopExamples, recall, remember
 from vitscope.sparse.ids import FeatureId, is_feature_id
 from vitscope.sparse.passes import feature_stats, grid_of
 
-LISTED = 5  # features of a patch
-EXAMPLE_IMAGES, EXAMPLE_SIDE = 500, 96
+LISTED = 5  # features shown for a patch
+EXAMPLE_IMAGES = 500  # the most images to search for top examples
+EXAMPLE_SIDE = 96  # pixels
 CLASS_TOKEN = -1
-NODE_METHOD = "activation-map"  # where a feature fires
+NODE_METHOD = "activation-map"  # shows where a feature fires
 
 
 @dataclass(frozen=True)
 class PatchQuestion:
-    """The `patch` counts row by row from 0, and is by default the middle one. -1 is the class token."""
+    """Patches are counted row by row from 0, and -1 is the class token. The default is the middle patch."""
 
     image: str
     layer: int
@@ -56,7 +57,8 @@ class CircuitQuestion:
 
 def patch(bench: Workbench, question: PatchQuestion) -> Reply:
     features, model, layer = _features(bench), bench.model(MAIN), question.layer
-    coder, image = features[layer], prepare(bench.images.source(question.image), model.preprocess)
+    coder = features[layer]
+    image = prepare(bench.images.source(question.image), model.preprocess)
     states = features.inputs(model, image.pixels[None], [layer])
     check_finite(model, states, [bench.images.example(question.image).name])
     tokens, (_, height, width) = states[layer][0].float(), image.pixels.shape
@@ -67,9 +69,8 @@ def patch(bench: Workbench, question: PatchQuestion) -> Reply:
         raise InputError(f"Block {layer} has no patch {place}. Click one on the image.")
 
     activations = coder.encode(tokens)[0 if place == CLASS_TOKEN else prefix + place]
-    strongest = [
-        number for number in activations.abs().argsort(descending=True)[:LISTED].tolist() if activations[number]
-    ]
+    by_strength = activations.abs().argsort(descending=True)
+    strongest = [number for number in by_strength[:LISTED].tolist() if activations[number]]
     best = _top_examples(bench, layer)
 
     def card(number: int) -> Reply:
@@ -97,7 +98,7 @@ def patch(bench: Workbench, question: PatchQuestion) -> Reply:
 
 
 def examples(bench: Workbench, question: NoQuestion) -> Reply:
-    """Find top examples in DATA for the layers that have none, and keep them as `vitscope circuit --data` does."""
+    """Find top examples for the layers that have none, and store them as `vitscope circuit --data` does."""
     features, model = _features(bench), bench.model(MAIN)
     if layers := [layer for layer in features if _top_examples(bench, layer) is None]:
         images = bench.images.sample(EXAMPLE_IMAGES, bench.seed)
@@ -110,39 +111,39 @@ def examples(bench: Workbench, question: NoQuestion) -> Reply:
 
 
 def edit(bench: Workbench, question: EditQuestion) -> Reply:
-    """The scores before and after. A saved edit joins the models."""
+    """Return the scores before and after an edit. A saved edit is added to the workbench's models."""
     features, model, source = _features(bench), bench.model(MAIN), bench.images.source(question.image)
     scales = {str(features.find(feature)): factor for feature, factor in question.scales.items()}
     if not scales:
-        raise InputError("No feature is changed. Remove one, or steer it.")
+        raise InputError("The edit is empty. Remove or steer a feature first.")
     name = f"edit-{digest(model_flags(model), features.key, sorted(scales.items()))[:8]}"
     folder = bench.out / name
     edited = vitscope.edit(features, (), folder if question.save else None, scale=scales, model=model, progress=False)
     edited = edited.derive(provenance=edited.provenance.stored_in(folder), name=name)
     before, after = (read_target(each, source, question.target, features) for each in (model, edited))
     if not after.outputs.isfinite().all():
-        raise InputError("With that edit the model gives NaN or infinity. Steer less.")
+        raise InputError("With that edit the model gives NaN or infinity. Use a smaller factor.")
     if question.save:
         bench.models[name] = edited
 
     target, classes = before.change(after.outputs), before.class_changes(after.outputs)
     named = question.target or (class_word(model, target.index) if target.index is not None else None)
     steering = ",".join(f"{feature}={factor!r}" for feature, factor in scales.items())
-    look = ["--target", named] if named else []
-    look += bench.features_flags() if is_feature_id(named) else []
+    target_flags = ["--target", named] if named else []
+    target_flags += bench.features_flags() if is_feature_id(named) else []
     return {
         "target": target,
         "table": changes_table(target, classes)._asdict(),
         "saved": {"model": name, "folder": str(folder)} if name in bench.models else None,
         "commands": [
             bench.command("edit", *bench.features_flags(), *model_flags(model), "--scale", steering, "--out", folder),
-            bench.command("explain", bench.images.word(question.image), *model_flags(edited), *look),
+            bench.command("explain", bench.images.word(question.image), *model_flags(edited), *target_flags),
         ],
     }
 
 
 def circuit(bench: Workbench, question: CircuitQuestion) -> Reply:
-    """It is of the model with no edit."""
+    """Find and draw a circuit of the original model, without any edit."""
     features, model = _features(bench), bench.model(MAIN)
     words = [bench.images.word(question.image), *bench.features_flags(), *model_flags(model)]
     words += [*(["--target", question.target] if question.target else []), "--nodes", str(question.nodes)]

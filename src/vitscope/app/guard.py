@@ -1,7 +1,7 @@
-"""Who may talk to the server. It stands before every route.
+"""Access control, which runs before every route.
 
-The token comes in the printed address, and from then on in a cookie. A page on another site could still make the
-browser send that cookie, or point its own name at this machine, so the Origin and the Host must be ours too.
+The token arrives in the printed URL, and after that in a cookie. A page on another site could make the browser send
+that cookie, or point its own host name at this machine (DNS rebinding). So the Origin and Host headers are checked too.
 """
 
 import ipaddress
@@ -20,17 +20,21 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",  # the next server on this port has other images under the same addresses
+    "Cache-Control": "no-store",  # the next server on this port may have other images at the same URLs
 }
 
 
 @dataclass(frozen=True)
 class Guard:
-    """app:          what it guards.
-    token:        the secret.
-    cookie:       its name in the browser. Cookies ignore ports, so each server needs a name of its own.
-    host:         the name or the address under which the server was started.
-    any_address:  whether it listens on all of the machine's addresses. Only a name can be pointed here by a stranger.
+    """ASGI middleware that refuses any request without the token, or from another site.
+
+    Attributes:
+        app: The application to protect.
+        token: The secret.
+        cookie: The cookie's name. Cookies ignore ports, so each server needs a name of its own.
+        host: The name or the address that the server was started with.
+        any_address: Whether the server listens on all of the machine's addresses. Any IP address is then accepted as
+            the Host, since DNS rebinding needs a name.
     """
 
     app: ASGIApp
@@ -57,16 +61,16 @@ class Guard:
     def _refusal(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if not self._is_ours(host):
-            return PlainTextResponse("This server has another name. Open the address that it printed.", 403)
+            return PlainTextResponse("This is not the server's host name. Open the URL that it printed.", 403)
         if origin not in (None, f"http://{host}", f"https://{host}"):
-            return PlainTextResponse("Other sites may not use this server. Open the address that it printed.", 403)
+            return PlainTextResponse("Other sites may not use this server. Open the URL that it printed.", 403)
         offered = request.query_params.get("token", ""), request.cookies.get(self.cookie, "")
         if not any(secrets.compare_digest(each.encode(errors="replace"), self.token.encode()) for each in offered):
-            return PlainTextResponse("The token is missing or old. Open the address that vitscope serve printed.", 401)
+            return PlainTextResponse("The token is missing or wrong. Open the URL that vitscope serve printed.", 401)
         return None
 
     def _is_ours(self, host: str) -> bool:
-        """The port does not count, since a tunnel may have another."""
+        """The port is ignored, since a tunnel may use a different one."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
             return name in (*LOOPBACK, self.host.lower()) or (self.any_address and bool(ipaddress.ip_address(name)))

@@ -1,4 +1,4 @@
-"""The classes of one image, its heatmaps, and their checks."""
+"""The Heatmap view: one image's top classes, its heatmaps, and their checks."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,12 +26,12 @@ from vitscope.targets.resolving import Target, class_index
 from vitscope.targets.viewers import viewer_of
 from vitscope.vlm.question import Question
 
-REMEMBERED = 6  # explanations, for the slider and for the words of an answer
-SIDES = 448, 560  # the least and the most pixels on the longer side of an overlay
+CACHED = 6  # explanations, which the slider and the words of an answer reuse
+SIDES = 448, 560  # the minimum and maximum length of an overlay's longer side, in pixels
 
 
 @dataclass(frozen=True)
-class Look:
+class ImageQuestion:
     """The keys of an image and of a model."""
 
     image: str
@@ -39,8 +39,8 @@ class Look:
 
 
 @dataclass(frozen=True)
-class MapQuestion(Look):
-    """The other fields are those of `vitscope.explain`. The target is text, as on a command line."""
+class MapQuestion(ImageQuestion):
+    """The further fields are the arguments of `vitscope.explain`. The target is text, as on the command line."""
 
     target: str | None = None
     method: str | None = None
@@ -49,13 +49,13 @@ class MapQuestion(Look):
     tiles: bool = True
 
     def options(self, bench: Workbench) -> dict[str, Any]:
-        """The keywords that `explain` and `occlude` share."""
+        """Return the keyword arguments that `explain` and `occlude` share."""
         features = bench.features if is_feature_id(self.target) else None
         asked = {"prompt": self.prompt, "answer": self.answer, "tiles": self.tiles}
         return asked | {"features": features, "seed": bench.seed, "progress": False}
 
     def words(self, bench: Workbench) -> list[str]:
-        """The same for their commands, with the image, the model, the target and the method."""
+        """Return the command-line arguments that `explain` and `occlude` share."""
         words = [bench.images.word(self.image), *model_flags(bench.model(self.model))]
         words += bench.features_flags() if is_feature_id(self.target) and bench.features else []
         for name in ("target", "method", "prompt", "answer"):
@@ -63,8 +63,8 @@ class MapQuestion(Look):
         return words + ["--no-tiles"] * (not self.tiles)
 
 
-def classes(bench: Workbench, question: Look) -> Reply:
-    """The image as the model sees it, and its top classes."""
+def classes(bench: Workbench, question: ImageQuestion) -> Reply:
+    """Return the image as the model sees it, and its top classes."""
     model, example = bench.model(question.model), bench.images.example(question.image)
     image = prepare(bench.images.source(question.image), model.preprocess)
     photo = seen_part(image.photo, model.preprocess.box(image.photo)) if image.photo else None
@@ -110,7 +110,7 @@ def heatmap(bench: Workbench, question: MapQuestion) -> Reply:
 
 
 def check(bench: Workbench, question: MapQuestion) -> Reply:
-    """The test that `explain` puts under a picture. It comes apart from the map, which thus need not wait for it."""
+    """Run the check that `explain` prints under a picture. It is a separate request, so the heatmap shows sooner."""
     model, (_, shown) = bench.model(question.model), explained(bench, question)
     asked = Question(question.prompt, question.answer, question.tiles)
     view, _, target = read_target(model, bench.images.source(question.image), question.target, bench.features, asked)
@@ -120,7 +120,10 @@ def check(bench: Workbench, question: MapQuestion) -> Reply:
 
 
 def class_word(model: Model, index: int) -> str:
-    """A text that names this class alone, also on either side of "vs". Labels may repeat, or be numbers themselves."""
+    """Return a target text that names only this class, even on one side of "vs".
+
+    The label alone may not do, since labels can repeat or be numbers.
+    """
     for word in (short((model.labels or [])[index]), str(index)):
         with suppress(InputError):
             is_plain = word == word.strip() and word not in ("", "top") and "vs" not in word.split()
@@ -130,19 +133,22 @@ def class_word(model: Model, index: int) -> str:
 
 
 def explained(bench: Workbench, question: MapQuestion) -> tuple[Explanation, Explanation]:
-    """The explanation that is kept, and its part that was asked for. That of a whole answer holds every word's."""
+    """Return the cached explanation, and the part of it that was asked for.
+
+    They differ for a vision-language model, where the explanation of the whole answer holds that of every word.
+    """
     model, source = bench.model(question.model), bench.images.source(question.image)
     part = question.target if model.output_kind == "answer" else None
     target = None if part else question.target
     asked = question.prompt, question.answer, question.tiles
     key = bench.images.version(question.image), question.model, target, question.method, asked
-    kept = bench.explanations.pop(key, None)
-    if kept is None:
-        kept = explain(model, source, target, question.method, check=False, **question.options(bench))
-    bench.explanations[key] = kept
-    while len(bench.explanations) > REMEMBERED:
+    cached = bench.explanations.pop(key, None)
+    if cached is None:
+        cached = explain(model, source, target, question.method, check=False, **question.options(bench))
+    bench.explanations[key] = cached
+    while len(bench.explanations) > CACHED:
         bench.explanations.popitem(last=False)
-    return kept, kept.part(part) if part and isinstance(kept, AnswerExplanation) else kept
+    return cached, cached.part(part) if part and isinstance(cached, AnswerExplanation) else cached
 
 
 def _overlay(explanation: Explanation) -> Image.Image:

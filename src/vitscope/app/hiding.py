@@ -1,4 +1,4 @@
-"""What hiding patches of one image, or taking them from another, does to its scores."""
+"""The Hide view: how an image's scores change when patches are hidden, or taken from a donor image."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,12 +12,12 @@ from vitscope.data.synsets import short
 from vitscope.drawing.figures import data_uri
 from vitscope.explanations.occlusion import changes_table
 
-STEPS = 10  # of the curves
+STEPS = 10  # points on each curve
 
 
 @dataclass(frozen=True)
 class OcclusionQuestion(MapQuestion):
-    """The further fields are those of `vitscope.occlude`, with an image's key for the donor."""
+    """The further fields are the arguments of `vitscope.occlude`. The donor is an image's key."""
 
     patches: str | None = None
     top: int | None = None
@@ -61,6 +61,6 @@ def curves(bench: Workbench, question: MapQuestion) -> Reply:
 
 
 def _as_ranges(numbers: list[int]) -> str:
-    """Sorted numbers as "3-7,12"."""
+    """Format sorted numbers as "3-7,12"."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

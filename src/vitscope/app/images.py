@@ -1,4 +1,4 @@
-"""The images that the server may show: those of DATA by their number, and uploads by a key of their content."""
+"""The images that the server may show. An image of the data is known by its number, and an upload by a hash."""
 
 import io
 import os
@@ -22,19 +22,23 @@ from vitscope.runs.files import write_bytes
 from vitscope.runs.keys import digest, stamp
 
 THUMBNAIL = 200  # pixels, on the longer side
-UNNAMED = "IMAGE"  # stands in a command for a tensor, which no file holds
+UNNAMED = "IMAGE"  # the placeholder in a command for a tensor, which has no file
 
 
 class Images:
-    """examples:    those of DATA.
-    folder:      where uploads are kept, and images of DATA that are no file, so that a command can name them.
-    preprocess:  the model's, by which an array of bands becomes a picture.
+    """Looks up images by their key.
+
+    Attributes:
+        examples: The images of the data.
+        folder: Where uploads are saved. Images of the data that have no file of their own are saved there too, so that
+            a command can name them.
+        preprocess: The model's preprocessing, which also turns a multi-band array into a picture.
     """
 
     def __init__(self, examples: Sequence[Example], folder: Path, preprocess: Preprocess) -> None:
         self.examples, self.folder, self.preprocess = examples, folder, preprocess
         self._uploads: dict[str, Example] = {}
-        self.reading = threading.RLock()  # a shard has one reader, and photos can be large
+        self.reading = threading.RLock()  # one read at a time: a shard has one reader, and photos can be large
 
     def example(self, key: str) -> Example:
         if key in self._uploads:
@@ -45,7 +49,7 @@ class Images:
         raise InputError("The server has no such image. Choose one under Images, or open it again.")
 
     def source(self, key: str) -> Any:
-        """What to hand to the library. It is a file wherever one can hold the image, and so the same as a command's."""
+        """Return the image to pass to the library. It is a file wherever possible, so that a command gets the same."""
         source = self.example(key).source
         source = self._call(source) if callable(source) else source
         if isinstance(source, Tensor) and not source.is_floating_point():
@@ -62,12 +66,12 @@ class Images:
         return self._keep(content.getvalue(), ".png")
 
     def version(self, key: str) -> tuple[Any, ...]:
-        """Changes when the image's file is rewritten."""
+        """Return a value that changes when the image's file is rewritten."""
         source = self.example(key).source
         return key, stamp(source) if isinstance(source, str | Path) and os.path.isfile(source) else None
 
     def sample(self, limit: int, seed: int) -> list[Example]:
-        """Of DATA. They can be read while thumbnails are."""
+        """Return a sample of the data, which is safe to read while thumbnails are being read."""
         with self.reading:
             chosen = sample(self.examples, limit, seed)
         return [
@@ -75,7 +79,7 @@ class Images:
         ]
 
     def word(self, key: str) -> str:
-        """The image in a command."""
+        """Return the image's name in a command."""
         source = self.source(key)
         return source if isinstance(source, str) else UNNAMED
 
@@ -89,7 +93,7 @@ class Images:
         return content.getvalue()
 
     def add_upload(self, name: str, content: bytes) -> str:
-        """Give its key. `name` is only ever shown, and an image that cannot be read is not kept."""
+        """Save an upload and return its key. `name` is never used as a path, and an unreadable image is not saved."""
         with self.reading:
             decode(name, content)
         suffix = PurePath(name).suffix.lower()

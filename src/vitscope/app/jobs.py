@@ -1,8 +1,8 @@
-"""The queue. One job uses the models at a time.
+"""The job queue. Only one job uses the models at a time.
 
-Short jobs run in the order in which they were asked for, and so do long ones. At each step of a progress bar, a long
-job lets the short ones pass, so that a click is answered while a repair runs. Each kind has a thread, since torch's
-modes and vitscope's hooks belong to one.
+Short jobs run in the order in which they were submitted, and so do long ones. At each step of a progress bar, a long
+job pauses for any waiting short ones, so that a click is answered while a repair runs. Short and long jobs each have
+their own thread, because torch's modes and vitscope's hooks are local to a thread.
 """
 
 import threading
@@ -20,12 +20,15 @@ REPLACED: Reply = {"replaced": True}
 
 
 class _Stopped(BaseException):
-    """Like Ctrl-C, it passes the handlers of errors, and leaves a run to be resumed."""
+    """Like KeyboardInterrupt, it gets past `except Exception`, and leaves a run that can be resumed."""
 
 
 class Job:
-    """progress:  what it is doing, once it has started.
-    outcome:   gives a "result" with its "warnings", an "error", or `REPLACED`.
+    """The work for one request.
+
+    Attributes:
+        progress: What the job is doing.
+        outcome: A future that gives a "result" with its "warnings", an "error", or `REPLACED`.
     """
 
     outcome: Future[Reply]
@@ -35,7 +38,7 @@ class Job:
         self.progress: Reply = {"title": "Waiting for other work"}
 
     def cancel(self) -> None:
-        """If it waits, it never starts. If it runs, it stops at the next step of a progress bar."""
+        """A waiting job never starts, and a running one stops at the next step of a progress bar."""
         self._is_stale = True
 
     def run(self, between_steps: Callable[[], None]) -> Reply:
@@ -54,7 +57,7 @@ class Job:
             return REPLACED
         except InputError as error:
             return {"error": str(error)}
-        except Exception as error:  # the next job may well succeed
+        except Exception as error:  # the server keeps running for the next job
             traceback.print_exc()
             return {"error": f"That failed: {first_line(error)}. The server's terminal has the details."}
         messages = (str(each.message) for each in caught if issubclass(each.category, UserWarning))
@@ -70,7 +73,7 @@ class JobQueue:
         self._is_closed = False
 
     def submit(self, slot: str, work: Callable[[], Reply], is_long: bool = False) -> Job:
-        """A `slot` is one place on one tab's page. A newer job for it replaces the older."""
+        """Queue a job. A `slot` is one panel in one browser tab, and a new job for a slot cancels the previous one."""
         job = Job(work)
         with self._lock:
             if self._is_closed:
@@ -102,7 +105,7 @@ class JobQueue:
             self._turn.release()
 
     def _take_turn(self) -> None:
-        """Stand in line with the short jobs, and at its head keep their thread waiting until the turn is over."""
+        """Queue behind the short jobs, and then block their thread until `_turn` is released."""
         has_come = threading.Event()
 
         def hold() -> None:

@@ -1,4 +1,4 @@
-"""The model's predictions on DATA, made a few at a time as the page asks for them."""
+"""The model's predictions on the data, computed a few at a time as the page asks for them."""
 
 import time
 from collections.abc import Sequence
@@ -15,19 +15,22 @@ from vitscope.metrics.predictions import Grader, Outcome
 from vitscope.models.model import Model
 from vitscope.targets.viewers import viewer_of
 
-PATIENCE = 0.3  # seconds, after which no further batch is begun
+TIME_LIMIT = 0.3  # seconds, after which no further batch is started
 
 
 def step_size(model: Model) -> int:
-    """Images in one step of work that other questions wait for. A CPU gains little from more than one."""
+    """Return the batch size for work that other requests wait for. A CPU gains little from more than one image."""
     return 1 if model.device.type == "cpu" else 8
 
 
 class Predictions:
-    """labels:    each image's, as the data has it.
-    names:     each of those in words.
-    outcomes:  by the image's number, for those that have been predicted.
-    errors:    the same, for those that cannot be read.
+    """The predictions so far.
+
+    Attributes:
+        labels: Each image's label, as it is written in the data.
+        names: A readable name for each of those labels.
+        outcomes: By image number, the predictions that have been made.
+        errors: By image number, why an image could not be read or predicted.
     """
 
     def __init__(self, model: Model, images: Images) -> None:
@@ -39,16 +42,16 @@ class Predictions:
         first = {str(example.label): example for example in images.examples if example.label is not None}
         self.names = {label: short(label_in_words(model, example)) for label, example in first.items()}
 
-    def lacking(self, numbers: Sequence[int]) -> list[int]:
+    def pending(self, numbers: Sequence[int]) -> list[int]:
         if not ranks_classes(self.model):
             return []
         return [number for number in numbers if number not in self.outcomes and number not in self.errors]
 
     def predict_some(self, numbers: Sequence[int]) -> None:
-        """Of those that are lacking, as many as a moment allows."""
-        lacking, size, deadline = self.lacking(numbers), step_size(self.model), time.monotonic() + PATIENCE
-        for start in range(0, len(lacking), size):
-            self._predict(lacking[start : start + size])
+        """Predict as many of the pending images as fit in TIME_LIMIT."""
+        pending, size, deadline = self.pending(numbers), step_size(self.model), time.monotonic() + TIME_LIMIT
+        for start in range(0, len(pending), size):
+            self._predict(pending[start : start + size])
             if time.monotonic() > deadline:
                 return
 

@@ -1,4 +1,4 @@
-"""An audit's cues, and their repair."""
+"""The Repair view: an audit's cues, and running the repair."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,19 +37,19 @@ def cues(bench: Workbench, question: NoQuestion) -> Reply:
             for cue in audit.cues:
                 cards.append(_card(audit, cue))
                 advance(1)
-        basis = text.findings(audit.cues, audit.subject_by)[-1]  # the others are figures, which the cards have
+        basis = text.findings(audit.cues, audit.subject_by)[-1]  # the cards already show the other findings
         bench.finished[AUDIT] = {"verdict": audit.verdict, "basis": basis, "model": audit.model, "cues": cards}
     return bench.finished[AUDIT]
 
 
 def repaired(bench: Workbench, question: RepairQuestion) -> Reply:
-    """The command for this repair, and its result if it has been made."""
+    """Return the command for this repair, and its result if it has been run."""
     name, command = _planned(bench, question)
     return bench.finished.get(name, {}) | {"commands": [command]}
 
 
 def repair(bench: Workbench, question: RepairQuestion) -> Reply:
-    """A repaired model joins the models, and so does its original."""
+    """Run the repair. If it helps, the repaired model and the audited one are added to the workbench's models."""
     audit, (name, _) = _audit(bench), _planned(bench, question)
     original = audit._findings.survey.model
     if name not in bench.finished:
@@ -72,12 +72,12 @@ def repair(bench: Workbench, question: RepairQuestion) -> Reply:
 
 
 def _planned(bench: Workbench, question: RepairQuestion) -> tuple[str, str]:
-    """The name of the repair's folder, and its command."""
+    """Return the name of the repair's folder, and its command."""
     audit, chosen = _audit(bench), sorted(set(question.cues))
     if not audit._findings.survey.find(chosen):
         raise InputError("No cue is ticked. Tick those that should not matter.")
     test = [] if bench.test is None else ["--test", *data_words(bench.test)]
-    words = [str(_audit_folder(bench)), *_lacking_flags(audit), "--ignore", ",".join(chosen), *test]
+    words = [str(_audit_folder(bench)), *_extra_flags(audit), "--ignore", ",".join(chosen), *test]
     name = f"repaired-{digest(words, bench.seed, audit.cues)[:8]}"
     return name, bench.command("repair", *words, "--out", bench.out / name)
 
@@ -89,15 +89,15 @@ def _audit(bench: Workbench) -> Audit:
 
 
 def _audit_folder(bench: Workbench) -> Path:
-    """An audit that came as an object is saved, so that a command can name it."""
+    """Return the audit's folder. An audit that was passed as an object is saved, so that a command can name it."""
     if bench.audit_folder is None:
         _audit(bench).save(bench.out / AUDIT)
         bench.audit_folder = bench.out / AUDIT
     return bench.audit_folder
 
 
-def _lacking_flags(audit: Audit) -> list[str]:
-    """What the audit's folder does not say: a model or images that were in memory, and where the model runs."""
+def _extra_flags(audit: Audit) -> list[str]:
+    """Return flags for what the audit's folder cannot supply: an in-memory model or data, a dtype or a device."""
     flags = model_flags(audit._findings.survey.model)
     is_stored = flags[1] != UNNAMED and not {"--dtype", "--device", "--base-model"} & set(flags)
     return ([] if is_stored else flags) + ([] if audit._data else ["--data", "DATA"])
@@ -119,7 +119,7 @@ def _card(audit: Audit, cue: Cue) -> Reply:
         "suspect": cue.suspect,
         "is_leading": cue.suspect or cue.beside_subject or cue.ticked,
         "dependence": text.dependence(cue),
-        "figures": f"A swap turned {with_interval(cue.flip_rate, cue.interval)} of {cue.swaps} right answers, "
-        f"and the control {cue.control_rate:.1%}.",
+        "figures": f"Swapping it flipped {with_interval(cue.flip_rate, cue.interval)} of {cue.swaps} correct "
+        f"predictions, and the control flipped {cue.control_rate:.1%}.",
         "examples": pictures.examples,
     }

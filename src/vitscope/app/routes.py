@@ -19,8 +19,8 @@ from vitscope.app.jobs import Job, JobQueue, Reply
 from vitscope.app.workbench import Workbench
 from vitscope.errors import InputError, first_line
 
-Answerer = Callable[[Workbench, Any], Reply]
-SHORT: dict[str, Answerer] = {
+Handler = Callable[[Workbench, Any], Reply]
+SHORT: dict[str, Handler] = {
     "images": browsing.images,
     "classes": heatmaps.classes,
     "heatmap": heatmaps.heatmap,
@@ -29,7 +29,7 @@ SHORT: dict[str, Answerer] = {
     "edit": features.edit,
     "repaired": repairs.repaired,
 }
-LONG: dict[str, Answerer] = {
+LONG: dict[str, Handler] = {
     "check": heatmaps.check,
     "curves": hiding.curves,
     "examples": features.examples,
@@ -41,7 +41,7 @@ PROGRESS_EVERY = 0.25  # seconds
 
 _STATIC, _TEMPLATES = Path(__file__).parent / "static", Path(vitscope.drawing.__file__).parent / "templates"
 _FILES = {path.name: path for path in (*_STATIC.iterdir(), _TEMPLATES / "page.css", _TEMPLATES / "common.js")}
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  # Windows may know others
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  # Windows's registry may give wrong ones
 _REPORT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
@@ -59,11 +59,11 @@ def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     def bad_request(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return bad_input(request, InputError(f"{first['loc'][-1]}: {first['msg']}. Correct the address."))
+        return bad_input(request, InputError(f"{first['loc'][-1]}: {first['msg']}. Correct the URL."))
 
     @app.exception_handler(ClientDisconnect)
-    def broken_off(request: Request, error: ClientDisconnect) -> Response:
-        return PlainTextResponse("The upload broke off. Open the image again.", 400)
+    def interrupted(request: Request, error: ClientDisconnect) -> Response:
+        return PlainTextResponse("The upload was interrupted. Open the image again.", 400)
 
     @app.get("/")
     def page() -> Response:
@@ -86,7 +86,7 @@ def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
     @app.get("/reports/{name}")
     def report(name: str) -> Response:
         if name not in bench.reports or not bench.reports[name].is_file():
-            return PlainTextResponse("There is no such report. Make it again.", 404)
+            return PlainTextResponse("There is no such report. Draw the circuit or run the repair again.", 404)
         return FileResponse(bench.reports[name], headers={"Content-Security-Policy": _REPORT_POLICY})
 
     @app.post("/api/uploads")
@@ -99,24 +99,24 @@ def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
         image = await run_in_threadpool(bench.images.add_upload, name, bytes(content))
         return Response(json.dumps({"image": image}), media_type="application/json")
 
-    for kind, answerer in (SHORT | LONG).items():
-        app.post(f"/api/{kind}")(_queued(answerer, bench, queue, is_long=kind in LONG))
+    for kind, handler in (SHORT | LONG).items():
+        app.post(f"/api/{kind}")(_queued(handler, bench, queue, is_long=kind in LONG))
     return app
 
 
-def _queued(answerer: Answerer, bench: Workbench, queue: JobQueue, is_long: bool) -> Callable[..., Any]:
-    """A route whose body is the answerer's kind of question."""
+def _queued(handler: Handler, bench: Workbench, queue: JobQueue, is_long: bool) -> Callable[..., Any]:
+    """Return a route that queues the handler. Its request body has the type of the handler's `question`."""
 
     async def route(request: Request, question: Any, slot: str) -> Response:
-        job = queue.submit(slot, lambda: answerer(bench, question), is_long)
+        job = queue.submit(slot, lambda: handler(bench, question), is_long)
         return StreamingResponse(_lines(job, request), media_type="application/x-ndjson")
 
-    route.__annotations__["question"] = get_type_hints(answerer)["question"]
+    route.__annotations__["question"] = get_type_hints(handler)["question"]
     return route
 
 
 async def _lines(job: Job, request: Request) -> AsyncIterator[str]:
-    """Lines of JSON: the job's progress now and then, and last its outcome. If nobody listens, it is dropped."""
+    """Yield lines of JSON: the job's progress at intervals, and then its outcome. A disconnect cancels the job."""
     outcome = asyncio.wrap_future(job.outcome)
     try:
         while not await request.is_disconnected():

@@ -1,4 +1,4 @@
-"""`serve`: start the workbench, and give its address."""
+"""`serve`: start the workbench, and return its URL."""
 
 import ipaddress
 import os
@@ -13,24 +13,25 @@ from typing import Any, Self
 
 from vitscope.api.dictionaries import FeaturesLike
 from vitscope.api.models import ModelLike
+from vitscope.app.config import OUT, PORT, ServeConfig
 from vitscope.app.jobs import JobQueue
 from vitscope.app.workbench import Workbench
 from vitscope.audits.audit_result import Audit
+from vitscope.data.aliases import DataLike
 from vitscope.errors import InputError
 from vitscope.extras import require
 from vitscope.runs.records import Record
 from vitscope.runs.results import Table, Viewable
 
-PORT = 8765
-
 
 @dataclass(frozen=True, eq=False)
 class Server(Record, Viewable):
-    """A running workbench. A `with` block stops it at its end.
+    """A running workbench. As a context manager, it stops at the end of the `with` block.
 
-    url:    the address to open, with the token.
-    port:   on which it listens.
-    token:  whoever has it can see the images, and run the model.
+    Attributes:
+        url: The URL to open. It includes the token.
+        port: The port on which the server listens.
+        token: The secret that each request needs. Anyone who has it can see the images and run the model.
     """
 
     url: str
@@ -41,12 +42,12 @@ class Server(Record, Viewable):
     _queue: JobQueue = field(repr=False)
 
     def wait(self) -> None:
-        """Return once it has been stopped. A script that ends without this takes the server with it."""
+        """Block until the server is stopped, and return nothing. Otherwise the server ends when your script does."""
         while self._thread.is_alive():
-            self._thread.join(0.5)  # on Windows, Ctrl-C does not interrupt a wait without end
+            self._thread.join(0.5)  # on Windows, Ctrl-C does not interrupt a wait that has no timeout
 
     def stop(self) -> None:
-        """Drop the work that waits, and close the port."""
+        """Cancel any unfinished work and close the port. It returns nothing."""
         self._uvicorn.should_exit = True
         self._queue.close()
         self._thread.join()
@@ -66,53 +67,69 @@ class Server(Record, Viewable):
 
 def serve(
     model: ModelLike,
-    data: Any = None,
-    out: str | os.PathLike[str] = "vitscope-out/serve",
+    data: DataLike | None = None,
+    out: str | os.PathLike[str] = OUT,
     *,
     versus: ModelLike | Sequence[ModelLike] = (),
     features: FeaturesLike | None = None,
     audit: Audit | str | os.PathLike[str] | None = None,
-    test: Any = None,
-    host: str = "127.0.0.1",
-    port: int | None = None,
-    limit: int | None = None,
-    seed: int = 0,
+    test: DataLike | None = None,
+    host: str = ServeConfig.host,
+    port: int | None = ServeConfig.port,
+    limit: int | None = ServeConfig.limit,
+    seed: int = ServeConfig.seed,
     progress: bool = True,
 ) -> Server:
-    """Start a local page on which to explore a model. It returns at once; `wait` on the result, or `stop` it.
+    """Start the workbench: a local web page on which to explore a model. It needs the `app` extra.
 
-    model:     anything that `load` takes.
-    data:      images to browse; by default two sample photos.
-    out:       the folder for uploads, circuits, edits and repairs.
-    versus:    other models, to set side by side.
-    features:  features or a transcoder, or the folder of either, to look into.
-    audit:     the result of `audit`, or its folder, to repair.
-    test:      labelled images on which to report a repair.
-    host:      where to listen. Only this machine can reach the default.
-    port:      by default 8765, or any free one if that is taken. 0 is any free one.
-    limit:     browse a random sample of this many images.
-    seed:      for that sample, and for all that the page draws at random.
-    progress:  whether to say what was read.
+    Args:
+        model: Anything that `load` takes.
+        data: The images to browse. By default, two sample photos.
+        out: The folder for uploads, circuits, edits and repairs.
+        versus: Other models, to compare side by side.
+        features: Features or a transcoder to explore, or the folder of either.
+        audit: An audit to repair: the result of `audit`, or its folder.
+        test: Labelled images on which to score a repair.
+        host: The address to listen on. Only this machine can reach the default.
+        port: By default 8765, or any free port if that is taken. 0 means any free port.
+        limit: Browse a random sample of this many images.
+        seed: The seed for that sample, and for everything else that is drawn at random.
+        progress: Whether to print what was read.
+
+    Returns:
+        The server, which is already running in the background. Open its `url`, and call its `wait` or `stop`.
+
+    Example:
+        ```python
+        with vitscope.serve("./my-vit", "photos/") as server:
+            print(server.url)  # call server.wait() here to keep it running
+        ```
     """
+    config = ServeConfig(host=host, port=port, limit=limit, seed=seed)
     check_installed()
+    others: Sequence[Any] = versus if isinstance(versus, list | tuple) else [versus]
+    listener = _listen(config.host, config.port)
+    try:
+        bench = Workbench.open([model, *others], data, out, features, audit, test, config, progress)
+    except BaseException:
+        listener.close()
+        raise
+    return _start(bench, listener, config.host)
+
+
+def _start(bench: Workbench, listener: socket.socket, host: str) -> Server:
+    """Serve the workbench from a background thread."""
     import uvicorn
 
     from vitscope.app.guard import Guard
     from vitscope.app.routes import build_app
 
-    others = versus if isinstance(versus, list | tuple) else [versus]
-    listener = _listen(host, port)
-    try:
-        bench = Workbench.open(model, others, data, out, features, audit, test, limit, seed, progress)
-    except BaseException:
-        listener.close()
-        raise
     address, port = ipaddress.ip_address(listener.getsockname()[0]), listener.getsockname()[1]
     if not address.is_loopback:
         warnings.warn(
             f"Other machines can reach {host}, and nothing is encrypted. On a network that you do not trust, "
             "leave out --host and use an SSH tunnel.",
-            stacklevel=2,
+            stacklevel=3,
         )
     token, queue = secrets.token_urlsafe(24), JobQueue()
     name = socket.gethostname() if address.is_unspecified else host
@@ -123,7 +140,8 @@ def serve(
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="vitscope-server", daemon=True)
     thread.start()
-    url = f"http://{f'[{name}]' if ':' in name else name}:{port}/?token={token}"
+    host_in_url = f"[{name}]" if ":" in name else name  # an IPv6 address
+    url = f"http://{host_in_url}:{port}/?token={token}"
     return Server(url, port, token, server, thread, queue)
 
 
@@ -133,9 +151,9 @@ def check_installed() -> None:
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
-    """From now on connections wait for the server, so its address can be given out at once."""
+    """Open the port. Connections then wait for the server, so its URL can be given out before it has started."""
     if not host.strip():
-        raise InputError("The host is empty. Leave out --host, or give 0.0.0.0 to let other machines in.")
+        raise InputError("The host is empty. Leave out --host, or give 0.0.0.0 to let other machines connect.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, PORT if port is None else port), family=family)

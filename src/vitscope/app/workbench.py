@@ -1,4 +1,4 @@
-"""`Workbench`: all that the server keeps in memory. What a tab shows is in its address, so tabs share nothing else."""
+"""`Workbench`: all that the server keeps in memory. Each browser tab keeps its own view in its URL."""
 
 import os
 import shlex
@@ -12,10 +12,12 @@ from vitscope.api.audit import load_audit
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for
 from vitscope.api.explain import methods
 from vitscope.api.models import ModelLike, load
+from vitscope.app.config import ServeConfig
 from vitscope.app.images import Images
 from vitscope.app.jobs import Reply
 from vitscope.app.predictions import Predictions
 from vitscope.audits.audit_result import Audit
+from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
 from vitscope.data.hub import is_hub_name
 from vitscope.data.images import MAX_DOWNLOAD, SAMPLE
@@ -31,22 +33,26 @@ from vitscope.sparse.examples import TopExamples
 from vitscope.sparse.ids import FeatureId
 
 MAIN = "0"  # the key of the model that the server was started with
-IMAGES = ".images"  # hidden, so that it does not become data where the output lies among photos
+IMAGES = ".images"  # a hidden folder, so that uploads are not read as data if --out is inside the data folder
 
 
 @dataclass(frozen=True)
 class NoQuestion:
-    """The body of a request that needs to say nothing."""
+    """The body of a request that has no parameters."""
 
 
 @dataclass
 class Workbench:
-    """models:       by key. Saved edits and repairs join them.
-    data, limit:  what `images` were read from.
-    explanations: the latest few.
-    examples:     by layer, the features' top examples that were found in DATA.
-    finished:     the replies of long work that has been saved, by the name of its folder.
-    reports:      the pages in those folders, by the same name.
+    """The state that all requests share.
+
+    Attributes:
+        models: The models, by key. Saved edits and repairs are added to them.
+        data: The data set that `images` were read from.
+        limit: The size of the sample that was read, if any.
+        explanations: A cache of the latest few explanations.
+        examples: By layer, the features' top examples that were found in the data.
+        finished: The reply to each long job that has been saved, by the name of its folder.
+        reports: The HTML page in each of those folders, by the same name.
     """
 
     models: dict[str, Model]
@@ -58,7 +64,7 @@ class Workbench:
     features: Dictionary | None
     audit: Audit | None
     audit_folder: Path | None
-    test: Any
+    test: DataLike | None
     explanations: OrderedDict[Any, Explanation] = field(default_factory=OrderedDict)
     examples: dict[int, TopExamples] = field(default_factory=dict)
     finished: dict[str, Reply] = field(default_factory=dict)
@@ -70,27 +76,27 @@ class Workbench:
     @classmethod
     def open(
         cls,
-        model: ModelLike,
-        versus: Sequence[Any],
-        data: Any,
+        models: Sequence[ModelLike],
+        data: DataLike | None,
         out: str | os.PathLike[str],
         features: FeaturesLike | None,
         audit: Audit | str | os.PathLike[str] | None,
-        test: Any,
-        limit: int | None,
-        seed: int,
+        test: DataLike | None,
+        config: ServeConfig,
         progress: bool,
     ) -> "Workbench":
-        """See `vitscope.serve` for the arguments."""
+        """Load what `vitscope.serve` was given. The first of `models` is the main one."""
         if test is not None and audit is None:
-            raise InputError("--test is for the repair of an audit. Give --audit too, or leave it out.")
-        folder, data = Path(os.path.abspath(os.path.expanduser(out))), Data.of(SAMPLE.parent if data is None else data)
-        examples = read_data(data, limit, seed, progress=progress)
+            raise InputError("--test is only used to score the repair of an audit. Give --audit too, or leave it out.")
+        folder = Path(os.path.abspath(os.path.expanduser(out)))
+        source = Data.of(SAMPLE.parent if data is None else data)
+        examples = read_data(source, config.limit, config.seed, progress=progress)
         dictionary = None if features is None else load_dictionary(features)
-        loaded = [load(model) if dictionary is None else model_for(dictionary, model), *map(load, versus)]
+        main, *others = models
+        loaded = [load(main) if dictionary is None else model_for(dictionary, main), *map(load, others)]
         for each in loaded:
             if each.call.frames:
-                raise InputError(f"{each.name} takes volumes or video, which the page cannot show. Use explain.")
+                raise InputError(f"{each.name} takes volumes or video, which serve cannot show. Use explain instead.")
         if progress:
             loaded[0].announce()
         audit_folder = None
@@ -98,10 +104,10 @@ class Workbench:
             audit_folder = Path(audit).expanduser().absolute()
             audit = load_audit(audit_folder, progress=progress)
         if test is not None:
-            read_data(test, 1, split="test")  # it raises now, and not at the first repair
-        models = {str(place): each for place, each in enumerate(loaded)}
+            read_data(test, 1, split="test")  # so that bad test data fail here, and not at the first repair
+        by_key = {str(place): each for place, each in enumerate(loaded)}
         images = Images(examples, folder / IMAGES, loaded[0].preprocess)
-        return cls(models, images, data, limit, folder, seed, dictionary, audit, audit_folder, test)
+        return cls(by_key, images, source, config.limit, folder, config.seed, dictionary, audit, audit_folder, test)
 
     def model(self, key: str) -> Model:
         if key not in self.models:
@@ -109,7 +115,7 @@ class Workbench:
         return self.models[key]
 
     def describe(self) -> Reply:
-        """What the page needs to lay itself out."""
+        """Return what the page needs to know to lay itself out."""
         return {
             "models": [_describe(key, model) for key, model in list(self.models.items())],
             "labels": sorted([name, label] for label, name in self.predictions.names.items()),
@@ -127,18 +133,16 @@ class Workbench:
         return _methods_of(self.features.as_model(self.models[MAIN], [FeatureId(min(self.features), 0)]))
 
     def command(self, *words: str | int | Path) -> str:
-        """A command line, with the server's seed."""
+        """Return a command line, with the server's seed."""
         return shlex.join(map(str, ["vitscope", *words, *(["--seed", self.seed] if self.seed else [])]))
 
     def features_flags(self) -> list[str]:
-        return [
-            "--features",
-            os.path.abspath(self.features.folder) if self.features and self.features.folder else "DIR",
-        ]
+        folder = self.features.folder if self.features else None
+        return ["--features", os.path.abspath(folder) if folder else "DIR"]
 
 
-def data_words(data: Any) -> list[str]:
-    """Data in a command: its name, and then the flags that say how it is read."""
+def data_words(data: DataLike) -> list[str]:
+    """Return the words that name a data set in a command: its path, and the flags that say how to read it."""
     data = Data.of(data)
     name = "DATA"
     if isinstance(data.source, str | os.PathLike):

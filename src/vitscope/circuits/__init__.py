@@ -1,1 +1,1 @@
-"""How features combine into an answer (Kim et al., arXiv 2509.17401), and how to take one out of it."""
+"""Circuits of features behind a prediction (Kim et al., arXiv 2509.17401), shortcut features, and feature edits."""

@@ -1,68 +1,85 @@
-"""A circuit as a figure and as a page. Layers run from left to right; orange edges excite and blue ones inhibit."""
+"""A circuit as a figure and as a page. Both are drawn from its JSON, with the layers from left to right."""
 
 import textwrap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch, Rectangle
-from matplotlib.path import Path
+from matplotlib.path import Path as Curve
 from PIL import Image
 
 from vitscope.circuits.graph import Edge
-from vitscope.drawing.figures import COLOURS, INK, MUTED, data_uri
+from vitscope.drawing.figures import COLOURS, INK, MUTED, data_uri, save_figure
 from vitscope.drawing.heatmaps import overlay
 from vitscope.drawing.pages import render
+from vitscope.runs.files import write_text
 
-STRONGEST = 20  # edges drawn between two layers of the figure
-TALLEST = 16  # nodes drawn in a layer of the figure
+MAX_EDGES = 20  # edges drawn between two layers of the figure
+MAX_NODES = 16  # nodes drawn in a layer of the figure
 LEGEND = (
-    "A node's number is measured: how far the value falls when it alone is set to its baseline. "
-    "Edges are gradient estimates, and orange ones excite."
+    "Each node's number is the measured drop in the target's value when that node alone is set to its baseline. "
+    "Edges are gradient estimates: orange is positive and blue is negative."
 )
-_STEP, _ROW, _TILE = 1.9, 0.72, 0.36  # inches
+_STEP, _ROW, _TILE = 1.9, 0.72, 0.36  # inches: between columns, between rows, and the side of a crop
 
 
-class Pictures(NamedTuple):
-    here: Image.Image  # where the node differs most from its baseline on this image
+class NodePictures(NamedTuple):
+    peak: Image.Image  # the crop of this image where the node is furthest from its baseline
     examples: list[Image.Image]
     relevance: np.ndarray
-    caption: str  # of that map
+    caption: str  # of that heatmap
 
     def strip(self, side: int = 56) -> Image.Image:
-        """This image's crop, and then two examples."""
-        crops = [self.here, *self.examples[:2]]
+        """Return this image's crop and two top examples, side by side."""
+        crops = [self.peak, *self.examples[:2]]
         strip = Image.new("RGB", ((side + 2) * len(crops) - 2, side), "white")
         for place, picture in enumerate(crops):
             strip.paste(picture.resize((side, side)), ((side + 2) * place, 0))
         return strip
 
 
-def own_scores(circuit: Mapping[str, Any]) -> tuple[str, str]:
-    """The scores, and what they are shares of."""
+def write_drawings(
+    folder: Path, circuit: Mapping[str, Any], photo: Image.Image, pictures: Mapping[str, NodePictures]
+) -> Path:
+    """Write the figure and the page of a measured circuit, and return the page's path."""
+    figure = circuit_figure(circuit, photo, pictures)
+    for suffix in (".svg", ".png"):
+        save_figure(figure, folder / f"circuit{suffix}")
+    write_text(folder / "circuit.html", circuit_page(circuit, photo, pictures))
+    return folder / "circuit.html"
+
+
+def scores_text(circuit: Mapping[str, Any]) -> tuple[str, str]:
+    """Return a sentence with the scores, and a text that explains them."""
     if circuit["faithfulness"] is None:
-        return "The features have no effect on this target.", "It comes from the error nodes alone."
+        return "The features have no effect on this target.", "Its value comes from the error nodes alone."
     return (
         f"Faithfulness {circuit['faithfulness']:.2f}, completeness {circuit['completeness']:.2f}.",
-        f"All features together take the value from {circuit['empty_value']:.3g}, which the errors give alone, to "
-        f"{circuit['value']:.3g}. The scores are the shares of that which these nodes give alone, and which is lost "
-        "without them.",
+        f"The target's value is {circuit['value']:.3g} with all features, and {circuit['empty_value']:.3g} with only "
+        "the error nodes. Faithfulness is the share of that difference which these nodes give on their own, and "
+        "completeness is the share that is lost without them.",
     )
 
 
 def drawn_edges(circuit: Mapping[str, Any]) -> list[Edge]:
-    """A node of the last layer has one edge, to the target, so that one is measured too."""
+    """Return the edges. A last-layer node's only edge leads to the target, so its weight is the measured drop."""
     last = circuit["nodes"][-1]["layer"]
     measured = {node["id"]: node["measured"] for node in circuit["nodes"] if node["layer"] == last}
     return [edge | {"weight": measured.get(edge["from"], edge["weight"])} for edge in circuit["edges"]]
 
 
-def circuit_figure(circuit: Mapping[str, Any], photo: Image.Image, pictures: Mapping[str, Pictures]) -> Figure:
+def circuit_figure(circuit: Mapping[str, Any], photo: Image.Image, pictures: Mapping[str, NodePictures]) -> Figure:
     layers = list(circuit["error_shares"])
-    whole = [[node for node in circuit["nodes"] if node["layer"] == layer] for layer in layers]
-    columns = [[*units[:TALLEST], error] for *units, error in whole]
-    width, height = _STEP * len(layers) + 2, _ROW * max(map(len, columns)) + 1.4
+    all_nodes = [[node for node in circuit["nodes"] if node["layer"] == layer] for layer in layers]
+    columns = [[*units[:MAX_NODES], error] for *units, error in all_nodes]
+    width = _STEP * len(layers) + 2
+    crops_legend = "Each node's left crop is from this image, and any others are its top examples."
+    notes = textwrap.wrap(" ".join([*scores_text(circuit), LEGEND, crops_legend]), int(17 * width))
+    notes_height = 0.12 * len(notes) + 0.15
+    height = 0.5 + _ROW * max(map(len, columns)) + notes_height
     figure = Figure(figsize=(width, height), dpi=min(130, 8000 / max(width, height)))
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
@@ -75,11 +92,13 @@ def circuit_figure(circuit: Mapping[str, Any], photo: Image.Image, pictures: Map
         axes.imshow(picture, extent=(x, x + wide, y + tall, y), zorder=3, interpolation="none")
         return wide
 
-    ports = {"target": (width - 1.75, width - 1.75, height / 2)}  # left, right and middle
+    ports = {
+        "target": (width - 1.75, width - 1.75, height / 2)
+    }  # where edges attach: a node's left x, right x and middle y
     for column, (layer, nodes) in enumerate(zip(layers, columns, strict=True)):
         x = 0.15 + column * _STEP
-        count = len(whole[column]) - 1
-        write(x, 0.12, f"Block {layer}" + f": {TALLEST} of {count}" * (count > TALLEST), 11)
+        count = len(all_nodes[column]) - 1
+        write(x, 0.12, f"Block {layer}" + f": {MAX_NODES} of {count}" * (count > MAX_NODES), 11)
         for row, node in enumerate(nodes):
             y, wide = 0.45 + row * _ROW, 3 * _TILE
             if node["id"] in pictures:
@@ -93,11 +112,11 @@ def circuit_figure(circuit: Mapping[str, Any], photo: Image.Image, pictures: Map
     visible = [edge for edge in drawn_edges(circuit) if edge["to"] in ports and edge["weight"]]
     for nodes in columns:
         sources = {node["id"] for node in nodes}
-        edges = sorted((e for e in visible if e["from"] in sources), key=lambda e: abs(e["weight"]))[-STRONGEST:]
+        edges = sorted((e for e in visible if e["from"] in sources), key=lambda e: abs(e["weight"]))[-MAX_EDGES:]
         for edge in edges:
             (_, x0, y0), (x1, _, y1) = ports[edge["from"]], ports[edge["to"]]
             share, bend = abs(edge["weight"] / edges[-1]["weight"]), (x0 + x1) / 2
-            curve = Path([(x0, y0), (bend, y0), (bend, y1), (x1, y1)], [Path.MOVETO, *[Path.CURVE4] * 3])
+            curve = Curve([(x0, y0), (bend, y0), (bend, y1), (x1, y1)], [Curve.MOVETO, *[Curve.CURVE4] * 3])
             colour = COLOURS[edge["weight"] < 0]
             axes.add_patch(
                 PathPatch(curve, fill=False, color=colour, linewidth=0.3 + 4 * share, alpha=0.3 + 0.6 * share)
@@ -105,13 +124,12 @@ def circuit_figure(circuit: Mapping[str, Any], photo: Image.Image, pictures: Map
     tall = 1.5 * min(photo.height / photo.width, 1)
     place(photo, width - 1.75, (height - tall) / 2, tall)
     write(width - 1.75, (height + tall) / 2 + 0.08, "\n".join(textwrap.wrap(circuit["target"], 20, max_lines=4)), 10)
-    notes = f"{' '.join(own_scores(circuit))} {LEGEND} The left crop is of this image, and the others are top examples."
-    write(0.15, height - 0.9, textwrap.fill(notes, int(17 * width)), 7, MUTED)
+    write(0.15, height - notes_height, "\n".join(notes), 7, MUTED)
     axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
     return figure
 
 
-def circuit_page(circuit: Mapping[str, Any], photo: Image.Image, pictures: Mapping[str, Pictures]) -> str:
+def circuit_page(circuit: Mapping[str, Any], photo: Image.Image, pictures: Mapping[str, NodePictures]) -> str:
     small = photo.copy()
     small.thumbnail((280, 280))
     shown = {
@@ -123,7 +141,7 @@ def circuit_page(circuit: Mapping[str, Any], photo: Image.Image, pictures: Mappi
         }
         for name, of_node in pictures.items()
     }
-    scores, meaning = own_scores(circuit)
+    scores, meaning = scores_text(circuit)
     return render(
         "circuits/circuit.html",
         circuit=dict(circuit, edges=None),

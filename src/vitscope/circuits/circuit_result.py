@@ -1,181 +1,135 @@
 """`Circuit`: the result of `vitscope.circuit`."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-from torch import Tensor
-
 from vitscope.attribution.registry import MethodLike
-from vitscope.circuits.circuit_drawing import Pictures, circuit_figure, circuit_page, own_scores
-from vitscope.circuits.graph import Edge, Node, NodeInspector
-from vitscope.data.dataset import read_data
-from vitscope.drawing.figures import save_figure
-from vitscope.errors import check_counts
-from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Table, Viewable
+from vitscope.circuits.circuit_drawing import scores_text, write_drawings
+from vitscope.circuits.config import Discovery, Units
+from vitscope.circuits.graph import Edge, Node
+from vitscope.circuits.node_inspection import NodeInspector
+from vitscope.data.aliases import DataLike
+from vitscope.runs.config import BatchConfig
+from vitscope.runs.files import write_json
+from vitscope.runs.records import Record
+from vitscope.runs.results import Report, Table
 from vitscope.runs.run import Run
-from vitscope.sparse.crops import crop
-from vitscope.sparse.examples import TopExamples, recall, remember
-from vitscope.sparse.passes import feature_stats
-
-FORMAT_VERSION = 1
 
 
-@dataclass(eq=False)
-class Circuit(Viewable):
-    """The nodes and edges that lead to a target. Over several images, numbers are means.
+@dataclass(frozen=True, eq=False)
+class CircuitSettings(Record):
+    """What a circuit was found with. The fields that are not listed here are the arguments of `vitscope.circuit`.
 
-    target:        its label.
-    value:         its value. For a class, that is the logit minus the mean logit.
-    nodes:         each with id, layer, name and importance: an estimate of how far the value would fall without it.
-                   After `measure`, also how far it really falls. Each layer's last node, such as L6#error, is what
-                   its features do not reconstruct.
-    edges:         each with from, to and weight, which is an estimate. The last ones lead to "target".
-    error_shares:  by layer, the error node's share of the importance.
-    settings:      the model, the features, the images and the options that it was found with.
-    faithfulness:  the share of all features' effect that these have alone; None if there is no effect.
-    completeness:  the share of it that is lost without these. Either is over 1 if it overshoots.
-    empty_value:   the value with every feature at its baseline. That much comes from the errors alone.
+    Attributes:
+        model: The model's name.
+        features: A key that identifies the features.
+        images: The names of the images.
+        flat_baseline: Whether one baseline was used for all patches.
+    """
+
+    model: str
+    features: str
+    images: list[str]
+    units: Units
+    discovery: Discovery
+    plain_gradients: bool
+    flat_baseline: bool
+    pass_through: bool
+    integrated: bool
+    explain: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit(Report):
+    """The nodes and edges that lead to a target. With several images, the numbers are means over them.
+
+    Measuring the nodes runs the model once for each, so it waits until you call `measure` or `save`. They fill in each
+    node's `measured`, and nothing else in a circuit ever changes.
+
+    Attributes:
+        target: The target's label.
+        value: The target's value. For a class, it is the logit minus the mean logit.
+        faithfulness: The share of all features' effect that the circuit's features have alone. It is over 1 if they
+            overshoot, and None if the features have no effect.
+        completeness: The share of that effect which is lost without the circuit's features. It can be over 1 too.
+        empty_value: The value with every feature at its baseline, which comes from the error nodes alone.
+        error_shares: By block, the error node's estimated share of the importance.
+        nodes: The nodes, block by block. Each block ends with its error node, such as L6#error, which is the part
+            that the features do not reconstruct.
+        edges: Dicts with "from", "to" and "weight", which is a gradient estimate. The last block's lead to "target".
+        settings: The model, features, images and options. In the JSON, these keys are at the top level.
     """
 
     target: str
     value: float
-    nodes: list[Node] = field(repr=False)
-    edges: list[Edge] = field(repr=False)
-    error_shares: dict[int, float] = field(repr=False)
-    settings: dict[str, Any] = field(repr=False)
-    _inspector: NodeInspector = field(repr=False)
     faithfulness: float | None
     completeness: float | None
     empty_value: float = field(repr=False)
+    error_shares: dict[int, float] = field(repr=False)
+    nodes: list[Node] = field(repr=False)
+    edges: list[Edge] = field(repr=False)
+    settings: CircuitSettings = field(repr=False)
+    _inspector: NodeInspector = field(repr=False)
 
     def summary(self) -> dict[str, Any]:
-        """The circuit, as JSON."""
-        names = "target", "value", "faithfulness", "completeness", "empty_value", "error_shares", "nodes", "edges"
-        return {"format_version": FORMAT_VERSION, **self.settings, **{name: getattr(self, name) for name in names}}
+        """Return the content of circuit.json, as a dict."""
+        own = super().summary()
+        return {"format_version": own.pop("format_version"), **own.pop("settings"), **own}
 
     def view(self) -> list[Table | str]:
-        rows = [
-            [str(layer), str(len(self._units(layer))), " ".join(n.id for n in self._units(layer)[:4]), f"{share:.0%}"]
-            for layer, share in self.error_shares.items()
-        ]
-        table = Table(["block", "nodes", "the first", "error's estimated share"], rows)
-        return [table, " ".join(own_scores(self.summary())), f"{self.target} ({self.value:.3g})"]
+        rows = []
+        for layer, share in self.error_shares.items():
+            ids = [node.id for node in self.nodes if node.layer == layer and node.number is not None]
+            rows.append([str(layer), str(len(ids)), " ".join(ids[:4]), f"{share:.0%}"])
+        table = Table(["block", "nodes", "top nodes", "error node's estimated share"], rows)
+        return [table, " ".join(scores_text(self)), f"{self.target} ({self.value:.3g})"]
 
-    def measure(self, batch_size: int = 8, progress: bool = True) -> None:
-        """Set each node's `measured`: the fall in the real model's value with that node alone at its baseline.
+    def measure(self, batch_size: int = BatchConfig.batch_size, progress: bool = True) -> None:
+        """Set each node's `measured`: how far the real model's value drops with that node alone at its baseline.
 
-        batch_size:  nodes for each pass through the model.
-        progress:    whether to show progress.
+        It returns nothing. Read the measurements from `nodes`.
+
+        Args:
+            batch_size: The number of nodes in each pass through the model.
+            progress: Whether to show progress.
         """
-        check_counts(batch_size=batch_size)
-        with Run(None, "circuit", progress) as run, run.bar("Removing each node", len(self.error_shares)) as advance:
-            for layer in self.error_shares:
-                self._set_measured(layer, self._falls(layer, batch_size))
-                advance(1)
+        config = BatchConfig(batch_size=batch_size)
+        with Run(None, "circuit", progress) as run:
+            self._fill_in(self._inspector.measure(run, self.nodes, config.batch_size))
 
     def save(
         self,
         out: str | os.PathLike[str],
         *,
-        data: Any = None,
+        data: DataLike | None = None,
         method: MethodLike = None,
-        batch_size: int = 8,
+        batch_size: int = BatchConfig.batch_size,
         progress: bool = True,
     ) -> Path:
-        """Measure the nodes, write circuit.json, circuit.svg, circuit.png and circuit.html, and return the last.
+        """Measure the nodes, and write circuit.json, circuit.svg, circuit.png and circuit.html.
 
-        out:         the folder for them. A run that is stopped resumes.
-        data:        images to take each feature's examples from. By default they are those of its last atlas.
-        method:      for each node's heatmap on the first image, at a backward pass each. By default a node's map
-                     shows where it fires, which costs nothing.
-        batch_size:  images, or nodes, for each pass through the model.
-        progress:    whether to show progress.
+        Args:
+            out: The folder for them. A run that is stopped resumes.
+            data: Images in which to find each feature's top examples. By default, the examples that were last found
+                for these features are used, such as those of an atlas.
+            method: An attribution method for each node's heatmap on the first image, at one backward pass per node.
+                By default a node's heatmap shows where it fires, which needs no further pass.
+            batch_size: The number of images, or of nodes, in each pass through the model.
+            progress: Whether to show progress.
+
+        Returns:
+            The path of circuit.html.
         """
-        check_counts(batch_size=batch_size)
+        config = BatchConfig(batch_size=batch_size)
         with Run(out, "circuit", progress) as run:
             assert run.folder is not None
-            examples = self._examples(run, data, batch_size)
-            photo = self._inspector.model.preprocess.restore(self._inspector.pixels)
-            pictures: dict[str, Pictures] = {}
-            for layer, heatmaps in self._inspect(run, method, batch_size).items():
-                pictures |= self._pictures(layer, photo, examples[layer], heatmaps)
-            summary = self.summary()
-            write_json(run.folder / "circuit.json", summary)
-            figure = circuit_figure(summary, photo, pictures)
-            for suffix in (".svg", ".png"):
-                save_figure(figure, run.folder / f"circuit{suffix}")
-            write_text(run.folder / "circuit.html", circuit_page(summary, photo, pictures))
-            return run.folder / "circuit.html"
+            nodes, photo, pictures = self._inspector.inspect(run, self.nodes, data, method, config.batch_size)
+            self._fill_in(nodes)
+            write_json(run.folder / "circuit.json", self)
+            return write_drawings(run.folder, self, photo, pictures)
 
-    def _units(self, layer: int) -> list[Node]:
-        """A layer's nodes but the error."""
-        return [node for node in self.nodes if node.layer == layer and node.number is not None]
-
-    def _numbers(self, layer: int) -> list[int]:
-        return [node.number for node in self._units(layer) if node.number is not None]
-
-    def _falls(self, layer: int, batch_size: int) -> list[float]:
-        measured = [node.measured for node in self.nodes if node.layer == layer and node.measured is not None]
-        return measured or self._inspector.falls(layer, self._numbers(layer), batch_size)
-
-    def _set_measured(self, layer: int, falls: list[float]) -> None:
-        positions = [position for position, node in enumerate(self.nodes) if node.layer == layer]
-        for position, fall in zip(positions, falls, strict=True):
-            self.nodes[position] = replace(self.nodes[position], measured=fall)
-
-    def _examples(self, run: Run, data: Any, batch_size: int) -> dict[int, TopExamples | None]:
-        model, features, layers = self._inspector.model, self._inspector.features, list(self.error_shares)
-        if data is None:
-            remembered = {layer: recall(features, layer) for layer in layers}
-            if self._inspector.units == "features" and not all(remembered.values()):
-                run.say("The nodes have no examples yet. Give --data, or make an atlas first.")
-            return remembered
-        images = read_data(data)
-        stats, _ = feature_stats(run, features, model, images, layers, batch_size)
-        examples = {layer: TopExamples.of(images, stats[layer]) for layer in layers}
-        remember(features, examples)
-        return {**examples}
-
-    def _inspect(self, run: Run, method: MethodLike, batch_size: int) -> dict[int, list[Tensor]]:
-        """Measure every node, and return each layer's heatmaps."""
-        inspector, importance = self._inspector, [(node.id, node.importance) for node in self.nodes]
-        method_name = getattr(method, "name", method)  # a `Method`'s repr differs from one process to the next
-        checkpoint = run.checkpoint(
-            inspector.model.fingerprint(), inspector.pixels, self.target, self.settings, importance, method_name
-        )
-        done: dict[int, tuple[list[float], list[Tensor]]] = checkpoint.read() or {}
-        with run.bar("Removing and drawing each node", len(self.error_shares)) as advance:
-            for layer in self.error_shares:
-                if layer not in done:
-                    falls = self._falls(layer, batch_size)
-                    done[layer] = falls, inspector.heatmaps(layer, self._numbers(layer), method, batch_size)
-                    checkpoint.keep(lambda: done)
-                self._set_measured(layer, done[layer][0])
-                advance(1)
-        return {layer: heatmaps for layer, (_, heatmaps) in done.items()}
-
-    def _pictures(
-        self, layer: int, photo: Image.Image, examples: TopExamples | None, heatmaps: list[Tensor]
-    ) -> dict[str, Pictures]:
-        inspector, numbers = self._inspector, self._numbers(layer)
-        grid, patches = inspector.grid(layer), inspector.peak_patches(layer, numbers)
-        pictures = {}
-        for node, number, patch, heatmap in zip(self._units(layer), numbers, patches, heatmaps, strict=True):
-            crops = []
-            if examples and inspector.units == "features":
-                crops = examples.crops(number, inspector.model.preprocess)
-            pictures[node.id] = Pictures(
-                crop(photo, patch, grid), crops, heatmap.numpy(), _caption(patch, heatmap.shape == grid)
-            )
-        return pictures
-
-
-def _caption(peak: int, is_on_grid: bool) -> str:
-    if not is_on_grid:
-        return "Its heatmap on this image."
-    on_class_token = " It is strongest on the class token, which has no place." if peak < 0 else ""
-    return f"Where it is above its baseline (warm) or below it (blue).{on_class_token}"
+    def _fill_in(self, measured: list[Node]) -> None:
+        # `self.nodes` and `self["nodes"]` are one list, so both show the measurements.
+        self.nodes[:] = measured

@@ -1,9 +1,10 @@
-"""A model with some features held at baseline or steered, and its folder.
+"""Editing a model by holding features at their baseline or scaling them, and storing the edit.
 
-x' = x + s·Σ_u (scale_u − 1)·(z − z̄)[u]·W_dec[u]
+    x' = x + s·Σ_u (scale_u − 1)·(z − z̄)[u]·W_dec[u]
 
-The rest of x, the autoencoder's error included, passes untouched. The user's own network is not changed: the edited
-one is a twin that shares its weights.
+x is a block's output, s is each token's standard deviation, z are the features and z̄ is their baseline. The rest of x,
+including the autoencoder's error, is untouched. The user's own network does not change: the edited network is a
+shallow copy that shares its weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +29,7 @@ from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
 from vitscope.runs.stored_json import Json, Stored
-from vitscope.sparse import topk as sparse
+from vitscope.sparse import topk
 from vitscope.sparse.ids import FeatureId
 from vitscope.targets.labels import classes_of
 from vitscope.tracing.hooks import stream_out, with_stream_out
@@ -57,9 +58,9 @@ REFIT = RefitSettings(kept=1.0, pair_weight=0.0, penalty=0.01)
 
 
 class Edit(nn.Module):
-    """For one block's output. It holds the whole encoder, since a feature fires only if it is among the top k.
+    """Edits one block's output. It holds the whole encoder, since a feature fires only if it is among the top k.
 
-    Its gradient holds s and that choice constant.
+    Its gradient treats s and the choice of the top k as constants.
     """
 
     encoder: Tensor
@@ -89,13 +90,13 @@ class Edit(nn.Module):
 
     @torch.no_grad()
     def _fires(self, tokens: Tensor) -> Tensor:
-        """Whether each edited feature is active on each token."""
+        """Return whether each edited feature is active on each token."""
         bias = self.bias if self.threshold is None else self.bias - self.threshold
         if torch.jit.is_tracing():  # the sparse coder's loop over rows would fix a trace's batch size
             scores = F.linear(tokens, self.encoder, bias)
             edited = scores[..., self.numbers]
             return (edited > 0) & (edited >= scores.topk(self.k).values[..., -1:]) if self.k else edited > 0
-        codes = sparse.encode(tokens.flatten(0, 1), self.encoder, bias, self.k)
+        codes = topk.encode(tokens.flatten(0, 1), self.encoder, bias, self.k)
         return codes.dense()[:, self.numbers].view(*tokens.shape[:2], -1) > 0
 
 
@@ -119,28 +120,29 @@ def make_edits(features: Features, model: Model, scales: Mapping[FeatureId, floa
 
 
 def with_edits(model: Model, edits: Mapping[int, Edit]) -> Model:
+    """Return a model whose blocks apply these edits, after any that they already apply."""
     blocks = {}
     for layer, edit in edits.items():
         block: Any = model.blocks[layer]
         earlier = list(getattr(block, "feature_edits", ()))
-        twin = twin_of(block) if earlier else rewired(block, _edited)
-        twin._modules = {**block._modules, "feature_edits": nn.Sequential(*earlier, edit.to(model.device)).eval()}
-        blocks[block] = twin
+        edited = twin_of(block) if earlier else rewired(block, _edited_forward)
+        edited._modules = {**block._modules, "feature_edits": nn.Sequential(*earlier, edit.to(model.device)).eval()}
+        blocks[block] = edited
     changes = (value for layer, e in sorted(edits.items()) for value in (layer, e.directions, e.baseline))
     key, name = digest(model.provenance.change, *changes), f"{model.name} (edited)"
     return model.derive(module=replaced(model.module, blocks), change=key, name=name)
 
 
-def _edited(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+def _edited_forward(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
     output = forward(block, *args, **kwargs)
     return with_stream_out(output, block.feature_edits(stream_out(output)))
 
 
 def refitted_head(run: Run, edited: Model, examples: Sequence[Example], batch_size: int) -> Weights:
-    """The edited model's own head, fitted further so that each class and group of these images counts the same."""
+    """Refit the edited model's head on these images, giving every class and group the same weight."""
     head, classes = linear_head(edited), classes_of(edited, examples)
     if len(classes.unique()) < 2:
-        raise InputError("Every image to refit on has one label. Give images of two classes or more.")
+        raise InputError("All images for the refit have the same label. Give images of at least two classes.")
     features = collect(run, edited, examples, batch_size, "Reading the edited features", head.features)
     importance = balanced(classes.tolist(), [example.group for example in examples])
     return head.named(*refit(head.weight, head.bias, features, classes, importance, None, REFIT))
@@ -168,7 +170,7 @@ def save_edit(
 
 
 def read_edit(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
-    """The original model's provenance, and what edits that model."""
+    """Return the original model's provenance, and a function that applies the edit to that model."""
     stored = EDIT.read(folder)
     index, edits = stored.index, {}
     tensors = stored.tensors(index)

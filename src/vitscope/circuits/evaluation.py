@@ -1,104 +1,140 @@
-"""How good is a circuit? Higher is better in every score.
+"""`circuit-eval`: scoring the circuits that several methods find on each image, and averaging over the images."""
 
-faithfulness = (m(C) − m(∅)) / (m(all) − m(∅))          completeness = 1 − (m(all \\ C) − m(∅)) / (m(all) − m(∅))
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean, stdev
 
-With error nodes, all four runs keep the clean image's errors. Without them, all four hold the errors at baseline.
-"""
-
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from statistics import fmean
-
-import numpy as np
-import torch
 from torch import Tensor
 
-from vitscope.circuits.nodes import NeuronNodes, mask_of
-from vitscope.circuits.replacement import ReplacementGraph
+from vitscope import __version__
+from vitscope.circuits.config import METHODS, CircuitEvalConfig, DiscoveryConfig, Units
+from vitscope.circuits.discovery import discover
+from vitscope.circuits.evaluation_result import PUBLISHED_SHARES, ByMethod, CircuitScores, MeanCurve
+from vitscope.circuits.objective import Objective, find_objective
+from vitscope.circuits.replacement_graph import ReplacementGraph
+from vitscope.circuits.runner import CircuitRunner
+from vitscope.circuits.scores import SCORES, all_scores, bounded, dice_by_class, linear_area, log_area
+from vitscope.data.example import Example
+from vitscope.features.collection import Features
+from vitscope.metrics.statistics import paired_p
+from vitscope.models.model import Model
+from vitscope.runs.keys import digest
+from vitscope.runs.run import Run
+from vitscope.targets.resolving import TargetLike
 
-SCORES = "faithfulness", "completeness", "faithfulness without errors", "completeness without errors", "causality"
+DICE_NODES = 100
+
+Curves = dict[str, list[float]]  # for one image: by score, a value for each size
+Area = Callable[[Sequence[float]], float]
 
 
-class CircuitEvaluator:
-    """Scores circuits on one image."""
+def score_circuits(
+    run: Run,
+    features: Features,
+    model: Model,
+    examples: Sequence[Example],
+    target: TargetLike,
+    config: CircuitEvalConfig,
+) -> CircuitScores:
+    sizes = list(config.sizes)
+    journal = run.journal(
+        model.fingerprint(), features.digest(), __version__, METHODS, sizes, config.seed, lasting=True
+    )
+    curves: dict[str, list[Curves]] = {name: [] for name in config.methods}
+    published: dict[str, list[Curves]] = {name: [] for name in config.methods if config.published}
+    circuits, classes = [], []
+    with run.bar("Scoring circuits", len(examples)) as advance:
+        for example in examples:
+            pixels = example.read(model.preprocess).pixels
+            objective, layers = find_objective(model, features, target, config.layers, [pixels])
+            # A target that is a function has no label of its own, so its value identifies it.
+            value = objective(objective.model.predict(pixels[None])) if objective.target.function else None
+            key = digest(pixels, layers, objective.label, value)
+            scorer = _ImageScorer(objective, features, layers, pixels, seed=config.seed + int(key[:6], 16))
+            for name in config.methods:
+                curves[name].append(journal.get(f"{key} {name}", partial(scorer.curves, name, sizes)))
+            for name, rows in published.items():
+                rows.append(journal.get(f"{key} {name} published", partial(scorer.published_curves, name)))
+            circuits.append(journal.get(f"{key} dice", scorer.top_nodes))
+            classes.append(objective.label if example.label is None else example.label)
+            advance(1)
+    return CircuitScores(
+        model=model.name,
+        images=len(examples),
+        sizes=sizes,
+        methods=_by_method(curves, partial(log_area, sizes)),
+        dice={layer: dice_by_class([circuit[layer] for circuit in circuits], classes) for layer in circuits[0]},
+        published=_by_method(published, partial(linear_area, PUBLISHED_SHARES)),
+    )
 
-    def __init__(self, image: ReplacementGraph) -> None:
-        self.image = image
-        self.has_errors = not isinstance(image.nodes[image.layers[0]], NeuronNodes)
 
-    def masks(self, kept: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        return {layer: mask_of(numbers, self.image.nodes[layer].count) for layer, numbers in kept.items()}
+@dataclass
+class _ImageScorer:
+    """Finds and scores circuits on one image. The model only runs for scores that the journal does not have."""
 
-    @cached_property
-    def ends(self) -> dict[bool, tuple[float, float]]:
-        """m(∅) and m(all), with errors and without."""
-        image = self.image
-        none = self.masks({layer: nodes.x.new_zeros(0).long() for layer, nodes in image.nodes.items()})
-        ends = {True: (image.run(none, True), image.value)}
-        return ends | {
-            False: (image.run(none, False), image.run(_others(none), False)) if self.has_errors else ends[True]
+    objective: Objective
+    features: Features
+    layers: list[int]
+    pixels: Tensor
+    seed: int
+    _graphs: dict[Units, tuple[ReplacementGraph, CircuitRunner]] = field(default_factory=dict)
+
+    def curves(self, method: str, sizes: Sequence[int]) -> Curves:
+        config = replace(METHODS[method], seed=self.seed)
+        image, runner = self._graph(config.units)
+        kept = discover([image], sizes, config).kept
+        points = [all_scores(image, runner, kept[size]) for size in sizes]
+        return {score: [point[score] for point in points] for score in SCORES}
+
+    def published_curves(self, method: str) -> Curves:
+        config = replace(METHODS[method], seed=self.seed)
+        image, runner = self._graph(config.units)
+        sizes = [math.ceil(share * max(image.counts.values())) for share in PUBLISHED_SHARES]
+        kept = discover([image], sorted(set(sizes)), config).kept
+        faithfulness = {size: runner.faithfulness(nodes) for size, nodes in kept.items()}
+        completeness = {size: runner.completeness(nodes) for size, nodes in kept.items()}
+        return {
+            "faithfulness": [faithfulness[size] for size in sizes],
+            "completeness": [completeness[size] for size in sizes],
         }
 
-    def score(self, kept: Mapping[int, Tensor]) -> dict[str, float]:
-        masks = self.masks(kept)
-        with_errors = self._shares(masks, True)
-        without = self._shares(masks, False) if self.has_errors else with_errors
-        return dict(zip(SCORES, (*with_errors, *without, self.causality(masks)), strict=True))
+    def top_nodes(self) -> dict[str, list[int]]:
+        image, _ = self._graph("features")
+        kept = discover([image], [DICE_NODES], DiscoveryConfig(integrated=False)).kept[DICE_NODES]
+        return {str(layer): kept[layer].tolist() for layer in sorted(kept)}
 
-    def with_errors(self, kept: Mapping[int, Tensor]) -> tuple[float, float]:
-        """Faithfulness and completeness alone."""
-        return self._shares(self.masks(kept), True)
-
-    def _shares(self, masks: Mapping[int, Tensor], errors: bool) -> tuple[float, float]:
-        alone, rest = (self.image.run(part, errors) for part in (masks, _others(masks)))
-        empty, full = self.ends[errors]
-        span = (full - empty) or float("nan")
-        return (alone - empty) / span, (full - rest) / span
-
-    @torch.no_grad()
-    def causality(self, masks: Mapping[int, Tensor]) -> float:
-        """Ours: with one layer's kept nodes at baseline, the mean relative fall of the next layer's.
-
-        A node's fall is measured along its own pattern over the tokens, which also works for signed neurons.
-        """
-        image, falls = self.image, []
-        for layer, later in zip(image.layers, image.layers[1:], strict=False):
-            nodes = image.nodes[layer]
-            x = image.advance(nodes.keeping(~masks[layer], nodes.error)[None], layer, later)[0]
-            before, after = (state.change[:, masks[later]] for state in (image.nodes[later], image.make[later](x)))
-            sizes = before.square().sum(0)
-            if sizes.any():
-                falls.append((1 - (before * after).sum(0) / sizes)[sizes > 0].clamp(-1, 1).mean().item())
-        return fmean(falls) if falls else float("nan")
+    def _graph(self, units: Units) -> tuple[ReplacementGraph, CircuitRunner]:
+        if units not in self._graphs:
+            image = ReplacementGraph(self.objective, self.features, self.layers, self.pixels, units)
+            self._graphs[units] = image, CircuitRunner([image])
+        return self._graphs[units]
 
 
-def _others(masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
-    return {layer: ~mask for layer, mask in masks.items()}
+def _by_method(curves: dict[str, list[Curves]], area: Area) -> ByMethod:
+    return {name: _mean_curves(area, rows, next(iter(curves.values()))) for name, rows in curves.items()}
 
 
-def bounded(score: str, value: float) -> float:
-    """Within [0, 1], or an image whose m(all) is near m(∅) would decide the mean. Faithfulness of 1.3 counts as 0.7."""
-    folded = 1 - abs(1 - value) if score.startswith("faithfulness") else value
-    return min(max(folded, 0.0), 1.0)
-
-
-def linear_area(sizes: Sequence[float], values: Sequence[float]) -> float:
-    return float(np.trapezoid(values, sizes) / np.ptp(sizes))
-
-
-def log_area(sizes: Sequence[float], values: Sequence[float]) -> float:
-    """The mean of a curve over a logarithmic axis. On a linear one, circuits too large to read would dominate."""
-    axis = np.log(sizes)
-    return float(np.trapezoid(values, axis) / np.ptp(axis)) if len(sizes) > 1 else values[0]
-
-
-def dice_by_class(circuits: Sequence[Sequence[int]], classes: Sequence[object]) -> dict[str, float | None]:
-    """The mean Dice score of one layer's nodes, over pairs of images of one class and of two."""
-    sets = [set(nodes) for nodes in circuits]
-    pairs: dict[str, list[float]] = {"within": [], "between": []}
-    for i, first in enumerate(sets):
-        for j, second in enumerate(sets[:i]):
-            pairs["within" if classes[i] == classes[j] else "between"].append(
-                2 * len(first & second) / (len(first) + len(second))
+def _mean_curves(area: Area, rows: list[Curves], reference: list[Curves]) -> dict[str, MeanCurve]:
+    means = {}
+    for score in rows[0]:
+        if curves := _defined(rows, score):
+            areas = {image: area(curve) for image, curve in curves.items()}
+            reference_areas = {image: area(curve) for image, curve in _defined(reference, score).items()}
+            means[score] = MeanCurve(
+                curve=[fmean(values) for values in zip(*curves.values(), strict=True)],
+                mean=fmean(areas.values()),
+                standard_error=stdev(areas.values()) / len(areas) ** 0.5 if len(areas) > 1 else None,
+                p_value=None if rows is reference else paired_p(areas, reference_areas),
             )
-    return {name: fmean(scores) if scores else None for name, scores in pairs.items()}
+    return means
+
+
+def _defined(rows: list[Curves], score: str) -> dict[str, list[float]]:
+    """Return the clipped curves by image, leaving out the images on which the score is undefined."""
+    return {
+        str(image): [bounded(score, value) for value in row[score]]
+        for image, row in enumerate(rows)
+        if not any(map(math.isnan, row[score]))
+    }

@@ -1,39 +1,32 @@
-"""A circuit as named nodes and edges, and what can be measured of each node on the real model."""
+"""A circuit as named nodes and edges."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, TypedDict
 
-import torch
 from torch import Tensor
 
-from vitscope.attribution.base import Request
-from vitscope.attribution.registry import MethodLike, choose_method
+from vitscope.circuits.config import Units
 from vitscope.circuits.discovery import DiscoveredCircuits
-from vitscope.circuits.nodes import Units
-from vitscope.circuits.sizing import ImageGraph
-from vitscope.data.preprocess import Size
-from vitscope.models.model import Model
 from vitscope.runs.records import Record, optional
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.ids import FeatureId
-from vitscope.sparse.passes import grid_of
-from vitscope.targets.resolving import Target, Targets
 
 TARGET = "target"
 
 
 @dataclass(frozen=True, eq=False)
 class Node(Record):
-    """A feature or a neuron, summed over the tokens, or a layer's error.
+    """A feature or a neuron, summed over the tokens, or a block's error node.
 
-    id:          L6#123 for a feature, L6:123 for a neuron, and L6#error.
-    layer:       the block at whose output it lies.
-    number:      within that layer; None for the error.
-    name:        the feature's, if it has one.
-    importance:  a gradient's estimate of how far the target's value would fall without it. Even its sign may be wrong.
-    measured:    how far it really falls, once the circuit has been measured or saved.
+    Attributes:
+        id: L6#123 for a feature, L6:123 for a neuron, and L6#error for an error node.
+        layer: Its block, counted from 0.
+        number: Its number within that block. None for an error node.
+        name: The feature's name, if it has one.
+        importance: A gradient estimate of how far the target's value would drop without it. Even its sign can be wrong.
+        measured: How far the value really drops. None until the circuit has been measured or saved.
     """
 
     id: str
@@ -54,7 +47,7 @@ class Graph(NamedTuple):
 
 
 def named_graph(discovered: DiscoveredCircuits, size: int, features: Dictionary, units: Units) -> Graph:
-    """Edges join each layer to the next."""
+    """Name the nodes of a circuit whose edges join each layer to the next."""
     by_layer = named_nodes(discovered.importance, discovered.kept[size], features, units)
     edges: list[Edge] = []
     receivers = [TARGET]
@@ -70,7 +63,7 @@ def named_graph(discovered: DiscoveredCircuits, size: int, features: Dictionary,
 def named_nodes(
     importance: Mapping[int, Tensor], kept: Mapping[int, Tensor], features: Dictionary, units: Units
 ) -> dict[int, list[Node]]:
-    """From the first layer on."""
+    """Return each layer's kept units and then its error node, with the layers in ascending order."""
     return {
         layer: [
             *(_unit(features, units, layer, number, scores[number].item()) for number in kept[layer].tolist()),
@@ -86,6 +79,7 @@ def edges_into(receiver: str, senders: Sequence[Node], weights: Tensor) -> list[
 
 
 def error_shares(importance: Mapping[int, Tensor]) -> dict[int, float]:
+    """Return |error| / (|error| + |sum of the units|) for each layer, by importance."""
     sizes = {layer: (scores[-1].abs(), scores[:-1].sum().abs()) for layer, scores in sorted(importance.items())}
     return {layer: (error / (error + rest)).nan_to_num().item() for layer, (error, rest) in sizes.items()}
 
@@ -95,44 +89,3 @@ def _unit(features: Dictionary, units: Units, layer: int, number: int, importanc
         return Node(f"L{layer}:{number}", layer, number, None, importance)
     feature = FeatureId(layer, number)
     return Node(str(feature), layer, number, features.names.get(feature), importance)
-
-
-@dataclass(frozen=True)
-class NodeInspector:
-    """Looks at the nodes of a circuit on its `images`. Pictures are of the first, whose `pixels` these are."""
-
-    model: Model
-    features: Dictionary
-    units: Units
-    images: Sequence[ImageGraph]
-    pixels: Tensor
-
-    def falls(self, layer: int, numbers: Sequence[int], batch_size: int) -> list[float]:
-        """The mean fall in the objective with each of these nodes alone at its baseline, and last with the error."""
-        chosen = torch.tensor(numbers, device=self.model.device)
-        return (
-            torch.stack([image.measured_effects(layer, chosen, batch_size) for image in self.images]).mean(0).tolist()
-        )
-
-    def grid(self, layer: int) -> Size:
-        return grid_of(self.model, self.images[0].change(layer), self.pixels.shape)
-
-    def peak_patches(self, layer: int, numbers: Sequence[int]) -> list[int]:
-        """Where each node differs most from its baseline. A class or register token is negative."""
-        return (self._change(layer, numbers).abs().argmax(0) - self.model.num_prefix_tokens).tolist()
-
-    def heatmaps(self, layer: int, numbers: Sequence[int], method: MethodLike, batch_size: int) -> list[Tensor]:
-        """Each feature's relevance on the pixels. With no method, each node's distance from its baseline by patch."""
-        if method is None or self.units == "neurons":
-            on_patches = self._change(layer, numbers)[self.model.num_prefix_tokens :]
-            return list(on_patches.T.unflatten(1, self.grid(layer)).cpu())
-        reader = self.features.as_model(self.model, [FeatureId(layer, number) for number in numbers])
-        attribute = choose_method(reader, method)
-        heatmaps: list[Tensor] = []
-        for outputs in torch.arange(len(numbers)).split(batch_size):
-            pixels, targets = torch.stack([self.pixels] * len(outputs)), Targets(map(Target, outputs.tolist()))
-            heatmaps.extend(attribute(Request(reader, pixels, targets, batch_size=batch_size)).relevance.cpu())
-        return heatmaps
-
-    def _change(self, layer: int, numbers: Sequence[int]) -> Tensor:
-        return self.images[0].change(layer)[:, list(numbers)]

@@ -1,5 +1,8 @@
 """The nodes of one layer, in the residual replacement model: x = s·(z·W_dec + b_dec) + μ + e.
 
+x is a block's output, s and μ are each token's standard deviation and mean, and z are the features. A bar marks a
+baseline.
+
 A node is a feature summed over all tokens, and the last node of a layer is its error e. With s, μ and the TopK mask
 held constant, a gradient c on x gives each node the score
 
@@ -8,7 +11,6 @@ held constant, a gradient c on x gives each node the score
 
 import copy
 from functools import cached_property
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +21,11 @@ from vitscope.features.autoencoder import EPSILON, Autoencoder, Baseline
 from vitscope.features.collection import Features
 from vitscope.sparse.topk import Codes
 
-Units = Literal["features", "neurons"]
-
 
 def baseline_for(coder: Autoencoder, tokens: int | None = None) -> Baseline:
     if coder.baseline is None:
         raise InputError(
-            "These features were imported with no images, so they have no baselines. Import them with --data."
+            "These features were imported without images, so they have no baselines. Import them again with --data."
         )
     if tokens is not None:
         check_tokens(len(coder.baseline.codes), tokens)
@@ -33,7 +33,10 @@ def baseline_for(coder: Autoencoder, tokens: int | None = None) -> Baseline:
 
 
 def with_flat_baselines(features: Features, num_prefix_tokens: int) -> Features:
-    """These features with one baseline for all patches. Against its own, a position detector is always 0."""
+    """Return a copy of the features with one baseline for all patches.
+
+    A position detector equals its own per-patch baseline, so against that baseline it never has an effect.
+    """
     coders = {layer: copy.copy(coder) for layer, coder in features.items()}
     for coder in coders.values():
         parts = [part.clone() for part in baseline_for(coder)]
@@ -46,7 +49,7 @@ def with_flat_baselines(features: Features, num_prefix_tokens: int) -> Features:
 
 
 def follows_position(coder: Autoencoder, number: int, num_prefix_tokens: int) -> bool:
-    """Whether a feature usually fires on some patches, and usually not on most."""
+    """Return whether a feature is a position detector: its baseline is active on some patches, but on under half."""
     return 0 < (baseline_for(coder).codes[num_prefix_tokens:, number] > 0).float().mean().item() < 0.5
 
 
@@ -54,12 +57,12 @@ def check_tokens(expected: int, tokens: int) -> None:
     if tokens != expected:
         raise InputError(
             f"The baselines were made for images of {expected} tokens, and this one has {tokens}. "
-            "Use the image size that the features were trained at, or train them at this one."
+            "Use the image size that the features were trained at, or train features at this size."
         )
 
 
 class FeatureNodes:
-    """For one image's (tokens, width)."""
+    """The features of one image's x, which is (tokens, width), as nodes."""
 
     def __init__(self, coder: Autoencoder, x: Tensor) -> None:
         self.coder, self.x, self.baseline = coder, x.detach().float(), baseline_for(coder, len(x))
@@ -77,14 +80,14 @@ class FeatureNodes:
         return self.codes.dense() - self.baseline.codes
 
     def by_token(self, c: Tensor) -> Tensor:
-        """The terms of P(c) for the features, before they are summed over the tokens."""
+        """Return the terms of P(c) for the features, before they are summed over the tokens."""
         return ((self.std * c) @ self.coder.decoder.T).mul_(self.change)
 
     def scores(self, c: Tensor) -> Tensor:
         return torch.cat([self.by_token(c).sum(0), (c * (self.error - self.baseline.error)).sum()[None]])
 
     def through(self, h: Tensor, chosen: Tensor | None = None) -> Tensor:
-        """The gradient on x of Σ G·z over the `chosen` features, or all, where G = s·h·W_decᵀ is held constant."""
+        """Return the gradient on x of Σ G·z over the `chosen` features, or all. G = s·h·W_decᵀ is held constant."""
         active = self.codes.active
         weights = active.dots(self.std * h, self.coder.decoder) * (self.codes.values > 0)
         on_tokens = active.mix(weights if chosen is None else weights * chosen[active.indices], self.coder.encoder)
@@ -93,7 +96,7 @@ class FeatureNodes:
         return (on_tokens - on_tokens.mean(-1, keepdim=True)) / (self.std + EPSILON)
 
     def keeping(self, kept: Tensor, error: Tensor | None) -> Tensor:
-        """x with the features outside `kept` at their baseline, and with `error`, or else the baseline's."""
+        """Return x with the features outside `kept` at their baseline. With no `error`, that is at baseline too."""
         values, active = self.codes
         held = (self.baseline.codes.any(0) & ~kept).nonzero()[:, 0]
         decoded = self.coder.decode(Codes(values * kept[active.indices], active))
@@ -101,17 +104,17 @@ class FeatureNodes:
         return self.std * decoded + self.mean + (self.baseline.error if error is None else error)
 
     def without_each(self, numbers: Tensor) -> Tensor:
-        """(len(numbers), tokens, width): x with just that feature at its baseline."""
+        """Return x with each of these features alone at its baseline, as (len(numbers), tokens, width)."""
         weights = (self.std * self.change[:, numbers]).T
         return self.x - weights[..., None] * self.coder.decoder[numbers][:, None]
 
 
 class NeuronNodes:
-    """The same with the channels of x as nodes. They leave no error."""
+    """Like `FeatureNodes`, with the channels of x as nodes. They describe x exactly, so the error is zero."""
 
     def __init__(self, coder: Autoencoder, x: Tensor) -> None:
-        self.x, self.usual = x.detach().float(), baseline_for(coder, len(x)).stream
-        self.count, self.change, self.error = x.shape[1], self.x - self.usual, torch.zeros_like(self.x)
+        self.x, self.baseline = x.detach().float(), baseline_for(coder, len(x)).stream
+        self.count, self.change, self.error = x.shape[1], self.x - self.baseline, torch.zeros_like(self.x)
 
     def by_token(self, c: Tensor) -> Tensor:
         return c * self.change
@@ -123,7 +126,7 @@ class NeuronNodes:
         return h if chosen is None else h * chosen
 
     def keeping(self, kept: Tensor, error: Tensor | None) -> Tensor:
-        return torch.where(kept, self.x, self.usual)
+        return torch.where(kept, self.x, self.baseline)
 
     def without_each(self, numbers: Tensor) -> Tensor:
         return self.x - self.change * F.one_hot(numbers, self.count)[:, None]

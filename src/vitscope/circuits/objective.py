@@ -1,30 +1,32 @@
-"""From a user's target to the number that a circuit explains."""
+"""The number that a circuit explains, and how it is found from a user's target."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitscope.errors import InputError
+from vitscope.models.layers import Layers
 from vitscope.models.model import Model
+from vitscope.rules.variants import LibraGradients
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.passes import feature_layers
 from vitscope.sparse.targets import resolve_any
-from vitscope.targets.resolving import Target, Targets
+from vitscope.targets.resolving import Target, TargetLike, Targets
+from vitscope.tracing.trace import Trace
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The number m that a circuit explains. For a class it is the logit minus the mean logit."""
+    """The target's value m. If `centred`, as for a class, it is the logit minus the mean logit."""
 
     model: Model
     target: Target
     centred: bool
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        """For each row of outputs."""
+        """Return m for each row of outputs."""
         scores = Targets([self.target])(outputs)
         return scores - outputs.mean(1) if self.centred else scores
 
@@ -38,9 +40,12 @@ def class_objective(model: Model, index: int) -> Objective:
 
 
 def find_objective(
-    model: Model, features: Dictionary, target: Any, layers: Any, images: Sequence[Tensor]
+    model: Model, features: Dictionary, target: TargetLike, layers: Layers, images: Sequence[Tensor]
 ) -> tuple[Objective, list[int]]:
-    """The objective, and the layers that lead to it. The top class of several images is that of their mean output."""
+    """Return the objective, and the layers that lead to it.
+
+    With no target, it is the top class of the images' mean output.
+    """
     reader, (wanted,) = resolve_any(model, [target], features)
     if wanted == Target():
         outputs = torch.cat([reader.predict(pixels[None]) for pixels in images])
@@ -49,5 +54,11 @@ def find_objective(
     if reader.outputs_are_activations:
         chosen = [layer for layer in chosen if layer < len(reader.blocks) - 1]
         if not chosen:
-            raise InputError(f"There are no features below {target} to build it from. Choose one of a later block.")
-    return Objective(reader, wanted, centred=reader is model and wanted.is_class and model.num_outputs > 1), chosen
+            raise InputError(f"No block before {target} has features to explain it. Choose a feature of a later block.")
+    centred = reader is model and wanted.is_class and model.num_outputs > 1
+    return Objective(reader, wanted, centred), chosen
+
+
+def gradient_rules(model: Model, plain_gradients: bool) -> Trace:
+    """Return the trace under which a forward pass gives LibraGrad's gradients, or else ordinary ones."""
+    return Trace(model.network) if plain_gradients else LibraGradients(model)

@@ -1,4 +1,4 @@
-"""What each feature adds to one image's class, by the whole model's LibraGrad gradient: one pass for all layers."""
+"""How much each feature adds to one image's class, estimated with one LibraGrad backward pass for all layers."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,13 +14,13 @@ from vitscope.tracing.hooks import differentiable
 
 
 class Reliance(NamedTuple):
-    value: float  # m
+    value: float  # the class's logit minus the mean logit
     nodes: dict[int, FeatureNodes]
-    by_token: dict[int, Tensor]  # (tokens, features): about how far m would fall with that entry at its baseline
+    by_token: dict[int, Tensor]  # (tokens, features): the estimated drop in value with that entry at its baseline
 
 
 def reliance(objective: Objective, features: Features, layers: Sequence[int], pixels: Tensor) -> Iterator[Reliance]:
-    """For each image of a batch. They share the passes, and only one's features are in memory at a time."""
+    """Yield the reliance of each image of a batch. Only one image's features are in memory at a time."""
     model = objective.model
     with differentiable():
         x = model.hidden_states(pixels, layers[:1])[layers[0]].clone().requires_grad_()

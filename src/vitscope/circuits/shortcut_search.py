@@ -1,22 +1,24 @@
-"""The search for shortcuts, in two passes over the images that both resume.
+"""The search for shortcut features. It makes two passes over the images, and both resume.
 
-1. Weigh every feature on every image of a class, and list the class's suspects.
-2. Really remove each candidate set of features, and keep the one that helps the worst group most.
+1. Estimate each class's reliance on every feature, and list the class's suspects.
+2. Remove each candidate set of features from the model, and keep the set that helps the worst group most.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitscope.circuits.config import ShortcutsConfig
 from vitscope.circuits.edits import make_edits, with_edits
 from vitscope.circuits.objective import class_objective
 from vitscope.circuits.reliance import reliance
-from vitscope.circuits.shortcuts import ClassTally, Remedies, loss, ranked
+from vitscope.circuits.shortcut_ranking import ClassTally, RemovalCandidates, loss, ranked
+from vitscope.circuits.shortcuts_result import ClassSuspects, Place, Shortcuts, Suspect, edit_command
 from vitscope.data.dataset import read_batches
 from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.synsets import short
@@ -26,105 +28,55 @@ from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for, predict
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.keys import stamp
-from vitscope.runs.records import Record
 from vitscope.runs.run import Run
 from vitscope.sparse.ids import FeatureId
-from vitscope.sparse.passes import grid_of
+from vitscope.sparse.passes import feature_layers, grid_of
 from vitscope.sparse.statistics import FeatureStats
 from vitscope.targets.labels import classes_of
 
-PLACES = 4  # kept for each suspect
-BATCH = 8  # images
+PLACES = 4  # example images kept for each suspect
+BATCH = 8  # images in each pass through the model
 
 ByClass = dict[int, list[Example]]
 
 
-@dataclass(frozen=True)
-class SearchSettings:
-    """Those of `find_shortcuts`. No `classes` means all."""
-
-    layers: list[int]
-    classes: list[int]
-    top: int
-    suggest: int
-
-
-class Place(NamedTuple):
-    """Where a feature mattered."""
-
-    example: Example
-    patch: int  # the one where it mattered most
-    weights: Tensor  # (rows, columns)
-
-
-@dataclass(frozen=True, eq=False)
-class Suspect(Record):
-    """A feature that a class relies on, and that looks spurious.
-
-    id, name:  the feature's.
-    score:     what the class's suspects are ranked by.
-    reliance:  its importance for the class, as a share of its layer's total.
-    by_group:  the same within each group.
-    """
-
-    id: str
-    name: str | None
-    score: float
-    reliance: float
-    by_group: dict[str, float]
-
-
-@dataclass(frozen=True, eq=False)
-class ClassSuspects(Record):
-    """The suspects of one class.
-
-    label:     the class.
-    images:    how many it has.
-    evidence:  what the ranking rests on: "groups", "masks" or "reliance".
-    features:  the suspects, the likeliest first.
-    """
-
-    label: str
-    images: int
-    evidence: str
-    features: list[Suspect]
-
-
-class Findings(NamedTuple):
-    classes: list[ClassSuspects]
-    places: list[list[list[Place]]]  # by class, then by suspect
-    suggested: list[str]
-
-
 def search_shortcuts(
-    run: Run, features: Features, model: Model, examples: Sequence[Example], settings: SearchSettings
-) -> Findings:
+    run: Run,
+    features: Features,
+    model: Model,
+    examples: Sequence[Example],
+    indices: list[int],
+    config: ShortcutsConfig,
+) -> Shortcuts:
+    """List the suspects of the classes with these `indices`, or of all classes if there are none."""
+    layers = feature_layers(features, model, config.layers)
     all_classes = _by_class(run, model, examples)
-    wanted = {index: all_classes[index] for index in sorted(settings.classes or all_classes) if index in all_classes}
+    wanted = {index: all_classes[index] for index in sorted(indices or all_classes) if index in all_classes}
     if not wanted:
-        raise InputError("The data have no image of that class. Choose another --target, or add some.")
+        raise InputError("The data have no image of that class. Choose another --target, or add images of it.")
 
     annotations = [
         (example.label, example.group, [(region.path, stamp(region.path)) for region in example.regions])
         for example in examples
     ]
-    key = features.digest(), settings.layers, settings.classes, settings.top, annotations
-    weighing = _weigh(run, checkpoint_for(run, model, examples, "weighing", *key), features, model, wanted, settings)
-    checkpoint = checkpoint_for(run, model, examples, "removals", settings.suggest, *key)
-    candidates = weighing.remedies.candidates(settings.suggest)
-    # On every class: one alone would be helped by any removal that pushes all images towards it.
-    suggested = _best_remedy(run, checkpoint, features, model, all_classes, candidates)
+    key = features.digest(), layers, indices, config.top, annotations
+    checkpoint = checkpoint_for(run, model, examples, "reliance", *key)
+    first_pass = _first_pass(run, checkpoint, features, model, wanted, layers, config.top)
+    checkpoint = checkpoint_for(run, model, examples, "removals", config.suggest, *key)
+    candidates = first_pass.removals.candidates(config.suggest)
+    # Removals are tried on every class. A single class would gain from any removal that pushes all images towards it.
+    suggested = _best_removal(run, checkpoint, features, model, all_classes, candidates)
 
     classes, places = [], []
-    for (index, members), (evidence, rows, peaks) in zip(wanted.items(), weighing.finished, strict=True):
+    for (index, members), (evidence, rows, peaks) in zip(wanted.items(), first_pass.finished, strict=True):
         suspects = [Suspect(name=features.names.get(FeatureId.parse(row["id"])), **row) for row in rows]
         classes.append(ClassSuspects(short((model.labels or [])[index]), len(members), evidence, suspects))
         places.append([[Place(members[image], patch, weights) for image, patch, weights in top] for top in peaks])
-    return Findings(classes, places, suggested)
+    return Shortcuts(model.name, classes, suggested, places, model.preprocess, edit_command(features, model))
 
 
 def _by_class(run: Run, model: Model, examples: Sequence[Example]) -> ByClass:
-    """Images with no labels count for their predicted class."""
+    """Sort the images by class. If there are no labels, each image goes to its predicted class."""
     if any(example.label is not None for example in examples):
         indices = classes_of(model, examples)
     else:
@@ -135,15 +87,15 @@ def _by_class(run: Run, model: Model, examples: Sequence[Example]) -> ByClass:
     return by_class
 
 
-# A finished class in the plain types that a checkpoint holds: its evidence, each suspect's fields, and their places.
+# A finished class, in types that a checkpoint can hold: its evidence, each suspect's fields, and each suspect's places.
 _Listing = tuple[str, list[dict[str, Any]], list[list[tuple[int, int, Tensor]]]]
 
 
 @dataclass
-class _Weighing:
-    """The state of the first pass. `tally` is that of the class in hand."""
+class _FirstPass:
+    """The state of the first pass. `tally` belongs to the class in progress."""
 
-    remedies: Remedies
+    removals: RemovalCandidates
     finished: list[_Listing] = field(default_factory=list)
     tally: ClassTally | None = None
 
@@ -152,18 +104,22 @@ class _Weighing:
         return self.tally.images if self.tally else 0
 
 
-def _weigh(
-    run: Run, checkpoint: Checkpoint, features: Features, model: Model, classes: ByClass, settings: SearchSettings
-) -> _Weighing:
-    # Estimates hold only a few blocks deep, so remedies keep to the last third.
-    first_late = min(2 * len(model.blocks) // 3, settings.layers[-1])
-    fresh = _Weighing(Remedies([layer for layer in settings.layers if layer >= first_late]))
-    state: _Weighing = checkpoint.read(model.device, [_Weighing, ClassTally, Remedies, FeatureStats]) or fresh
+def _first_pass(
+    run: Run, checkpoint: Checkpoint, features: Features, model: Model, classes: ByClass, layers: list[int], top: int
+) -> _FirstPass:
+    # Gradient estimates only hold across a few blocks, so the candidates come from the last third of the model.
+    first_late = min(2 * len(model.blocks) // 3, layers[-1])
+    fresh = _FirstPass(RemovalCandidates([layer for layer in layers if layer >= first_late]))
+    state: _FirstPass = (
+        checkpoint.read(model.device, [_FirstPass, ClassTally, RemovalCandidates, FeatureStats]) or fresh
+    )
     rest = list(classes.items())[len(state.finished) :]
-    with run.bar("Weighing features", sum(len(members) for _, members in rest) - state.tallied) as advance:
+    with run.bar("Measuring reliance", sum(len(members) for _, members in rest) - state.tallied) as advance:
         for index, members in rest:
-            for examples, images, pixels in read_batches(members[state.tallied :], model.preprocess, _at_once(model)):
-                by_image = reliance(class_objective(model, index), features, settings.layers, pixels)
+            for examples, images, pixels in read_batches(
+                members[state.tallied :], model.preprocess, _batch_size(model)
+            ):
+                by_image = reliance(class_objective(model, index), features, layers, pixels)
                 for example, image, weights in zip(examples, images, by_image, strict=True):
                     state.tally = state.tally or ClassTally(
                         {layer: grid_of(model, nodes.x, pixels.shape[1:]) for layer, nodes in weights.nodes.items()}
@@ -172,14 +128,14 @@ def _weigh(
                 checkpoint.keep(lambda: state)
                 advance(len(examples))
             assert state.tally is not None
-            state.finished.append(_listing(state.tally, settings.top))
-            state.remedies.add(state.tally)
+            state.finished.append(_listing(state.tally, top))
+            state.removals.add(state.tally)
             state.tally = None
     checkpoint.keep(lambda: state, now=True)
     return state
 
 
-def _at_once(model: Model) -> int:
+def _batch_size(model: Model) -> int:
     return BATCH if model.structure.takes_batches else 1
 
 
@@ -213,7 +169,7 @@ def _listing(tally: ClassTally, top: int) -> _Listing:
 
 
 @torch.no_grad()
-def _best_remedy(
+def _best_removal(
     run: Run,
     checkpoint: Checkpoint,
     features: Features,
@@ -221,7 +177,7 @@ def _best_remedy(
     classes: ByClass,
     candidates: list[tuple[FeatureId, ...]],
 ) -> list[str]:
-    """The candidate whose real removal gives the worst group the least loss; none, unless that is less than before."""
+    """Return the candidate whose removal gives the worst group the lowest loss, or nothing if none lowers it."""
     if not candidates:
         return []
     candidates = [(), *candidates]
@@ -233,7 +189,7 @@ def _best_remedy(
     with run.bar("Trying removals", len(rest)) as advance:
         for index, members in groupby(rest, itemgetter(0)):
             objective, left = class_objective(model, index), [example for _, example in members]
-            for examples, _, pixels in read_batches(left, model.preprocess, _at_once(model)):
+            for examples, _, pixels in read_batches(left, model.preprocess, _batch_size(model)):
                 x = model.hidden_states(pixels, [start])[start] if start >= 0 else None
                 outputs = [each(pixels) if x is None else each.read_out(x, pixels, after=start) for each in variants]
                 by_image = torch.stack([objective(rows) for rows in outputs], dim=1)

@@ -5,10 +5,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
+from torch import Tensor
 
-from vitscope.circuits.shortcut_search import ClassSuspects, Place
+from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.drawing.commands import model_flags
 from vitscope.drawing.figures import data_uri
@@ -17,24 +19,69 @@ from vitscope.drawing.pages import render
 from vitscope.features.collection import Features
 from vitscope.models.model import Model
 from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Result, Table
+from vitscope.runs.records import Record
+from vitscope.runs.results import Report, Table
 from vitscope.sparse.crops import crop
 
-FORMAT_VERSION = 1
-_SIDE = 104
+_SIDE = 104  # pixels, of each picture on the page
+
+
+class Place(NamedTuple):
+    """An image on which a feature mattered."""
+
+    example: Example
+    patch: int  # the patch where it mattered most
+    weights: Tensor  # how much it mattered on each patch, as (rows, columns)
 
 
 @dataclass(frozen=True, eq=False)
-class Shortcuts(Result):
-    """What each class may wrongly rely on. `save` writes shortcuts.html and .json, suspects.txt and remove.txt.
+class Suspect(Record):
+    """A feature that a class relies on, and that may be spurious.
 
-    format_version:  of shortcuts.json.
-    model:           its name.
-    classes:         for each, its label, its number of images, the evidence and the suspected features.
-    suggested:       with groups, the ids of features whose removal helps the worst group.
+    Attributes:
+        id: The feature's id, such as L9#2371.
+        name: The feature's name, if it has one.
+        score: The number by which the class's suspects are ranked.
+        reliance: The feature's importance for the class, as a share of its block's total.
+        by_group: The reliance within each group.
     """
 
-    format_version: int = field(default=FORMAT_VERSION, kw_only=True)
+    id: str
+    name: str | None
+    score: float
+    reliance: float
+    by_group: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class ClassSuspects(Record):
+    """The suspects of one class.
+
+    Attributes:
+        label: The class.
+        images: The number of its images.
+        evidence: What the ranking is based on: "groups", "masks" or "reliance".
+        features: The suspects, with the highest score first.
+    """
+
+    label: str
+    images: int
+    evidence: str
+    features: list[Suspect]
+
+
+@dataclass(frozen=True, eq=False)
+class Shortcuts(Report):
+    """The features that each class may wrongly rely on.
+
+    `save` writes shortcuts.html, shortcuts.json, suspects.txt and remove.txt.
+
+    Attributes:
+        model: The model's name.
+        classes: The suspects of each class.
+        suggested: The ids of features whose removal helps the worst group. It is empty if the data have no groups.
+    """
+
     model: str
     classes: list[ClassSuspects]
     suggested: list[str]
@@ -47,7 +94,7 @@ class Shortcuts(Result):
             [listing.label, listing.evidence, " ".join(suspect.id for suspect in listing.features[:5])]
             for listing in self.classes[:30]
         ]
-        return [Table(["class", "ranked by", "first suspects"], rows)]
+        return [Table(["class", "ranked by", "top suspects"], rows)]
 
     def _write(self, folder: Path) -> None:
         write_json(folder / "shortcuts.json", self)
@@ -60,13 +107,13 @@ class Shortcuts(Result):
 
 
 def edit_command(features: Features, model: Model) -> str:
-    """The start of the command that edits this same model."""
+    """Return the start of the command that edits this model."""
     words = ["vitscope", "edit", "--features", os.path.abspath(features.folder) if features.folder else "DIR"]
     return shlex.join([*words, *model_flags(model)])
 
 
 def _class_pictures(suspects: Sequence[Sequence[Place]], preprocess: Preprocess) -> list[str]:
-    """A strip for each suspect: for each of its places, where the feature mattered, and that place close up."""
+    """Return a strip of pictures for each suspect. Each of its images has a heatmap and a close-up."""
     examples = {id(place.example): place.example for places in suspects for place in places}
     photos = {key: preprocess.restore(example.read(preprocess).pixels) for key, example in examples.items()}
     pictures, step, size = [], 2 * _SIDE + 6, (_SIDE, _SIDE)

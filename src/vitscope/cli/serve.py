@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import vitscope
+from vitscope.app.config import OUT, ServeConfig
 from vitscope.cli import options as o
 from vitscope.cli.loading import load_model, load_options, loads
 from vitscope.cli.output import print_result
@@ -14,25 +15,21 @@ from vitscope.cli.reading import reads
 
 @loads()
 @reads("data", "test")
+@o.takes(ServeConfig)
 def serve(
     context: typer.Context,
+    options: o.Values,
     data: Annotated[
-        str | None, typer.Argument(help="Images to browse. With none, two sample photos.", show_default=False)
+        str | None, typer.Argument(help="The images to browse. Default: two sample photos.", show_default=False)
     ] = None,
     versus: Annotated[
-        list[str] | None, typer.Option(help="Another model, to set side by side. Repeat for several.")
+        list[str] | None, typer.Option(help="Another model, to compare side by side. Repeat it for several.")
     ] = None,
-    features: Annotated[Path | None, typer.Option(help="A folder of features, to look into and to steer.")] = None,
-    audit: Annotated[Path | None, typer.Option(help="A folder from 'vitscope audit', to repair.")] = None,
-    test: Annotated[str | None, typer.Option(help="Labelled images on which to report a repair.")] = None,
-    host: Annotated[str, typer.Option(help="Where to listen. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Default: 8765, or any free one if that is taken.")
-    ] = None,
-    out: Annotated[Path, typer.Option(help="For uploads, circuits, edits and repairs.")] = Path("vitscope-out/serve"),
+    features: Annotated[Path | None, typer.Option(help="A folder of features to explore and steer.")] = None,
+    audit: Annotated[Path | None, typer.Option(help="A folder from 'vitscope audit', to repair the model.")] = None,
+    test: Annotated[str | None, typer.Option(help="Labelled images on which to score a repair.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for uploads, circuits, edits and repairs.")] = Path(OUT),
     json: o.Json = False,
-    limit: o.Limit = None,
-    seed: o.Seed = 0,
     model: Annotated[
         str | None, o.of_model(f"{o.MODEL_HELP} Default: that of --features or --audit, or {o.DEFAULT_MODEL}.")
     ] = None,
@@ -43,26 +40,16 @@ def serve(
     from vitscope.audits.stored import StoredAudit
 
     check_installed()
-    options = load_options(context)
+    loading = load_options(context)
     if audit and not (model or features):
-        loaded = audited_model(StoredAudit.read(audit.expanduser()), **options)
+        loaded = audited_model(StoredAudit.read(audit.expanduser()), **loading)
     else:
         loaded = load_model(context, model)
-    others = [vitscope.load(name, device=options["device"], dtype=options["dtype"]) for name in versus or ()]
+    others = [vitscope.load(name, device=loading["device"], dtype=loading["dtype"]) for name in versus or ()]
     with vitscope.serve(
-        loaded,
-        data,
-        out,
-        versus=others,
-        features=features,
-        audit=audit,
-        test=test,
-        host=host,
-        port=port,
-        limit=limit,
-        seed=seed,
+        loaded, data, out, versus=others, features=features, audit=audit, test=test, **options
     ) as server:
-        print_result(server, json, "Ctrl-C stops it.")
+        print_result(server, json, "Press Ctrl-C to stop the server.")
         sys.stdout.flush()
         with suppress(KeyboardInterrupt):
             server.wait()

@@ -1,16 +1,16 @@
-// All that a tab shows is in its address, after the #.
+// A tab's whole state is kept in its URL, after the #.
 
 let draw;
 
 export const state = () => ({ view: "heatmap", image: "0", model: "0", ...Object.fromEntries(settings()) });
 
-// The address with these changes. A null removes an entry, and so does an empty text.
+// Returns the URL with these changes. A null or an empty text removes an entry.
 export function address(changes) {
   const entries = Object.entries({ ...Object.fromEntries(settings()), ...changes });
   return `#${new URLSearchParams(entries.filter(([, value]) => (value ?? "") !== ""))}`;
 }
 
-// Small steps, such as a slider's, `replace` the address, so that Back does not walk through them.
+// Small steps, such as a slider's, `replace` the history entry, so that Back does not go through each of them.
 export function go(changes, { replace = false } = {}) {
   const next = address(changes);
   if (next !== location.hash) history[replace ? "replaceState" : "pushState"](null, "", next);
@@ -23,7 +23,7 @@ export function follow(show) {
   show();
 }
 
-// `changes` is a function. The address is made again when the link is used, since other entries may have changed by then.
+// `changes` is a function. The URL is rebuilt when the link is used, since other entries may have changed by then.
 export function link(changes, properties, ...children) {
   const anchor = make("a", { href: address(changes()), ...properties }, ...children);
   anchor.onfocus = anchor.onpointerdown = anchor.onclick = () => void (anchor.href = address(changes()));

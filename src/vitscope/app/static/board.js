@@ -5,7 +5,7 @@ export class Board {
   #subject = null;
   cells = [];
 
-  // `onMove(from, to, event)` hears of each step of the arrow keys.
+  // `onMove(from, to, event)` is called for each press of an arrow key.
   constructor(id, onMove) {
     this.image = make("img", { alt: "", draggable: false });
     this.grid = make("div", { className: "patches", role: "group", ariaLabel: "Patches" });
@@ -24,7 +24,7 @@ export class Board {
     this.grid.addEventListener("focusin", ({ target }) => this.enterAt(this.cells.indexOf(target)));
   }
 
-  // The picture of another image or model must not stand in while the right one is on its way.
+  // Hides the picture when the image or the model changes, until the new picture has arrived.
   expect(...subject) {
     if (JSON.stringify(subject) !== this.#subject) this.element.hidden = true;
     this.#subject = JSON.stringify(subject);
@@ -48,7 +48,7 @@ export class Board {
     return `Row ${Math.floor(place / this.columns)}, column ${place % this.columns}`;
   }
 
-  // The patch that Tab reaches.
+  // Sets the patch that the Tab key focuses.
   enterAt(place) {
     if (place >= 0) for (const [each, cell] of this.cells.entries()) cell.tabIndex = each === place ? 0 : -1;
   }

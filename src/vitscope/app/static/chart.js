@@ -1,4 +1,4 @@
-// The score over the hidden share of the patches.
+// A chart of the score against the share of patches that are hidden.
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [440, 220, 44, 18, 10, 38];
 
@@ -9,7 +9,7 @@ function shape(tag, attributes, ...children) {
   return element;
 }
 
-// Round values from at most `low` to at least `high`.
+// Returns round values that cover the range from `low` to `high`.
 function ticks(low, high) {
   const rough = (high - low) / 4 || 1;
   const step = [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(rough))).find((each) => each >= rough);
@@ -18,7 +18,7 @@ function ticks(low, high) {
   return Array.from({ length }, (_, place) => Number(((first + place) * step).toPrecision(10)));
 }
 
-// `now` is a further point, as [share, score], or null.
+// `now` is an extra point to mark, as [share, score], or null.
 export function chart({ fractions, most_first: most, least_first: least }, now) {
   const scores = [...most, ...least, ...(now ? [now[1]] : [])];
   const levels = ticks(Math.min(...scores), Math.max(...scores));

@@ -1,4 +1,4 @@
-// The view of a patch's features, in which they are steered or removed, and of their circuit.
+// The Features view: a patch's features, steering or removing them, and the circuit.
 
 import { go, link, listed, state } from "./address.js";
 import { Board } from "./board.js";
@@ -15,7 +15,7 @@ const choose = (patch) => go({ patch }, { replace: true });
 const board = new Board("picker", (from, to) => choose(to));
 board.grid.onclick = ({ target }) => board.cells.includes(target) && choose(board.cells.indexOf(target));
 
-// The address has the edit as "L9#5=0,L9#7=2".
+// The URL holds the edit as "L9#5=0,L9#7=2".
 const scales = () => Object.fromEntries(listed(state().scales).map((entry) => entry.split("=")));
 
 function steer(id, factor) {
@@ -25,7 +25,7 @@ function steer(id, factor) {
 
 function controls(id) {
   const factor = keyed(`${id} factor`, make("input", { type: "number", step: "any", className: "factor", ariaLabel: `Factor of ${id}` }));
-  factor.title = "0 removes it, 1 leaves it, and 2 doubles its distance from its baseline";
+  factor.title = "0 removes the feature, 1 changes nothing, and 2 doubles its distance from its baseline";
   factor.onchange = () => steer(id, factor.value);
   const remove = button(`${id} remove`, "Remove", () => steer(id, Number(scales()[id]) === 0 ? 1 : 0), { ariaLabel: `Remove ${id}` });
   const row = make("p", { className: "controls" }, remove, make("label", {}, "× ", factor));
@@ -42,7 +42,7 @@ function markScales() {
 }
 
 function feature({ id, name, activation, examples: crops }) {
-  const heatmap = keyed(id, link(() => ({ view: "heatmap", model: MAIN, target: id }), { title: "Its heatmap" }, id));
+  const heatmap = keyed(id, link(() => ({ view: "heatmap", model: MAIN, target: id }), { title: "Show this feature's heatmap" }, id));
   const facts = make("div", {}, make("b", {}, heatmap), ` ${name ?? ""} `, make("small", {}, `activation ${activation.toPrecision(3)}`), bench.can_edit ? controls(id) : "");
   const pictures = make("div", { className: "crops" }, ...crops.map((src) => make("img", { src, alt: `A top example of ${id}` })));
   return make("div", { className: "feature" }, facts, pictures);
@@ -61,13 +61,13 @@ function drawFiring(reply) {
     make("h2", {}, `${reply.patch === CLASS_TOKEN ? "Class token" : board.name(reply.patch)}, block ${reply.layer}`),
     ...reply.features.map(feature),
     reply.features.length ? "" : make("p", {}, "No feature fires here."),
-    reply.has_examples ? "" : action("examples", "Find their examples in the images", findExamples),
+    reply.has_examples ? "" : action("examples", "Find examples of these features in the data", findExamples),
   ];
 }
 
 async function showEdit({ image, target }, save = false) {
   const question = { image, target, scales: scales(), save };
-  if (!Object.keys(question.scales).length) return edit.clear(make("p", {}, bench.can_edit ? "Remove or steer a feature, to see the prediction move." : ""));
+  if (!Object.keys(question.scales).length) return edit.clear(make("p", {}, bench.can_edit ? "Remove or steer a feature to see how the prediction changes." : ""));
   const undo = ([id, factor]) => button(`undo ${id}`, `${id} × ${factor}  ✕`, () => steer(id, 1), { ariaLabel: `Undo ${id} times ${factor}` });
   const draw = ({ table: changes, saved }) => {
     const compare = saved && keyed("save", link(() => ({ view: "heatmap", model: MAIN, model2: saved.model }), { className: "action" }, "Compare the heatmaps"));
@@ -83,9 +83,9 @@ async function showEdit({ image, target }, save = false) {
 function drawCircuit({ label, picture, report: name }) {
   window.requestAnimationFrame(() => circuit.element.scrollIntoView({ block: "start" }));
   return [
-    make("h2", {}, `The circuit of ${label}, with no edit`),
+    make("h2", {}, `The circuit for ${label}, in the unedited model`),
     make("p", {}, report(name, "Open it as a page, with each node's examples and heatmap")),
-    make("img", { src: picture, alt: `The circuit of ${label}` }),
+    make("img", { src: picture, alt: `The circuit for ${label}` }),
   ];
 }
 

@@ -1,4 +1,4 @@
-// The view of one heatmap, or two side by side.
+// The Heatmap view: one heatmap, or two side by side.
 
 import { go, state } from "./address.js";
 import { Panel } from "./panel.js";
@@ -16,7 +16,7 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
     const isChosen = target === state().target;
     return button(target, text, () => go({ target: isChosen ? null : target }), { ariaPressed: isChosen });
   };
-  const fromImage = words ? ` The image has ${percent(share)} of the relevance, and the text the rest.` : "";
+  const fromImage = words ? ` The image has ${percent(share)} of the relevance, and the text has the rest.` : "";
   return [
     words ? make("div", { className: "answer" }, ...words.map(word)) : "",
     make("h2", {}, `${label} · ${value}`),
@@ -34,9 +34,9 @@ async function showSide(side, question) {
   if (typeof question === "string") return side.map.clear(make("p", {}, question));
   if (!(await side.map.show("heatmap", question, drawMap)) || key !== side.asked || !side.map.isShown) return;
   const check = () => side.check.show("check", question, drawCheck);
-  // A vision-language model would have to write its answer again, and the next word would wait for that.
+  // A vision-language model is only checked on request: it has to generate its answer again, which delays the next click.
   if (!question.prompt) check();
-  else if (!side.check.isBusy && !side.check.body.firstChild) side.check.clear(action("check", "Check this map", check));
+  else if (!side.check.isBusy && !side.check.body.firstChild) side.check.clear(action("check", "Check this heatmap", check));
 }
 
 export function showHeatmap(now) {
@@ -49,7 +49,7 @@ export function showHeatmap(now) {
   showSide(sides[1], isCompared ? mapQuestion(now, now.model2, now.method2) : "");
 }
 
-// Another model if there is one, and else another method.
+// Compares with another model if there is one, and otherwise with another method.
 byId("compare").onclick = () => {
   const { model, method } = state();
   const other = bench.models.find(({ key }) => key !== model);

@@ -1,4 +1,4 @@
-// The view in which patches are hidden, or taken from another image: by a brush, or by a slider along the map.
+// The Hide view: patches are hidden or taken from a donor image. A brush selects them, or a slider in the heatmap's order.
 
 import { go, listed } from "./address.js";
 import { Board } from "./board.js";
@@ -17,7 +17,7 @@ let latest = 0;
 
 const commit = () => go({ patches: [...chosen].sort((a, b) => a - b).join(), top: null }, { replace: true });
 
-// A quick pointer skips patches, so the line from its last place is followed.
+// A fast pointer skips patches, so this follows the line from its last position.
 function brushTo(x, y) {
   const steps = Math.ceil(Math.hypot(x - stroke.x, y - stroke.y) / 3) || 1;
   for (let step = 1; step <= steps; step++) {
@@ -41,12 +41,12 @@ board.grid.onlostpointercapture = () => {
 };
 board.grid.onclick = ({ target, detail }) => {
   const place = board.cells.indexOf(target);
-  if (detail > 0 || place < 0) return; // only the keyboard's clicks are no strokes
+  if (detail > 0 || place < 0) return; // a pointer's click is already handled as a stroke
   if (!chosen.delete(place)) chosen.add(place);
   commit();
 };
 
-// Browsers refuse more than some tens of changes to the address in a second, so the slider's are spaced.
+// Browsers only allow a few tens of URL changes a second, so the slider's are throttled.
 let pause = null;
 slider.oninput = () => {
   byId("top-count").value = slider.value;
@@ -64,7 +64,7 @@ byId("donor").onclick = () => {
 
 function drawCurves(traced, now) {
   const legend = [make("b", { className: "most" }, "most relevant first"), " and ", make("b", { className: "least" }, "least relevant first")];
-  return [make("p", {}, `The score of ${traced.label}, hiding the `, ...legend, ` by ${traced.method}.`), chart(traced, now)];
+  return [make("p", {}, `The score of ${traced.label} as patches are hidden, `, ...legend, `, according to ${traced.method}.`), chart(traced, now)];
 }
 
 let traceKey = null;
@@ -74,8 +74,8 @@ export async function showHide(now) {
   const [question, turn] = [mapQuestion(now, now.model, now.method), ++latest];
   showSubject(now, [now.model]);
   [byId("donor").hidden, byId("borrow").hidden] = [!donor, Boolean(donor)];
-  const lender = byId("donor").firstChild;
-  if (donor && lender.getAttribute("src") !== thumbnail(donor)) lender.src = thumbnail(donor);
+  const donorImage = byId("donor").firstChild;
+  if (donor && donorImage.getAttribute("src") !== thumbnail(donor)) donorImage.src = thumbnail(donor);
   if (top === undefined || traceKey !== JSON.stringify(question)) curves.clear();
   traceKey = JSON.stringify(question);
   board.expect(now.image, now.model, now.tiles);
@@ -96,7 +96,7 @@ export async function showHide(now) {
   if (pause === null) slider.value = byId("top-count").value = top ?? 0;
   if (top === undefined || !curves.isShown) return;
 
-  const point = donor ? null : [reply.patches.length / board.cells.length, reply.target.scores[1]]; // the curves are of hiding
+  const point = donor ? null : [reply.patches.length / board.cells.length, reply.target.scores[1]]; // the curves do not use a donor
   const traced = await curves.show("curves", question, () => []);
   if (traced && turn === latest) curves.fill(drawCurves(traced, point));
 }

@@ -1,4 +1,4 @@
-// The view of DATA, with its filters.
+// The Images view: a list of the data, with filters.
 
 import { go, link, state } from "./address.js";
 import { Panel } from "./panel.js";
@@ -12,7 +12,7 @@ const count = make("span", { id: "count" });
 const turn = (step) => () => go({ page: shown.page + step });
 const [previous, next] = [action("previous", "Previous", turn(-1)), action("next", "Next", turn(1))];
 const paging = make("p", { className: "controls" }, count, previous, next);
-let cards = new Map(); // they are kept while predictions come in, or their pictures would load again
+let cards = new Map(); // reused while predictions arrive, so that their pictures do not load again
 let shown;
 
 function card({ image, name, label, prediction, confidence, correct, error }) {

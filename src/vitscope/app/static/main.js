@@ -1,4 +1,4 @@
-// The page: it shows the view that the address names, and writes each field's value back there.
+// Shows the view that the URL names, and writes each field's value back to the URL.
 
 import { address, follow, go, state } from "./address.js";
 import { showFeatures } from "./features.js";
@@ -38,11 +38,11 @@ function showFields(now) {
   for (const field of fields) {
     if (field.name in choices) offer(field, choices[field.name]);
     const value = String(values[field.name] ?? "");
-    if (field.shown !== value || field.matches("select")) field.value = field.shown = value; // else it may be half typed
+    if (field.shown !== value || field.matches("select")) field.value = field.shown = value; // otherwise the user may still be typing
   }
 }
 
-// What a new value of one field makes meaningless.
+// Returns the entries of the URL to clear when one field gets a new value.
 function outdatedBy(name, value, now) {
   const lacking = (field, model, target) => (methodsOf(model, target).includes(now[field]) ? {} : { [field]: null });
   const place = { patches: null, top: null };
@@ -57,7 +57,7 @@ function outdatedBy(name, value, now) {
   return now.view === "images" ? { page: null } : {};
 }
 
-// A prompt and its answer go together, since each change of them costs a whole answer.
+// A form's fields are submitted together, since each change of a prompt or an answer runs the model on a whole answer.
 function submit(form) {
   const now = state();
   const changed = [...form.elements].filter((field) => field.name && field.value.trim() !== field.shown);
@@ -87,7 +87,7 @@ function show() {
   showCommands();
 }
 
-// Half of an answer, or the answer before, would make a picture that misleads.
+// Waits for pending replies, since a picture of a partial or outdated view would be misleading.
 async function snapshot() {
   const asked = location.hash;
   while (!isSettled()) {

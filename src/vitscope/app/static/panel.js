@@ -29,8 +29,8 @@ export class Panel {
     return !this.element.closest("[hidden]");
   }
 
-  // Ask, unless this question was the last one, and fill the panel with what `draw` makes of the result. It gives that
-  // result; null after an error; and undefined if another question has taken its place. `again` asks in any case, quietly.
+  // Sends the question, unless it is the same as the last one, and fills the panel with `draw(result)`. Returns the result,
+  // null after an error, or undefined if a newer question has replaced it. `again` always sends, and shows no progress.
   async show(kind, question, draw, { again = false } = {}) {
     const key = JSON.stringify([kind, question]);
     if (key === this.#key && !again) return this.#reply;
@@ -42,7 +42,7 @@ export class Panel {
     return this.#reply;
   }
 
-  // Drop the question, and show these elements instead.
+  // Cancels the question, and shows these elements instead.
   clear(...children) {
     this.#request?.abort();
     [this.#key, this.#request] = [null, null];

@@ -1,4 +1,4 @@
-// Small things that several views draw.
+// Small elements that several views draw.
 
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 export const notify = (text) => void (byId("notice").textContent = text);
@@ -19,7 +19,7 @@ export function table({ header, rows }, className = "") {
   return make("div", { className: "scroll" }, make("table", { className }, make("thead", {}, head), make("tbody", {}, ...rows.map(row))));
 }
 
-// `choices` are [text, value]. The options stay if they are the same, since a list that is open would close.
+// `choices` are [text, value]. Unchanged options are left alone, since replacing them would close an open list.
 export function offer(list, choices) {
   const key = JSON.stringify(choices);
   if (list.offered === key) return;

@@ -1,11 +1,11 @@
-// The view of an audit: tick cues, repair, and see before and after.
+// The Repair view: tick cues, run the repair, and compare the model before and after.
 
 import { go, link, listed, state } from "./address.js";
 import { Panel } from "./panel.js";
 import { report, table } from "./parts.js";
 import { describe } from "./server.js";
 
-const NONE = "none"; // in the address, where no entry stands for the audit's own ticks
+const NONE = "none"; // in the URL. Without any entry there, the audit's own ticks are used
 const [cues, repairing] = [new Panel("cues", { lasting: true }), new Panel("repairing", { lasting: true })];
 const repaired = new Panel("repaired");
 const boxes = () => [...cues.body.querySelectorAll("input")];
@@ -26,7 +26,7 @@ function drawCues({ verdict, model, basis, cues: all }) {
   const others = all.filter((cue) => !cue.is_leading);
   return [
     make("h2", {}, verdict),
-    make("p", {}, `The audit is of ${model}. ${basis} Tick what should not matter.`),
+    make("p", {}, `This is the audit of ${model}. ${basis} Tick the cues that should not matter.`),
     ...all.filter((cue) => cue.is_leading).map(card),
     others.length ? make("details", {}, make("summary", {}, `Other cues (${others.length})`), ...others.map(card)) : "",
   ];
@@ -70,7 +70,7 @@ byId("run").onclick = async () => {
   const result = await running;
   const hadFocus = [byId("stop"), document.body].includes(document.activeElement);
   if (result) {
-    repairing.commands = []; // they would outlast these ticks
+    repairing.commands = []; // or they would still be shown after the ticks change
     repaired.clear();
     await describe();
   }

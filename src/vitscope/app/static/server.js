@@ -1,7 +1,7 @@
 // Talking to the server. The token travels in a cookie, which came with the page.
 
 const TAB = Math.random().toString(36).slice(2);
-const GONE = "The server does not answer. Start vitscope serve again, and open the address that it prints.";
+const GONE = "The server does not answer. Start vitscope serve again, and open the URL that it prints.";
 
 // The models, the data's labels, and whether there are features and an audit.
 export const bench = {};
@@ -19,13 +19,13 @@ export async function describe() {
   Object.assign(bench, await (await request("api/workbench")).json());
 }
 
-// Gives the key of the image.
+// Returns the key of the image.
 export async function upload(file) {
   const response = await request(`api/uploads?${new URLSearchParams({ name: file.name })}`, { method: "POST", body: file });
   return (await response.json()).image;
 }
 
-// Gives the `result` and its `warnings`. The reply is lines of JSON: any number with progress, and then the outcome.
+// Returns the `result` and its `warnings`. The reply is lines of JSON: any number with progress, and then the outcome.
 export async function ask(kind, question, slot, signal, onProgress) {
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(question), signal };
   const response = await request(`api/${kind}?slot=${TAB}-${slot}`, options);

@@ -1,4 +1,4 @@
-// The view as a PNG. The browser draws a copy of it inside an SVG picture, which can load nothing else.
+// Saves the view as a PNG. The browser draws a copy of it inside an SVG image, which cannot load other files.
 
 const SCALE = 2;
 const NOT_IN_XML = /[^\t\n\r\u0020-\ud7ff\ue000-\ufffd\u{10000}-\u{10ffff}]/gu;
@@ -10,18 +10,18 @@ function embedded(image) {
   return canvas.toDataURL("image/jpeg", 0.95);
 }
 
-// What a field holds is not in its markup. A picture's size may follow the window's height, which the copy does not have.
+// Returns a copy whose markup holds each field's value, and the picture sizes that depend on the window's height.
 function frozen(sheet) {
   const copy = sheet.cloneNode(true);
   const kinds = "img, input, option, .board";
-  const twins = copy.querySelectorAll(kinds);
+  const clones = copy.querySelectorAll(kinds);
   for (const [place, element] of sheet.querySelectorAll(kinds).entries()) {
-    const twin = twins[place];
-    if (element.matches("img")) twin.src = embedded(element);
-    if (element.matches(".map, .board")) twin.style.width = `${element.offsetWidth}px`;
-    if (element.matches("input")) twin.setAttribute("value", element.value);
-    if (element.matches("input")) twin.toggleAttribute("checked", element.checked);
-    if (element.matches("option")) twin.toggleAttribute("selected", element.selected);
+    const clone = clones[place];
+    if (element.matches("img")) clone.src = embedded(element);
+    if (element.matches(".map, .board")) clone.style.width = `${element.offsetWidth}px`;
+    if (element.matches("input")) clone.setAttribute("value", element.value);
+    if (element.matches("input")) clone.toggleAttribute("checked", element.checked);
+    if (element.matches("option")) clone.toggleAttribute("selected", element.selected);
   }
   for (const unseen of copy.querySelectorAll("[hidden], datalist")) unseen.remove();
   copy.classList.add("snapshot");

@@ -10,16 +10,16 @@ let lookedAt = null;
 
 export const isFeature = (target) => /^\s*L\d+#\d+\s*$/i.test(target ?? "");
 
-// The changes to the address that show another image. A typed text or a feature is still worth asking about.
+// Returns the changes to the URL that open another image. A target that is a typed text or a feature is kept.
 export function openImage(image) {
   const { view, model, target, choosing } = state();
   if (choosing && view === "images") return { view: "hide", choosing: null, donor: image };
   const kept = modelOf(model).needs_text || isFeature(target) ? target : null;
-  const ofTheLast = { patches: null, top: null, patch: null, answer: null, circuit: null };
-  return { view: ["hide", "features"].includes(view) ? view : "heatmap", image, target: kept, ...ofTheLast };
+  const ofPreviousImage = { patches: null, top: null, patch: null, answer: null, circuit: null };
+  return { view: ["hide", "features"].includes(view) ? view : "heatmap", image, target: kept, ...ofPreviousImage };
 }
 
-// The question for a model's map, or a sentence that says what it still lacks.
+// Returns the question for a model's heatmap, or a sentence that says what the user still has to type.
 export function mapQuestion({ image, target, prompt, answer, tiles }, model, method) {
   const { needs_prompt: needsPrompt, needs_text: needsText } = modelOf(model);
   if (needsPrompt && !prompt) return "Type a prompt, and press Enter.";
@@ -73,7 +73,7 @@ export function showSubject({ image }, models) {
     ? ["Words of the answer", "the whole answer"]
     : shown[0].needs_text
       ? ["Text to look for", "a photo of a cat"]
-      : ["Or any class, or A vs B", "the top class"];
+      : ["Or type any class, or A vs B", "the top class"];
   byId("target-title").textContent = title;
   byId("asking").elements.target.placeholder = placeholder;
   offer(byId("labels"), shown[0].labels.map((label) => ["", label]));

@@ -9,7 +9,7 @@ let latest = 0;
 
 async function open(file) {
   const turn = ++latest;
-  // The server says the same, but a browser does not read a reply while it is still sending.
+  // The server checks this too, but a browser does not read the reply until it has sent the whole file.
   if (file.size > bench.max_upload) return notify(`${file.name} is larger than ${bench.max_upload >> 20} MB. Shrink or crop it.`);
   notify(`Reading ${file.name}…`);
   try {
@@ -36,6 +36,6 @@ export function acceptUploads() {
     event.preventDefault();
     document.body.classList.remove("dropping");
     if (event.dataTransfer.files.length) open(event.dataTransfer.files[0]);
-    else notify("That was a link or a text, which the server does not follow. Save the image, and drop its file.");
+    else notify("You dropped a link or a text, and the server only takes files. Save the image, and drop its file.");
   };
 }

@@ -8,7 +8,7 @@ const nodes = new Map(circuit.nodes.map((node) => [node.id, node]));
 const signed = (value, digits = 3) => (value > 0 ? "+" : "") + Number(value.toPrecision(digits));
 const total = (members) => members.reduce((sum, node) => sum + node.measured, 0);
 
-// The address is the whole state: node, box, pin, only, wide, edges, "name:ID" and "group:ID".
+// The URL holds all of the state: node, box, pin, only, wide, edges, "name:ID" and "group:ID".
 function change(edit) {
   const state = settings();
   edit(state);
@@ -21,7 +21,7 @@ const setting = (key, value) => change((state) => put(state, key, value));
 const nameOf = (node, state) => state.get(`name:${node.id}`) ?? node.name ?? "";
 const labelOf = (id, state) => (nodes.has(id) ? `${id} ${nameOf(nodes.get(id), state)}`.trim() : circuit.target);
 const groupOf = (node, state) => state.get(`group:${node.id}`);
-const fellowsOf = (node, state) =>
+const groupMembers = (node, state) =>
   circuit.nodes.filter((other) => other.layer === node.layer && groupOf(node, state) && groupOf(other, state) === groupOf(node, state));
 
 // Columns shrink until all of them fit the window, unless the reader wants them wide.
@@ -77,13 +77,13 @@ function drawEdges(state, boxes, boxOf, wide) {
 
 function drawBox({ members, group }, state, pressed) {
   const [first] = members;
-  const fall = total(members);
+  const drop = total(members);
   const button = make(
     "button",
     { className: "node", ariaPressed: pressed, title: group ?? labelOf(first.id, state), onclick: () => choose(first.id, Boolean(group)) },
     first.id in pictures ? make("img", { src: pictures[first.id].strip, alt: "" }) : "",
     make("span", {}, group ? `${members.length} nodes` : first.id.replace(/^L\d+(#(?=error))?/, "")),
-    make("b", { className: fall < 0 ? "against" : "for" }, signed(fall, 2)),
+    make("b", { className: drop < 0 ? "against" : "for" }, signed(drop, 2)),
     make("small", {}, group ?? nameOf(first, state)),
   );
   button.dataset.id = first.id;
@@ -150,8 +150,8 @@ function groupPanel(members, state) {
   return [
     make("h2", { id: "title" }, group),
     make("p", { className: "controls" }, pinFor(members, state), fieldFor(members, "Group", "group", group)),
-    make("dl", {}, ...fact("Sum of measured falls", total(members))),
-    make("p", {}, make("small", {}, "Each member was removed alone. Removed together, they may do more or less.")),
+    make("dl", {}, ...fact("Sum of measured drops", total(members))),
+    make("p", {}, make("small", {}, "Each member was removed alone. Removing them together may have a larger or a smaller effect.")),
     ...listOf("Members", members.map((node) => [node.id, node.measured]), state),
     make("div", { className: "strip" }, ...members.filter((node) => node.id in pictures).map((node) => make("img", { src: pictures[node.id].strip, alt: node.id }))),
   ];
@@ -165,26 +165,26 @@ function nodePanel(node, state) {
       .sort((a, b) => Math.abs(b.weight) - Math.abs(a.weight))
       .slice(0, 3)
       .map((edge) => [edge[there], edge.weight]);
-  const fellows = fellowsOf(node, state).filter((other) => other !== node);
+  const others = groupMembers(node, state).filter((other) => other !== node);
   const fields = [fieldFor([node], "Name", "name", nameOf(node, state)), fieldFor([node], "Group", "group", groupOf(node, state) ?? "")];
   return [
     make("h2", { id: "title" }, labelOf(node.id, state)),
     make("p", { className: "controls" }, pinFor([node], state), ...fields),
-    make("dl", {}, ...fact("Measured fall if removed", node.measured)),
-    shown ? make("img", { src: shown.heatmap, alt: "Its map on this image" }) : "",
-    make("p", {}, make("small", {}, shown ? shown.caption : "What this layer's features do not reconstruct.")),
+    make("dl", {}, ...fact("Measured drop if removed", node.measured)),
+    shown ? make("img", { src: shown.heatmap, alt: "The node's heatmap on this image" }) : "",
+    make("p", {}, make("small", {}, shown ? shown.caption : "The error node is the part that this block's features do not reconstruct.")),
     make("div", { className: "strip" }, ...(shown?.examples ?? []).map((src) => make("img", { src, alt: "An example" }))),
-    ...listOf("From", strongest("to", "from"), state),
-    ...listOf("To", strongest("from", "to"), state),
-    ...listOf("In its group", fellows.map((other) => [other.id, other.measured]), state),
+    ...listOf("Strongest edges from", strongest("to", "from"), state),
+    ...listOf("Strongest edges to", strongest("from", "to"), state),
+    ...listOf("Others in its group", others.map((other) => [other.id, other.measured]), state),
   ];
 }
 
 function drawPanel() {
   const state = settings();
   const node = nodes.get(state.get("node"));
-  if (!node) return byId("panel").replaceChildren(make("p", {}, "Choose a node to see its map, its examples and what removing it does."));
-  const members = state.get("box") ? fellowsOf(node, state) : [];
+  if (!node) return byId("panel").replaceChildren(make("p", {}, "Click a node to see its heatmap, its examples and the effect of removing it."));
+  const members = state.get("box") ? groupMembers(node, state) : [];
   byId("panel").replaceChildren(...(members.length ? groupPanel(members, state) : nodePanel(node, state)));
 }
 

@@ -1,11 +1,11 @@
-"""Which features does a class rely on that look spurious? These rankings are ours.
+"""Ranking the features that a class relies on by how spurious they look. These rankings are our own.
 
-A feature's reliance is its importance for the image's own class. Corrected gradients grow towards the input, so it is
-given as a share of its layer's total, which lets layers be compared. What looks spurious depends on what is known:
+A feature's reliance is its importance for the image's own class. LibraGrad's gradients grow towards the input, so
+reliance is given as a share of the layer's total, which makes layers comparable. The ranking depends on the data:
 
-    groups:   reliance in the class's best group, less that in its worst;
-    masks:    reliance outside the object;
-    neither:  reliance on patches, which counts for more if the feature always fires in one place.
+    with groups:  reliance in the class's best group, minus that in its worst group;
+    with masks:   reliance outside the object;
+    with neither: reliance on patches, which counts for more if the feature always fires in the same place.
 """
 
 from collections.abc import Sequence
@@ -29,12 +29,12 @@ class ClassTally:
 
     def __init__(self, grids: dict[int, Size]) -> None:
         self.grids, self.masked = grids, 0
-        self.values: dict[str | None, list[float]] = {}  # m, by group
+        self.values: dict[str | None, list[float]] = {}  # the class's value on each image, by group
         self.stats: dict[int, FeatureStats] = {}
         self._sums: dict[object, ByLayer] = {}
 
     def add(self, weights: Reliance, group: str | None, outside: Tensor | None) -> None:
-        """`outside` is (H, W), true where the image shows no object."""
+        """Add one image. `outside` is an (H, W) mask of the pixels that show no object."""
         self.values.setdefault(group, []).append(weights.value)
         self.masked += outside is not None
         for layer, terms in weights.by_token.items():
@@ -57,7 +57,7 @@ class ClassTally:
 
     @property
     def groups(self) -> list[str]:
-        """From the lowest mean score to the highest."""
+        """The groups, from the lowest mean value of the class to the highest."""
         return sorted((group for group in self.values if group is not None), key=lambda g: fmean(self.values[g]))
 
     def shares(self, name: object = "all", images: int | None = None) -> ByLayer:
@@ -70,7 +70,7 @@ class ClassTally:
         return self.shares(("group", group), len(self.values[group]))
 
     def suspicion(self) -> tuple[str, ByLayer]:
-        """What the ranking rests on, and each feature's score."""
+        """Return what the ranking is based on, and each feature's score."""
         if len(self.groups) > 1:
             worst, best = self.in_group(self.groups[0]), self.in_group(self.groups[-1])
             return "groups", {layer: best[layer] - worst[layer] for layer in best}
@@ -80,7 +80,7 @@ class ClassTally:
         return "reliance", {layer: share * (1 + placed[layer]) for layer, share in self.shares("patches").items()}
 
     def harm(self) -> tuple[float, ByLayer]:
-        """The worst group's loss, and how much each feature holds that group back."""
+        """Return the worst group's loss, and how much each feature lowers the class's value in that group."""
         worst = self.groups[0]
         return loss(torch.tensor(self.values[worst])), {layer: -share for layer, share in self.in_group(worst).items()}
 
@@ -89,16 +89,16 @@ def loss(values: Tensor) -> float:
     return F.softplus(-values).mean().item()
 
 
-class Remedies:
-    """Sets of features to try removing: those that hold back the worst group of every class.
+class RemovalCandidates:
+    """Candidate sets of features to remove: those that hurt the worst group of every class.
 
-    Features that hold back one class alone only move the threshold, so the classes count equally, or the one that
-    does worse counts a little more.
+    Removing features that hurt only one class would just move the decision threshold. So the classes are weighted
+    either equally, or with slightly more weight on a class with a higher loss.
     """
 
     def __init__(self, layers: Sequence[int]) -> None:
         self.layers = layers
-        self._scores: dict[float, ByLayer] = {0: {}, 0.2: {}}  # by the power of the loss that weights a class
+        self._scores: dict[float, ByLayer] = {0: {}, 0.2: {}}  # by the power of a class's loss that is its weight
 
     def add(self, tally: ClassTally) -> None:
         if len(tally.groups) > 1:
@@ -113,7 +113,7 @@ class Remedies:
 
 
 def ranked(scores: ByLayer, count: int) -> Sequence[tuple[FeatureId, float]]:
-    """The best positive scores over all layers."""
+    """Return the `count` features with the highest positive scores, over all layers."""
     best = []
     for layer, in_layer in scores.items():
         top = in_layer.topk(min(count, len(in_layer)))

@@ -6,51 +6,74 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vitscope.circuits.evaluation import SCORES
-from vitscope.circuits.scoring import PUBLISHED_SHARES, MeanCurve
+from vitscope.circuits.scores import SCORES
 from vitscope.drawing.figures import line_style, save_figure, tidy
 from vitscope.drawing.tables import number, score_text
 from vitscope.runs.files import write_json
-from vitscope.runs.results import Result, Table
+from vitscope.runs.records import Record
+from vitscope.runs.results import Report, Table
 
-FORMAT_VERSION = 1
+# Kim et al. go from 0.1% of a layer's features to all of them. The steps between are our choice.
+PUBLISHED_SHARES = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0
 _PANELS = "faithfulness", "completeness", "causality", "faithfulness without errors", "completeness without errors"
 
 
 @dataclass(frozen=True, eq=False)
-class CircuitScores(Result):
-    """How good each method's circuits are. `save` writes circuit-eval.json and circuit-eval.png.
+class MeanCurve(Record):
+    """One score of one method, averaged over the images on which it is defined.
 
-    format_version:  of circuit-eval.json.
-    model:           its name.
-    images:          how many were scored.
-    sizes:           the circuits' sizes, in nodes a layer.
-    methods:         by method and then by score: the mean curve over the sizes, and its area on a logarithmic axis.
-    dice:            by layer, the mean overlap of two images' circuits "within" a class and "between" classes.
-    published:       as `methods`, by the protocol of Kim et al.: over `published_shares` of the features, with the
-                     errors, and with the area on a linear axis.
+    Attributes:
+        curve: The mean score at each circuit size.
+        mean: The area under that curve, from 0 to 1.
+        standard_error: The standard error of the area. None with only one image.
+        p_value: From a paired Wilcoxon test against the first method. None for the first method itself.
     """
 
-    format_version: int = field(default=FORMAT_VERSION, kw_only=True)
+    curve: list[float]
+    mean: float
+    standard_error: float | None
+    p_value: float | None
+
+
+ByMethod = dict[str, dict[str, MeanCurve]]  # and then by score
+
+
+@dataclass(frozen=True, eq=False)
+class CircuitScores(Report):
+    """How good each method's circuits are. `save` writes circuit-eval.json and circuit-eval.png.
+
+    Attributes:
+        model: The model's name.
+        images: The number of images that were scored.
+        sizes: The circuit sizes, in nodes per block.
+        methods: By method and then by score, the mean curve over the sizes, and its area on a logarithmic axis.
+        dice: By block, the mean overlap of two images' circuits "within" a class and "between" classes.
+        published: Like `methods`, following Kim et al.: the sizes are `published_shares`, the error nodes are kept,
+            and the area is on a linear axis.
+        published_shares: Those sizes, as shares of a block's features.
+    """
+
     model: str
     images: int
     sizes: list[int]
-    methods: dict[str, dict[str, MeanCurve]]
+    methods: ByMethod
     dice: dict[str, dict[str, float | None]]
-    published: dict[str, dict[str, MeanCurve]] = field(default_factory=dict)
+    published: ByMethod = field(default_factory=dict)
     published_shares: list[float] = field(default_factory=lambda: list(PUBLISHED_SHARES))
 
     def view(self) -> list[Table | str]:
         dice = [[pairs, *(number(row[pairs]) for row in self.dice.values())] for pairs in ("within", "between")]
         published: list[Table | str] = [
             _areas(self.published, SCORES[:2]),
-            "As Kim et al. report: from 0.1% to all of the features, on a linear axis, where large circuits dominate.",
+            "This table follows Kim et al.: sizes run from 0.1% to all of the features, on a linear axis, so large "
+            "circuits dominate.",
         ]
         return [
             _areas(self.methods, SCORES),
-            "Areas over a logarithmic axis of size ± standard error; p is a paired Wilcoxon test against the first.",
+            "Each cell is the mean score over circuit sizes (on a logarithmic axis) ± its standard error. "
+            "p is from a paired Wilcoxon test against the first method.",
             *(published if self.published else []),
-            Table(["Dice, block", *self.dice], dice),
+            Table(["Dice overlap by block", *self.dice], dice),
         ]
 
     def _write(self, folder: Path) -> None:
@@ -58,7 +81,7 @@ class CircuitScores(Result):
         save_figure(scores_figure(self), folder / "circuit-eval.png")
 
 
-def _areas(methods: dict[str, dict[str, MeanCurve]], scores: Sequence[str]) -> Table:
+def _areas(methods: ByMethod, scores: Sequence[str]) -> Table:
     rows = [[name, *("  ".join(score_text(curves.get(score))) for score in scores)] for name, curves in methods.items()]
     return Table(["method", *scores], rows)
 
@@ -73,7 +96,7 @@ def scores_figure(result: CircuitScores) -> Figure:
         axes.set(xscale="log", ylim=(-0.03, 1.03))
         axes.set_xticks(result.sizes, map(str, result.sizes))
         axes.minorticks_off()
-        tidy(axes, score.capitalize(), "nodes a layer")
+        tidy(axes, score.capitalize(), "nodes per block")
     for index, pairs in enumerate(("within", "between")):
         values = [float("nan") if row[pairs] is None else row[pairs] for row in result.dice.values()]
         last.plot(

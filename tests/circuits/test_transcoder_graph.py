@@ -40,7 +40,7 @@ def writes(model, transcoder, node):
     return [change * transcoder[j].decoders[node.layer][node.number] if j >= node.layer else 0 for j in BLOCKS]
 
 
-def test_measured_falls_and_importances(tiny, transcoder):
+def test_measured_drops_and_importances(tiny, transcoder):
     circuit = vitscope.circuit(transcoder, PIXELS[0], 3, nodes=2, plain_gradients=True)
     circuit.measure()
     for node in (node for node in circuit.nodes if node.number is not None):
@@ -79,8 +79,9 @@ def test_all_features_are_the_model_and_without_errors_its_replacement(tiny, tra
     assert circuit._inspector.images[0].run(everything, errors=False) == pytest.approx(replaced, abs=1e-4)
 
 
-def test_the_command_and_its_page(run, browser, transcoder, photos, tmp_path):
+def test_the_command_and_its_page(run, browser, transcoder, photos, tmp_path, monkeypatch):
     command = "circuit", photos / "teapot/0.png", "--features", transcoder.folder, "--out", "c"
+    monkeypatch.setattr("vitscope.circuits.circuit_drawing.save_figure", lambda *_: None)
     code, out, _ = run(*command, "--explain", 0.6, "--layers", "1-2", "--data", photos)
     assert code == 0 and "Faithfulness" in out
     assert all(browser(tmp_path / "c/circuit.html", 'return [$$("path").length > 2, ...drawn()]'))

@@ -1,0 +1,85 @@
+"""The atlas and the rating page under a real mouse and keyboard, with Reload and Back."""
+
+import shutil
+
+import pytest
+from helpers import draw_photos
+from playwright.sync_api import expect
+
+import vitscope
+from vitscope.data.dataset import read_data, read_pixels
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return draw_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="module")
+def features(tiny_features, tmp_path_factory):
+    return vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path_factory.mktemp("copy") / "features"))
+
+
+@pytest.fixture(scope="module")
+def atlas(features, photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("atlas")
+    vitscope.build_atlas(features, photos, folder, progress=False)
+    return (folder / "index.html").as_uri()
+
+
+def test_a_name_is_kept_as_it_is_typed_and_rename_takes_the_saved_file(tab, run, atlas, features, tmp_path):
+    page = tab(atlas)
+    feature = page.locator(".card b").first.text_content()
+    page.goto(f"{atlas}#{feature.replace('#', '%23')}")
+    page.locator("#rename").press_sequentially("red fur")
+    page.reload()
+    expect(page.locator("#rename")).to_have_value("red fur")
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as(tmp_path / "names.json")
+    renamed = shutil.copytree(features.folder, tmp_path / "renamed")
+    assert run("features", "rename", renamed, "names.json")[0] == 0
+    assert list(vitscope.load_features(renamed).names.user_given.values()) == ["red fur"]
+
+
+def test_search_ranks_by_the_labels_of_the_top_images(tab, atlas, tiny, features, photos):
+    peaks = features[1].encode(tiny.hidden_states(read_pixels(read_data(photos), tiny.preprocess), [1])[1]).amax(1)
+    page = tab(atlas + "#layer=1&q=teapot")
+    expect(page.locator(".card").first).to_contain_text("top images")
+    listed = [int(name.split("#")[1]) for name in page.locator(".card b").all_text_contents()]
+    only_teapots = (peaks[6:].all(0) & ~peaks[:6].any(0)).nonzero()[:, 0].tolist()
+    assert only_teapots and set(only_teapots) <= set(listed) and peaks[6:, listed[0]].all()
+
+
+def test_neurons_images_and_class_tokens_open_at_the_top(tab, atlas, tiny, features, photos):
+    page = tab(atlas)
+    page.locator(".card").last.click()
+    expect(page.locator("#view h2")).to_be_in_viewport()
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    page.fill("[name=q]", "L1:5")
+    expect(page.locator(".card b")).to_have_text(["L1:5"])
+    page.get_by_role("link", name="12 images").click()
+    expect(page.locator("#cards figure")).to_have_count(12)
+    page.goto(atlas + "#image=0&layer=1&patch=-1")
+    expect(page.locator("#place")).to_have_text("Class token, block 1")
+    token = tiny.hidden_states(read_pixels(read_data(photos)[:1], tiny.preprocess), [1])[1][0, 0]
+    expect(page.locator("#view .card b").first).to_have_text(f"L1#{features[1].encode(token).argmax()}")
+
+
+def test_a_double_click_rates_once_and_can_be_undone(tab, atlas):
+    page = tab(atlas.replace("index.html", "rate.html"))
+    expect(page.locator("#item")).to_have_attribute("aria-busy", "false")
+    seen = page.locator("#item i").evaluate_all(
+        "(all) => all.map((i) => i.parentNode.firstChild.src + i.style.cssText)"
+    )
+    page.dblclick("[data-answer=yes]")
+    expect(page.locator("#item")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("#count")).to_have_text("1 rated")
+    page.keyboard.press("u")
+    expect(page.locator("#count")).to_have_text("0 rated")
+    expect(page.locator("#item")).to_have_attribute("aria-busy", "false")
+    assert (
+        page.locator("#item i").evaluate_all("(all) => all.map((i) => i.parentNode.firstChild.src + i.style.cssText)")
+        == seen
+    )
