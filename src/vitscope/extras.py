@@ -7,6 +7,7 @@ from vitscope.errors import InputError
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional module, or raise an error that says which extra `purpose` needs."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -17,7 +17,8 @@ from vitscope.models.provenance import Provenance
 from vitscope.runs.artefacts import Artefact
 from vitscope.transcoders.stored import REPLACEMENT, read_replacement
 
-# Folders that hold a model derived from another. Each reader gives that other's provenance, and what derives from it.
+# Folders that hold a derived model. Each reader returns the base model's provenance, and a function that
+# turns the base model into the derived one.
 DERIVED: dict[Artefact, Callable[[Path], tuple[Provenance, Callable[[Model], Model]]]] = {
     PROBE: read_probe,
     REPAIR: read_repair,
@@ -28,9 +29,14 @@ _INDEXES = {*(kind.index for kind in (*DERIVED, COMPACT)), "config.json", ADAPTE
 
 
 def check_model_folder(out: Path, kind: Artefact, base: Model | None = None) -> None:
-    """A new model may replace an earlier one of its kind, unless it stands on that one, through `base`."""
+    """Raise unless a model of this kind may be written to `out`.
+
+    It may replace an earlier model of the same kind, unless `base`, the model that it is based on, needs that one.
+    """
     if base and not base.provenance.arguments:
-        raise InputError("The folder must name its model, and a live module has no name. Load it from a folder.")
+        raise InputError(
+            "A saved model must name its base model, and a live module has no name. Load the model from a folder."
+        )
     needed = base.provenance.folders() if base else []
     if out.resolve() in needed or any((out / name).exists() for name in _INDEXES - {kind.index}):
         raise InputError(f"{out} holds a model that the new one would hide. Choose another --out.")
@@ -38,17 +44,20 @@ def check_model_folder(out: Path, kind: Artefact, base: Model | None = None) -> 
 
 
 def check_code_was_named(stored: Mapping[str, Any], folder: str | Path) -> None:
-    """`stored` are the arguments of `load` that `folder` alone gives. It may be a stranger's, so it runs no code."""
+    """Raise if `stored`, the arguments of `load` that came from `folder` and not from the user, would run code.
+
+    The folder may come from a stranger.
+    """
     for name in ("model", "base_model"):
         if is_code(stored.get(name)):
             raise InputError(
-                f"{folder} stands on a model that code builds, which runs only when you name it. "
+                f"{folder} is based on a model that is built by code, and vitscope runs code only when you name it. "
                 f"If you trust that file, give --base-model {stored[name]}"
             )
 
 
 def check_still_there(base: Provenance, folder: str | Path) -> None:
-    """Something in `folder` stands on the model `base`."""
+    """Raise if the base model of `folder`, or its weights file, no longer exists."""
     for name, flag in (("model", "--base-model"), ("weights", "--weights")):
         path = base.arguments.get(name)
         if path and os.path.isabs(path) and not os.path.exists(path) and not is_code(path):

@@ -1,7 +1,7 @@
-"""`load`: any ViT as a `Model`."""
+"""`load`: turn a name, a folder or a live module into a `Model`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,23 +17,28 @@ from vitscope.data.class_names import read_labels
 from vitscope.data.preprocess import as_size
 from vitscope.errors import InputError
 from vitscope.loading.adapters import is_adapter_folder
-from vitscope.loading.building import from_module, from_source, labelled, with_inputs, with_sigmoid
-from vitscope.loading.options import LoadOptions
+from vitscope.loading.building import call_options, from_module, from_source, with_inputs, with_labels, with_sigmoid
+from vitscope.loading.config import LoadConfig
 from vitscope.loading.placement import pick_device, pick_dtype, placed_copy
 from vitscope.loading.sources.model_args import read_model_args
 from vitscope.models.model import Model
 from vitscope.models.provenance import Provenance
-from vitscope.models.text import TEMPLATE
 from vitscope.runs.artefacts import Artefact
 
 ModelLike = str | os.PathLike[str] | nn.Module | Model | compacts.Compact
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "labels": read_labels,
+    "image_size": as_size,
+    "model_args": read_model_args,
+}
 
 
 def load(
     model: ModelLike,
     *,
     weights: str | os.PathLike[str] | None = None,
-    labels: Any = None,
+    labels: str | os.PathLike[str] | Iterable[Any] | None = None,
     image_size: int | str | Sequence[int] | None = None,
     mean: float | str | Sequence[float] | None = None,
     std: float | str | Sequence[float] | None = None,
@@ -41,7 +46,7 @@ def load(
     resample: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
-    template: str = TEMPLATE,
+    template: str = LoadConfig.template,
     tokenizer: Callable[..., Any] | None = None,
     processor: Any = None,
     base_model: str | os.PathLike[str] | None = None,
@@ -56,123 +61,131 @@ def load(
 ) -> Model:
     """Load a Vision Transformer with its own preprocessing and labels.
 
-    model:      a hub id, "timm/NAME", "torchvision/NAME", "open_clip/NAME/TAG", "FILE.py:FUNCTION", a PEFT adapter,
-                a live module, which is never changed, or a folder from `save_pretrained`, `probe`, `repair`, `edit`,
-                `transcoder replace` or `compact train`.
-    weights:    your own state dict or checkpoint for that architecture.
-    labels:     the class names, as a list, "cat,dog" or a file. For CLIP and SigLIP they make a zero-shot classifier.
-    image_size: in place of the checkpoint's own: one number, or (height, width).
-    mean, std:  in place of the checkpoint's own normalisation.
-    resize:     "squash" shows the model the whole photo, "crop" its centre.
-    resample:   the filter, such as "bicubic".
-    device:     by default CUDA or MPS when present, and a live module stays where it is.
-    dtype:      "float32", "bfloat16" or "float16", for all arithmetic. Without it the model's scores come from
-                float32, or a live module's own precision, and heavy work is approximated, as in bfloat16.
-    template:   the prompt in which each zero-shot label is set.
-    tokenizer:  for a live CLIP-like module whose tokenizer cannot be found.
-    processor:  the same for a vision-language model.
-    base_model: for a probe, a repair, an edit, a replacement or an adapter whose own model has moved: where that is
-                now. A model that "FILE.py:FUNCTION" builds must always be named, since no folder may run code.
-    weights_key: the part of the checkpoint to use, such as "student" or "model_ema", if it holds several models.
-    model_args: the architecture's own options, as {"global_pool": "avg"} or "global_pool=avg".
-    revision:   a hub model's branch, tag or commit.
-    sigmoid:    whether each output is a yes or no of its own, as in a multi-label head.
-    in_channels: those of its input, if they are not what its first layer suggests.
-    frames:     how many slices or frames it takes, for a volume or a video.
-    inputs:     its further arguments after the pixels, as a tuple or a dict. A tensor of one row serves a whole batch.
-                A loaded model can be given others.
-    output:     the key or the place of the result to explain, if it returns several.
+    Args:
+        model: A hub id, "timm/NAME", "torchvision/NAME", "open_clip/NAME/TAG", "FILE.py:FUNCTION", a PEFT adapter, or
+            an `nn.Module`, which is never changed. It may also be a folder written by `save_pretrained`, or by the
+            commands `probe`, `repair`, `edit`, `transcoder replace` or `compact train`.
+        weights: Your own state dict or checkpoint for that architecture.
+        labels: The class names, as a list, as "cat,dog", or in a file. For CLIP and SigLIP, they define a zero-shot
+            classifier.
+        image_size: The input size, if it is not the checkpoint's: one number, or (height, width).
+        mean: The mean for normalisation, if it is not the checkpoint's: one number, or one for each channel.
+        std: The standard deviation for normalisation, in the same form as `mean`.
+        resize: "squash" shows the model the whole photo, and "crop" shows it the centre.
+        resample: The resize filter, such as "bicubic".
+        device: Where to run. The default is the GPU, if there is one. An `nn.Module` stays where it is.
+        dtype: "float32", "bfloat16" or "float16", for all arithmetic. By default, predictions are computed in float32,
+            or in an `nn.Module`'s own precision, and heavy work is approximated, for example in bfloat16.
+        template: The prompt into which each zero-shot label is inserted.
+        tokenizer: The tokenizer of a CLIP-like `nn.Module`, if vitscope cannot find it.
+        processor: The processor of a vision-language `nn.Module`, if vitscope cannot find it.
+        base_model: The model that a probe, a repair, an edit, a replacement or an adapter is based on, if that model
+            has moved. A base model built by "FILE.py:FUNCTION" must always be given, because opening a folder never
+            runs code that only the folder names.
+        weights_key: Which model to use if the checkpoint holds several, such as "student" or "model_ema".
+        model_args: Options for the architecture, as `{"global_pool": "avg"}` or "global_pool=avg".
+        revision: The branch, tag or commit of a hub model.
+        sigmoid: Whether each output is a separate yes or no, as in a multi-label head.
+        in_channels: The number of input channels, if it differs from that of the first layer.
+        frames: The number of slices or frames that the model takes, for a volume or a video.
+        inputs: Extra arguments that follow the pixels, as a tuple or a dict. A tensor with one row is repeated for
+            every image of a batch. Call `load` on a loaded model to give it other values.
+        output: The key or index of the output to explain, if the model returns several.
+
+    Returns:
+        A read-only `Model`. Every function that takes a model accepts it.
+
+    Example:
+        ```python
+        model = vitscope.load("google/vit-base-patch16-224")
+        print(model.preprocess)
+        print(model.labels[:3])
+        ```
     """
-    names = None if labels is None else read_labels(labels)
-    options = LoadOptions(
-        weights=weights,
-        size=None if image_size is None else as_size(image_size),
-        mean=mean,
-        std=std,
-        resize=resize,
-        resample=resample,
-        device=device,
-        dtype=dtype,
-        tokenizer=tokenizer,
-        processor=processor,
-        base_model=base_model,
-        weights_key=weights_key,
-        model_args=None if model_args is None else read_model_args(model_args),
-        revision=revision,
-        in_channels=in_channels,
-        frames=frames,
-        inputs=inputs,
-        output=output,
-    )
-    loaded = _load(model, options)
-    loaded = loaded if names is None else labelled(loaded, names, template)
-    return with_sigmoid(loaded) if sigmoid else loaded
+    options = {name: value for name, value in locals().items() if name != "model"}
+    for name, parse in _PARSERS.items():
+        if options[name] is not None:
+            options[name] = parse(options[name])
+    config = LoadConfig(**options)
+    loaded = _load(model, config)
+    if config.labels is not None:
+        loaded = with_labels(loaded, config.labels, config.template)
+    return with_sigmoid(loaded) if config.sigmoid else loaded
 
 
-def _load(model: Any, options: LoadOptions) -> Model:
-    """Look up what kind of thing `model` is."""
+def _load(model: Any, config: LoadConfig) -> Model:
+    """Dispatch on what kind of thing `model` is."""
     if isinstance(model, Model):
-        if any(value is not None for name, value in vars(options).items() if name not in ("processor", "inputs")):
-            raise InputError("This model is loaded already. Only its labels can change; load it again for the rest.")
-        return model if options.inputs is None else with_inputs(model, options)
-    if options.of_source and (not isinstance(model, str | os.PathLike) or compacts.COMPACT.is_in(os.fspath(model))):
-        raise InputError(f"This model is built already, so {min(options.of_source)} cannot change it. Leave that out.")
+        if config.needs_fresh_load:
+            raise InputError(
+                "This model is loaded already, so only its labels can change. Load it again for other options."
+            )
+        return model if config.inputs is None else with_inputs(model, config)
+    if config.source_options and (not isinstance(model, str | os.PathLike) or compacts.COMPACT.is_in(os.fspath(model))):
+        raise InputError(
+            f"This model is built already, so {min(config.source_options)} cannot change it. Leave that option out."
+        )
     if isinstance(model, ZachViT):
-        return _compact(model, None, "ZachViT", options)
+        return _load_compact(model, None, "ZachViT", config)
     if isinstance(model, compacts.Compact):
-        return _compact(model.network, model.classes.labels, "ZachViT", options)
+        return _load_compact(model.network, model.classes.labels, "ZachViT", config)
     if isinstance(model, nn.Module):
-        return from_module(model, options)
+        return from_module(model, config)
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module."
         )
     name = os.path.expanduser(model)
     if kind := _derived_kind(name):
-        return _derived(name, kind, options)
+        return _load_derived(name, kind, config)
     if compacts.COMPACT.is_in(name):
-        if options.base_model is not None:
-            raise InputError(f"{name} stands on no other model. Leave out --base-model.")
+        if config.base_model is not None:
+            raise InputError(f"{name} is not based on another model. Leave out --base-model.")
         compact = compacts.Compact.read(Path(name))
-        loaded = _compact(
-            compact.network, compact.classes.labels, name, replace(options, device=pick_device(options.device))
+        loaded = _load_compact(
+            compact.network, compact.classes.labels, name, replace(config, device=pick_device(config.device))
         )
         return loaded.derive(provenance=loaded.provenance.stored_in(name))
-    return from_source(name, options)
+    return from_source(name, config)
 
 
-def _compact(network: ZachViT, labels: list[str] | None, name: str, options: LoadOptions) -> Model:
-    if options.weights is not None or pick_dtype(options.dtype or "float32") != torch.float32:
+def _load_compact(network: ZachViT, labels: list[str] | None, name: str, config: LoadConfig) -> Model:
+    if config.weights is not None or pick_dtype(config.dtype or "float32") != torch.float32:
         raise InputError("A compact model has its own weights, and needs float32. Leave out --weights and --dtype.")
-    placed: Any = placed_copy(network, options.device, options.dtype)
-    return CompactModel.of(placed, PREPROCESS.overridden(*options.of_input), name, labels)
+    placed: Any = placed_copy(network, config.device, config.dtype)
+    return CompactModel.of(placed, PREPROCESS.overridden(*config.preprocess_overrides), name, labels)
 
 
 def _derived_kind(name: str | os.PathLike[str]) -> Artefact | None:
     return next((kind for kind in DERIVED if kind.is_in(os.path.expanduser(name))), None)
 
 
-def _stands_on_another(name: str | os.PathLike[str]) -> bool:
+def _is_based_on_another(name: str | os.PathLike[str]) -> bool:
     return _derived_kind(name) is not None or is_adapter_folder(os.path.expanduser(name))
 
 
-def _derived(folder: str, kind: Artefact, options: LoadOptions) -> Model:
-    """Load the model that the folder stands on, check that it is still the same, and derive from it."""
+def _load_derived(folder: str, kind: Artefact, config: LoadConfig) -> Model:
+    """Load the folder's base model, check that its weights are unchanged, and apply the folder's contents to it."""
     base, derive = DERIVED[kind](Path(folder))
-    given = {"weights": options.weights, "image_size": options.size, **options.of_source, **options.of_call}
-    shared = {name: getattr(options, name) for name in ("device", "dtype", "tokenizer", "base_model")}
+    given = {
+        "weights": config.weights,
+        "image_size": config.image_size,
+        **config.source_options,
+        **call_options(config),
+    }
+    shared = {name: getattr(config, name) for name in ("device", "dtype", "tokenizer", "base_model")}
     original = load_base(base, folder, **given, **shared)
     base.check(original.snapshot(whole=bool(base.sketch and base.sketch.rest)), f"{folder} was")
-    model = derive(original.derive(preprocess=base.preprocess.overridden(*options.of_input)))
+    model = derive(original.derive(preprocess=base.preprocess.overridden(*config.preprocess_overrides)))
     return model.derive(name=folder, provenance=model.provenance.stored_in(folder))
 
 
 def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
-    """The model for which the contents of `folder` were made. `options` are those of `load`, and None is none."""
+    """Load the model that the contents of `folder` were made for. `options` are for `load`; None means not given."""
     stored, given = dict(base.arguments), {name: value for name, value in options.items() if value is not None}
     named = given.get("base_model")
-    # A plain model that is given for a derived one is meant for the model below that.
-    if named and (_stands_on_another(named) or not _stands_on_another(stored["model"])):
+    # If the stored base is itself derived, such as a probe, a plain --base-model is meant for that one's own base.
+    if named and (_is_based_on_another(named) or not _is_based_on_another(stored["model"])):
         given["model"] = given.pop("base_model")
         stored.pop("revision", None)
     check_code_was_named({name: value for name, value in stored.items() if name not in given}, folder)
@@ -181,13 +194,14 @@ def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
     model = load(**arguments)
     if base.probe_labels not in (None, model.labels) and "labels" not in arguments:
         raise InputError(
-            f"{folder} was made from a probe with other classes than {model.name} has. Give that probe as --base-model."
+            f"{folder} was made from a probe with other classes than {model.name} has. "
+            "Give the original probe as --base-model."
         )
     return model
 
 
 def load_as_stored(owner: Provenance, folder: str | Path, **options: Any) -> Model:
-    """As `load_base`, with the preprocessing that the model had then."""
+    """Like `load_base`, but also restore the preprocessing that was stored with the folder."""
     size, *rest = (options.get(name) for name in ("image_size", "mean", "std", "resize", "resample"))
     preprocess = owner.preprocess.overridden(size and as_size(size), *rest)
     return load_base(owner, folder, **options).derive(preprocess=preprocess)

@@ -70,17 +70,17 @@ def fit_probe(
     The L2 penalty is chosen on a held-out fifth of the images, and the head is then fitted on all of them.
 
     Args:
-        model: Anything that `load` takes. If it has a head, that head is left out.
+        model: Anything that `load` takes. If it has a head, the new head replaces it.
         data: Labelled images.
-        out: A folder from which `load` then gives the backbone with this head. A run that is stopped resumes.
+        out: A folder to save the head in. `load(out)` then returns the new classifier. An interrupted run resumes.
         batch_size: The number of images in each pass through the model.
         limit: Use a random sample of this many images.
         seed: The seed for that sample, and for the held-out fifth.
         progress: Whether to show progress.
-        multi_label: Fit a yes or no for each label. An image then has any number of labels, as in "cat;dog".
+        multi_label: Fit a separate yes or no for each label. An image then has any number of labels, as in "cat;dog".
 
     Returns:
-        The accuracies of the head, and in `.model` the new classifier.
+        A `Probe` with the accuracies of the head. Its `model` is the new classifier.
 
     Example:
         ```python
@@ -105,7 +105,9 @@ def fit_probe(
 
         features = predict(run, probe.without_head(backbone), examples, config.batch_size, "Reading features")
         if features.ndim != 2 or not features.isfinite().all():
-            raise InputError(f"{backbone.name} does not give one finite vector for each image. Try --dtype float32.")
+            raise InputError(
+                f"{backbone.name} does not return one finite feature vector for each image. Try --dtype float32."
+            )
         penalty, held_out = probe.choose_penalty(features, classes, config.seed)
         head = probe.fit_head(features, classes, penalty)
         accuracy = probe.accuracy(head(features), classes)

@@ -74,32 +74,31 @@ def _root(
 
 
 def main(args: list[str] | None = None) -> None:
-    """Exit with 0 when done, 2 on bad input or usage, and 1 on anything else."""
+    """Run the command line. The exit code is 0 on success, 2 on bad input or usage, and 1 on any other error."""
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         say(f"Warning: {message}")
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it has no γ
+    if isinstance(sys.stdout, io.TextIOWrapper):  # when redirected on Windows, its encoding cannot write γ
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
-        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; the reader has its own
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's warning; we have our own limit
         try:
             app(args, prog_name="vitscope")
         except SystemExit as stop:
             if stop.code == INTERRUPTED:
-                say("Stopped. Earlier results are whole; run the same command to go on.")
+                say("Stopped. Earlier results are intact; run the same command to resume.")
             raise
         except InputError as error:
             say(f"Error: {error}")
             sys.exit(2)
         except OSError as error:
-            say(f"Error: {first_line(error)}. Earlier results are whole; check the disk and its permissions.")
+            say(f"Error: {first_line(error)}. Earlier results are intact; check the disk and its permissions.")
             sys.exit(1)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                sign in str(error) for sign in ("out of memory", "can't allocate")
-            ):
+            is_out_of_memory = "out of memory" in str(error) or "can't allocate" in str(error)
+            if isinstance(error, RuntimeError) and not is_out_of_memory:
                 raise
             say("Error: out of memory. Try a smaller --batch-size, or --dtype bfloat16.")
             sys.exit(1)

@@ -33,7 +33,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_result(result: Viewable, json: bool, footer: str | None = None) -> None:
-    """A result as JSON, or its view followed by `footer`. Under torchrun, only the main process prints."""
+    """Print a result as JSON, or as its view followed by `footer`. Under torchrun, only the main process prints."""
     if is_follower():
         return
     if json:
@@ -43,4 +43,7 @@ def print_result(result: Viewable, json: bool, footer: str | None = None) -> Non
 
 def print_view(parts: Iterable[ViewTable | str]) -> None:
     for part in parts:
-        print_line(part) if isinstance(part, str) else print_table(*part)
+        if isinstance(part, str):
+            print_line(part)
+        else:
+            print_table(*part)

@@ -21,7 +21,7 @@ def probe(
     out: o.ModelOut = Path("vitscope-out/probe"),
     json: o.Json = False,
 ) -> None:
-    """Fit a linear head on a backbone, so that it has classes to explain."""
+    """Fit a linear head on a backbone, so that it makes predictions that can be explained."""
     options["multi_label"] |= bool(context.params.get("sigmoid"))
     fitted = vitscope.fit_probe(load_model(context, model, sigmoid=None), data, out, **options)
     if json:

@@ -1,7 +1,7 @@
-"""Inputs that are no 8-bit photo: arrays of any number of bands, volumes and video.
+"""Inputs other than 8-bit photos: arrays with any number of bands, volumes and video.
 
-Values of 8 bits are divided by 255, as a photo's are. All others are taken as they are stored, so the mean and the std
-must be in their units.
+8-bit values are divided by 255, like a photo's. All others are used as they are stored, so the mean and the std must be
+in the same units.
 """
 
 import os
@@ -19,7 +19,7 @@ from vitscope.data.preprocess import Preprocess, as_colours
 from vitscope.errors import InputError, first_line
 from vitscope.extras import require
 
-MOST_DEVIATIONS = 50  # from the mean: beyond it, the values cannot be in the units of the normalisation
+MOST_DEVIATIONS = 50  # standard deviations from the mean; values beyond it must be in other units
 
 
 def is_array(source: Any, preprocess: Preprocess) -> bool:
@@ -30,20 +30,22 @@ def is_array(source: Any, preprocess: Preprocess) -> bool:
 
 
 def read_array(source: Any, preprocess: Preprocess) -> tuple[Tensor, Image.Image | None]:
-    """The model's pixels; and for a flat image, a photo of its size to show."""
+    """Return the model's pixels and, for a 2-D image, a photo of the same size to display."""
     name = str(source) if isinstance(source, str | os.PathLike) else "The array"
     stored = stored_values(source)
-    values = _laid_out(stored, preprocess, name) / (255 if stored.dtype == np.uint8 else 1)
+    values = _as_frames(stored, preprocess, name) / (255 if stored.dtype == np.uint8 else 1)
     if not values.isfinite().all():
         raise InputError(f"{name} holds NaN or infinity. Fill those values first.")
     bands = [[np.array(preprocess.view(Image.fromarray(band.numpy()))) for band in frame] for frame in values]
     pixels = preprocess.from_unit(torch.from_numpy(np.concatenate(bands, axis=1)))
     is_unscaled = set(preprocess.mean) == {0} and set(preprocess.std) == {1}
     in_unit_range = values.min() > -0.01 and values.max() < 1.01
-    if not preprocess.has_your_scale and (pixels.abs().max() > MOST_DEVIATIONS or not (is_unscaled or in_unit_range)):
+    if not preprocess.has_user_normalisation and (
+        pixels.abs().max() > MOST_DEVIATIONS or not (is_unscaled or in_unit_range)
+    ):
         raise InputError(
-            f"{name} has values from {values.min():.4g} to {values.max():.4g}, which the model's normalisation is not "
-            "for. Give --mean and --std in the file's units; 0 and 1 leave it as it is."
+            f"{name} has values from {values.min():.4g} to {values.max():.4g}, which do not suit the model's "
+            "normalisation. Give --mean and --std in the file's units; 0 and 1 leave it as it is."
         )
     if preprocess.frames:
         return pixels, None
@@ -51,8 +53,8 @@ def read_array(source: Any, preprocess: Preprocess) -> tuple[Tensor, Image.Image
 
 
 def read_volume_mask(source: Any, preprocess: Preprocess) -> Tensor:
-    """Non-zero is inside. It has the frames and the geometry of `read_array`."""
-    frames = _laid_out(stored_values(source), replace(preprocess, mean=(0,), std=(1,)), str(source))
+    """Return a volume's mask, with the same frames and geometry as `read_array`. Non-zero means inside."""
+    frames = _as_frames(stored_values(source), replace(preprocess, mean=(0,), std=(1,)), str(source))
     masks = (Image.fromarray((frame[0] != 0).byte().numpy()) for frame in frames)
     return torch.from_numpy(np.concatenate([np.asarray(preprocess.view_mask(mask)) for mask in masks]))
 
@@ -80,8 +82,11 @@ def stored_values(source: Any) -> np.ndarray:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Save it as .npy or TIFF.") from error
 
 
-def _laid_out(stored: np.ndarray, preprocess: Preprocess, name: str) -> Tensor:
-    """As float (frames, channels, H, W). The channels' axis is known by its length, and is looked for last first."""
+def _as_frames(stored: np.ndarray, preprocess: Preprocess, name: str) -> Tensor:
+    """Return float (frames, channels, H, W).
+
+    The channel axis is recognised by its length, and the last is tried first.
+    """
     channels, axes = preprocess.channels, 3 if preprocess.frames else 2
     if (
         stored.dtype == np.uint8
@@ -99,7 +104,10 @@ def _laid_out(stored: np.ndarray, preprocess: Preprocess, name: str) -> Tensor:
     places = [axis for axis in (axes, *range(axes - 1)) if stored.ndim == axes + 1 and stored.shape[axis] == channels]
     if not places or not stored.size or stored.dtype.kind not in "biuf":
         wanted = f"({'frames, ' * bool(preprocess.frames)}height, width, {channels})"
-        raise InputError(f"{name} has the shape {stored.shape}, and the model takes numbers as {wanted}. Give those.")
+        raise InputError(
+            f"{name} has the shape {stored.shape}, but the model takes numbers as {wanted}. "
+            "Give an array of that shape."
+        )
     values = np.moveaxis(stored, places[0], -3)
     chosen = (
         values[np.linspace(0, len(values) - 1, preprocess.frames).round().astype(int)] if axes == 3 else values[None]

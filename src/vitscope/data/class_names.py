@@ -15,7 +15,7 @@ from vitscope.runs.files import read_json
 
 _INDEX = r'"?(?P<index>\d+(\.0+)?(\.?\d*E\+\d\d)?)"?'
 _HEADER = re.compile(r'"?((class|label)[ _]?)?(id|index|idx|number|name|label|class)?"?', re.IGNORECASE)
-# Each form of a row, and whether it cannot be a plain name, as "1 star" can.
+# Each form of a row, and whether a match is certain to hold an index. "1 star" may be a plain name.
 _ROWS = (
     (re.compile(rf"{_INDEX} *[,;:=\t]\s*(?P<name>.+)"), True),
     (re.compile(rf"(?P<name>.+?) *[,;:=\t]\s*{_INDEX}"), False),
@@ -24,9 +24,9 @@ _ROWS = (
 
 
 def read_labels(labels: Any) -> list[str]:
-    """From a list, a mapping, "imagenet", comma-separated names, a JSON file, or a text file of one a line.
+    """Read class names from a list, a mapping, "imagenet", comma-separated text, a JSON file or a text file.
 
-    Each line may have the index beside the name.
+    A text file has one name on each line, with or without its index.
     """
     given = labels
     if isinstance(labels, str | os.PathLike):
@@ -45,7 +45,9 @@ def read_labels(labels: Any) -> list[str]:
     labels = [label[-1] if isinstance(label, list) and label else label for label in labels]  # [synset, name] pairs
     names = [name for label in labels if (name := str(label).strip())]
     if not names:
-        raise InputError("The list of labels is empty. Give names such as cat,dog or a file with one a line.")
+        raise InputError(
+            "The list of labels is empty. Give names such as cat,dog or a file with one name on each line."
+        )
     return names
 
 
@@ -60,7 +62,7 @@ def _from_lines(lines: Sequence[str]) -> list[str]:
             return _in_order(pairs)
         if is_certain and len(pairs) > max(len(rows) / 2, 1):
             odd = next(row for row in rows if not form.fullmatch(row))
-            raise InputError(f"The labels have indices, but for the line {odd!r}. Give it one, or remove it.")
+            raise InputError(f"Most labels have an index, but the line {odd!r} has none. Give it one, or remove it.")
     return [_unquoted(line) for line in lines]
 
 
@@ -78,7 +80,7 @@ def _count_from_zero(pairs: Sequence[tuple[Any, Any]]) -> bool:
 
 
 def _in_order(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    """The names of (index, name) pairs."""
+    """Return the names from (index, name) pairs, sorted by index."""
     if not _count_from_zero(pairs):
         raise InputError("The labels' indices do not run 0, 1, 2 and so on. Give one label for each output.")
     return [name for _, name in sorted(pairs, key=lambda pair: float(pair[0]))]

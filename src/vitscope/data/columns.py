@@ -1,4 +1,4 @@
-"""Which column of a table holds what, and the labels that they give."""
+"""Finding the role of each column of a table, and reading the labels."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -35,14 +35,14 @@ _BITS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no":
 
 
 class Labels(NamedTuple):
-    """The columns that hold the labels, and each row's."""
+    """The names of the columns that hold the labels, and each row's label."""
 
     columns: list[str]
     cells: Sequence[str]
 
 
 def column_named(table: Table, name: str) -> str | None:
-    """Letter case and the marks between words do not matter."""
+    """Return the column with this name, ignoring letter case and separators."""
     alike = (column for column in table.header if column_key(column) == column_key(name))
     return name if name in table.header else next(alike, None)
 
@@ -62,17 +62,19 @@ def split_column(table: Table) -> str | None:
 
 
 def find_labels(table: Table, free: Collection[str], by_contents: bool) -> Labels | None:
-    """Among the `free` columns: `label`, else another name for it, else one-hot columns, else the only one left."""
+    """Find the labels among the `free` columns: `label`, a similar name, one-hot columns, or the only column left."""
     plausible = [name for name in free if not any(map(_NO_LABEL_WORDS.fullmatch, _words(name)))]
     for named in (
         [name for name in free if column_key(name) == "label"],
         [name for name in free if column_key(name) in LABEL_NAMES],
     ):
-        if labels := _only_reading(table, named):
+        if labels := _unambiguous_labels(table, named):
             return labels
     if by_contents and (labels := _one_hot(table, plausible)):
         return labels
-    if labels := _only_reading(table, [name for name in plausible if name in table.declared or _is_label_name(name)]):
+    if labels := _unambiguous_labels(
+        table, [name for name in plausible if name in table.declared or _is_label_name(name)]
+    ):
         return labels
     left = [name for name in plausible if column_key(name) not in IMAGE_NAMES]
     if by_contents and len(left) == 1 and _holds_classes(table.column(left[0])):
@@ -88,8 +90,8 @@ def _is_label_name(name: str) -> bool:
     return not _LABEL_WORDS.isdisjoint(_words(name))
 
 
-def _only_reading(table: Table, names: Sequence[str]) -> Labels | None:
-    """Columns that divide the rows alike, as class_id and class_name do, are one reading, and give the names."""
+def _unambiguous_labels(table: Table, names: Sequence[str]) -> Labels | None:
+    """Columns that group the rows in the same way, like class_id and class_name, agree. The one with names is used."""
     columns = {name: table.column(name) for name in names if any(table.column(name))}
     if not columns:
         return None
@@ -98,14 +100,14 @@ def _only_reading(table: Table, names: Sequence[str]) -> Labels | None:
         if any(len(set(cells)) != together for cells in columns.values()):
             raise InputError(
                 f"{table.name} may have its labels in {' or '.join(map(repr, columns))}. "
-                "Choose one with --label-column, or go without them: --label-column none."
+                "Choose one with --label-column, or ignore them with --label-column none."
             )
     name = min(columns, key=lambda name: all(cell[0].isdecimal() for cell in table.probe(name)))
     return Labels([name], columns[name])
 
 
 def _one_hot(table: Table, names: Collection[str]) -> Labels | None:
-    """Columns of 0 and 1, of which nearly every row has one set. A row with several gets the list of them."""
+    """Read columns of 0 and 1 in which most rows have exactly one 1. A row with several gets a list of names."""
     flags = {}
     for name in names:
         if all(_bit(cell) is not None for cell in table.probe(name)):
@@ -125,6 +127,6 @@ def _bit(cell: str) -> bool | None:
 
 
 def _holds_classes(cells: Sequence[str]) -> bool:
-    """A few values that recur, and are no measurements."""
+    """Whether the cells are a few recurring values that do not look like measurements."""
     values = set(map(spelling_key, set(cells))) - {""}
     return 1 < len(values) <= len(cells) / 2 and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", v) for v in values)

@@ -1,4 +1,4 @@
-"""Names with commas between them, as on a command line. One that holds a comma is quoted, as in a CSV."""
+"""Comma-separated names, as on a command line. A name that contains a comma is quoted, as in a CSV."""
 
 import csv
 import io

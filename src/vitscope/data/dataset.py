@@ -1,4 +1,4 @@
-"""The one reader of DATA arguments."""
+"""Reading any DATA argument into examples, and examples into batches."""
 
 import glob
 import os
@@ -42,14 +42,17 @@ T = TypeVar("T")
 def read_data(
     data: Any, limit: int | None = None, seed: int = 0, split: str | None = None, *, progress: bool = False
 ) -> Sequence[Example]:
-    """The examples of any data in docs/data.md. They are a list, unless they are all those of shards or a stream.
+    """Return the examples of any data that docs/data.md describes.
 
-    data:      that data, or a `Data` with options.
-    limit:     take a seeded random sample, so that a sorted folder does not yield one class.
-    seed:      for that sample.
-    split:     the part to read if the data has it, and `Data.split` names no other. By default val, and else test;
-               of an .npz, test.
-    progress:  whether to say what was read.
+    The result is a list, except for all the examples of shards or of a stream, which are made on demand.
+
+    Args:
+        data: The data, or a `Data` with options.
+        limit: Take a seeded random sample of this size, so that a sorted folder does not yield a single class.
+        seed: The seed for that sample.
+        split: The split to read, if the data has it and `Data.split` is not set. The default is val, or else test. For
+            an .npz, it is test.
+        progress: Whether to print what was read.
     """
     check_counts(limit=limit)
     data = Data.of(data)
@@ -62,8 +65,8 @@ def read_data(
         raise InputError(f"{where} holds no images. Give a folder of images, class folders, a table or shards.")
     if is_collection(data):
         listing = _with_options(listing, data, name)
-        for doubt in listing.doubts:
-            warnings.warn(doubt, stacklevel=2)
+        for warning in listing.warnings:
+            warnings.warn(warning, stacklevel=2)
         if progress and not is_follower():
             say(listing.summary(name, limit))
     return listing if listing.streamed and limit is None else sample(listing, limit, seed)
@@ -72,7 +75,7 @@ def read_data(
 def gather(
     sources: Sequence[str | Path | Data], limit: int | None = None, seed: int = 0, *, progress: bool = False
 ) -> Sequence[Example]:
-    """The images in any mix of files, URLs and DATA. Among several, a missing file is left to be skipped."""
+    """Return the images in any mix of files, URLs and data sets. Among several, a missing file fails only when read."""
     if len(sources) == 1:
         return read_data(sources[0], limit, seed, progress=progress)
     examples: list[Example] = []
@@ -83,7 +86,7 @@ def gather(
 
 
 def is_collection(data: Any) -> bool:
-    """Whether this is data of any number of images, and not one image."""
+    """Whether this is a collection of images, and not a single image."""
     source = Data.of(data).source
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, Dataset | list | tuple | Listing) or is_hub_object(source) or _is_data_frame(source)
@@ -92,12 +95,12 @@ def is_collection(data: Any) -> bool:
 
 
 def named_splits(data: Any) -> set[str]:
-    """Which of "train", "val" and "test" the data has of its own, besides a part to train on."""
+    """Return which of "train", "val" and "test" the data has. The set is empty unless "train" is among them."""
     data = Data.of(data)
     if data.split is not None or not isinstance(data.source, str | os.PathLike | dict):
         return set()
     path = Path() if isinstance(data.source, dict) else Path(data.source).expanduser()
-    is_npz = path.suffix.lower() == ".npz" and path.is_file()  # whose listing would unpack its images
+    is_npz = path.suffix.lower() == ".npz" and path.is_file()  # listing an .npz would unpack its images
     names = splits_of(path) if is_npz else _listing(data, None, 1, 0).splits
     present = set(filter(None, map(standard_split, names)))
     return present if "train" in present else set()
@@ -118,7 +121,7 @@ def sample(items: Sequence[T], limit: int | None, seed: int) -> list[T]:
 
 
 def halves(examples: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:
-    """Two random parts, with half of each label and group in each."""
+    """Split the examples at random in two, with half of each label and group in each part."""
     shuffled = random.Random(seed).sample(list(examples), len(examples))
     ordered = sorted(shuffled, key=lambda example: (str(example.label), str(example.group)))
     return ordered[::2], ordered[1::2]
@@ -149,9 +152,10 @@ def check_files(
 
 
 def readers(examples: Iterable[Example], preprocess: Preprocess, ahead: int) -> Iterator[Callable[[], Input]]:
-    """For each example, what returns its input or raises its error.
+    """Yield a function for each example that returns its input or raises its error.
 
-    Workers read so many files `ahead`. A user's own data set may not be safe in threads, so it is read when asked.
+    Worker threads read up to `ahead` files in advance. A user's own data set may not be thread-safe, so it is read on
+    demand.
     """
 
     def read_file(example: Example) -> Input | None:
@@ -166,7 +170,7 @@ def readers(examples: Iterable[Example], preprocess: Preprocess, ahead: int) -> 
 def read_batches(
     examples: Sequence[Example], preprocess: Preprocess, size: int
 ) -> Iterator[tuple[list[Example], list[Input], Tensor]]:
-    """For each of `batches`: the examples, their inputs, and the stacked pixels."""
+    """Yield the examples, their inputs and the stacked pixels for each batch."""
     inputs = (read() for read in readers(examples, preprocess, size))
     for batch in batches(zip(examples, inputs, strict=True), size):
         images = [image for _, image in batch]
@@ -183,7 +187,7 @@ def read_pixels(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
 
 
 def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[T, Input]]]:
-    """Runs of at most `size` neighbours whose pixels have one shape."""
+    """Yield batches of at most `size` consecutive items whose pixels have the same shape."""
     check_counts(batch_size=size)
     batch: list[tuple[T, Input]] = []
     for item in items:
@@ -199,7 +203,7 @@ def batches(items: Iterable[tuple[T, Input]], size: int) -> Iterator[list[tuple[
 
 
 def _is_read(source: Any) -> bool:
-    """Whether these are examples already, of which there is nothing new to say."""
+    """Whether the source already consists of examples."""
     if isinstance(source, list) and source:
         return all(isinstance(item, Example) for item in source)
     return isinstance(source, Listing)
@@ -246,11 +250,11 @@ def _list_path(path: Path, data: Data, split: str | None) -> Listing:
 
 
 def _with_options(listing: Listing, data: Data, name: str) -> Listing:
-    """Keep the options with the examples, and name those that this kind of data has no use for."""
+    """Store the options with the examples, and warn about any that do not apply to this kind of data."""
     options = data.options()
     used = {"split"} if listing.splits or isinstance(data.source, str | os.PathLike) else set()
     if data.label_column == NO_COLUMN and not listing.counts:
         used.add("label_column")
     if not listing.is_table and (unused := [flag(option) for option in options if option not in used]):
-        listing.doubts.append(f"{' and '.join(unused)} cannot apply to {name}, which is no table.")
+        listing.warnings.append(f"{' and '.join(unused)} cannot apply to {name}, which is not a table.")
     return replace(listing, options=options)

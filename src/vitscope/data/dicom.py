@@ -29,23 +29,23 @@ def first_frame(file: IO[bytes], header: Any) -> Image.Image:
     elif values.ndim == 3:
         shown = values / (2**header.BitsStored - 1)
     else:
-        for group in (
-            *header.get("SharedFunctionalGroupsSequence", ()),
-            *header.get("PerFrameFunctionalGroupsSequence", ())[:1],
-        ):
-            for name in (
-                "PixelValueTransformationSequence",
-                "FrameVOILUTSequence",
-            ):  # where multi-frame files keep them
-                for item in group.get(name, ()):
-                    header.update(item)
+        _lift_frame_settings(header)
         shown = _windowed(pixels.apply_modality_lut(values, header), header, _padding(values, header))
         shown = 1 - shown if kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE" else shown
     return Image.fromarray((255 * shown).round().astype(np.uint8))
 
 
+def _lift_frame_settings(header: Any) -> None:
+    """Copy the first frame's rescale and window to the top of the header. Multi-frame files keep them in groups."""
+    shared = header.get("SharedFunctionalGroupsSequence", ())
+    for group in (*shared, *header.get("PerFrameFunctionalGroupsSequence", ())[:1]):
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+            for item in group.get(name, ()):
+                header.update(item)
+
+
 def _padding(stored: np.ndarray, header: Any) -> np.ndarray:
-    """Where the pixels are no part of the image. Files give the value as signed or unsigned, whatever their pixels."""
+    """Return a mask of the padding pixels. Files give the value as signed or unsigned, whatever their pixel type."""
     ends = [header.get(name) for name in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
     if not isinstance(ends[0], int):
         return np.zeros(stored.shape, bool)
@@ -54,7 +54,7 @@ def _padding(stored: np.ndarray, header: Any) -> np.ndarray:
 
 
 def _windowed(values: np.ndarray, header: Any, padding: np.ndarray) -> np.ndarray:
-    """From 0 to 1, by the first window (DICOM PS3.3, C.11.2), else by the first table, else over all but padding."""
+    """Scale to [0, 1] by the first window (DICOM PS3.3, C.11.2), the first lookup table, or the unpadded range."""
     from pydicom import pixels
 
     if header.get("WindowCenter") is not None and header.get("WindowWidth"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from vitscope.data.example import Example
 from vitscope.data.folders import list_files, list_subfolders
 from vitscope.data.hub import is_saved_dataset, list_repository, list_saved
-from vitscope.data.listing import Listing, counted, one_spelling, some
+from vitscope.data.listing import Listing, counted, some, unify_spellings
 from vitscope.data.shards import read_shards
 from vitscope.data.source import NO_COLUMN, Data
 from vitscope.data.splits import ALL, choose_splits, split_notes, standard_split
@@ -41,7 +41,7 @@ def list_folder(root: Path, data: Data, usual_split: str) -> Listing:
 
 
 def _split_folders(root: Path) -> list[str]:
-    """train/, val/ and the like are not classes, if they are all that a root holds or it has train/ and another."""
+    """Return folders such as train/ and val/, if there are no others, or if there is train/ and another split."""
     present = list_subfolders(root)
     splits = [name for name in present if standard_split(name)]
     return splits if splits == present or ("train" in map(standard_split, splits) and len(splits) > 1) else []
@@ -60,54 +60,56 @@ def _list_part(folder: Path, root: Path, data: Data, usual_split: str) -> Listin
     data = data if folder == root else replace(data, split=ALL)
     notes: list[str] = []
     labelled = data.label_column != NO_COLUMN
-    labels = one_spelling([name.parts[0] if labelled and name.parts[1:] else "" for name in images], notes)
+    labels = unify_spellings([name.parts[0] if labelled and name.parts[1:] else "" for name in images], notes)
     if metadata:
         listing = list_table_file(metadata, data, usual_split)
         if listing.counts or len(set(labels)) < 2 or data.label_column:
             unlisted = 0 if listing.splits else max(len(images) - len(listing), 0)
             listing.notes.insert(0, f"Table: {metadata.name}.")
-            listing.notes += [f"Passed over: {counted(unlisted, 'image')} that it does not list."] if unlisted else []
+            listing.notes += (
+                [f"Ignored: {counted(unlisted, 'image')} that the table does not list."] if unlisted else []
+            )
             return replace(listing, streamed=False)
     choose_splits(folder, [], data.split, usual_split)
     if others:
-        notes.append(f"Passed over, as no images: {some(name.as_posix() for name in others)}.")
+        notes.append(f"Ignored files that are not images: {some(name.as_posix() for name in others)}.")
     tables, has_classes = _tables_note([folder / name for name in others]), len(set(labels)) > 1 or not labelled
     return Listing(
         labels,
         lambda position: Example(images[position].as_posix(), folder / images[position], labels[position]),
         notes=notes + tables if has_classes else notes,
-        doubts=[] if has_classes else tables,
+        warnings=[] if has_classes else tables,
     )
 
 
 def _list_by_metadata(metadata: Path, folders: list[str], data: Data, usual_split: str) -> Listing:
     """One table above the folders of splits. Unless it has a column of splits, each image's folder is its split."""
-    whole = list_table_file(metadata, replace(data, split=ALL), usual_split)
-    if whole.splits:
+    all_rows = list_table_file(metadata, replace(data, split=ALL), usual_split)
+    if all_rows.splits:
         return list_table_file(metadata, data, usual_split)
-    examples = [whole.make(position) for position in range(len(whole))]
+    examples = [all_rows.make(position) for position in range(len(all_rows))]
     splits = [name for name in folders if any(example.name.startswith(f"{name}/") for example in examples)]
     chosen = choose_splits(metadata, splits, data.split, usual_split)
     if chosen != splits:
         examples = [example for example in examples if example.name.partition("/")[0] in chosen]
-    notes = [f"Table: {metadata.name}.", *split_notes(splits, chosen), *whole.notes]
-    return replace(Listing.of(examples), notes=notes, doubts=whole.doubts, splits=splits, is_table=True)
+    notes = [f"Table: {metadata.name}.", *split_notes(splits, chosen), *all_rows.notes]
+    return replace(Listing.of(examples), notes=notes, warnings=all_rows.warnings, splits=splits, is_table=True)
 
 
 def _joined(parts: dict[str, Listing]) -> Listing:
-    """Each name gains its folder, since the parts may use the same."""
+    """Join several splits. Each image's name gains its folder, since the splits may use the same names."""
     examples = [(name, part.make(position)) for name, part in parts.items() for position in range(len(part))]
     notes = list(dict.fromkeys(note for part in parts.values() for note in part.notes))
-    labels = one_spelling([str(example.label or "") for _, example in examples], notes)
+    labels = unify_spellings([str(example.label or "") for _, example in examples], notes)
     renamed = [
         replace(example, name=f"{folder}/{example.name}", label=label)
         for (folder, example), label in zip(examples, labels, strict=True)
     ]
-    doubts = [doubt for part in parts.values() for doubt in part.doubts]
+    warnings = [warning for part in parts.values() for warning in part.warnings]
     is_table = any(part.is_table for part in parts.values())
-    return replace(Listing.of(renamed), notes=notes, doubts=doubts, is_table=is_table)
+    return replace(Listing.of(renamed), notes=notes, warnings=warnings, is_table=is_table)
 
 
 def _tables_note(files: list[Path]) -> list[str]:
     tables = [path for path in files if is_table(path) and path.suffix != ".json"]
-    return [f"For the labels in a table, give that in place of the folder: {some(tables)}."] if tables else []
+    return [f"To use the labels in a table, give that table in place of the folder: {some(tables)}."] if tables else []

@@ -73,7 +73,7 @@ class Region:
 
     path: Path
     label: str | None = None
-    imagenet_classes: tuple[int, ...] = ()  # candidates; the model's highest-scoring one stands for the object
+    imagenet_classes: tuple[int, ...] = ()  # candidates, of which the model's highest-scoring one is used
     decoder: Callable[[Image.Image], np.ndarray] = plain_mask
 
     def mask(self, model_input: Input, preprocess: Preprocess) -> Tensor:
@@ -100,15 +100,15 @@ class Example:
     label: str | int | None = None
     group: str | None = None
     regions: tuple[Region, ...] = ()
-    clean: Any = None  # the same image but for one region, such as a mark; anything that `prepare` takes
+    clean: Any = None  # the same image without one region, such as a mark; anything that `prepare` takes
 
     def read(self, preprocess: Preprocess) -> Input:
         return prepare(self.source() if callable(self.source) else self.source, preprocess)
 
     def read_clean(self, model_input: Input, preprocess: Preprocess) -> Input:
-        """The clean twin, which must have the size of the image itself."""
-        twin = prepare(self.clean, preprocess)
-        resized = twin.photo and model_input.photo and twin.photo.size != model_input.photo.size
-        if resized or twin.pixels.shape != model_input.pixels.shape:
-            raise InputError(f"{self.name} and its clean image differ in size. Save both at one size.")
-        return twin
+        """Return the clean image, which must have the same size as the image itself."""
+        clean = prepare(self.clean, preprocess)
+        resized = clean.photo and model_input.photo and clean.photo.size != model_input.photo.size
+        if resized or clean.pixels.shape != model_input.pixels.shape:
+            raise InputError(f"{self.name} and its clean image differ in size. Save both at the same size.")
+        return clean

@@ -13,8 +13,8 @@ from vitscope.errors import InputError
 _OURS = re.compile(r"vitscope-out.*|vitscope-work|atlas-data-[0-9a-f]{12}")
 
 
-def is_passed_over(folder: str) -> bool:
-    """Hidden folders, and those that vitscope writes."""
+def is_ignored_folder(folder: str) -> bool:
+    """Whether the folder is hidden, or is one that vitscope writes."""
     return folder.startswith((".", "__MACOSX")) or bool(_OURS.fullmatch(folder))
 
 
@@ -35,7 +35,7 @@ def list_files(root: Path) -> Files:
     for folder, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):
         above = {parent.resolve() for parent in (Path(folder), *Path(folder).parents)}
         subfolders[:] = [
-            name for name in subfolders if not is_passed_over(name) and Path(folder, name).resolve() not in above
+            name for name in subfolders if not is_ignored_folder(name) and Path(folder, name).resolve() not in above
         ]
         for path in (Path(folder, name) for name in files if name[0] != "."):
             if not _is_image(path):
@@ -53,7 +53,7 @@ def list_subfolders(root: Path) -> list[str]:
     for name in files:
         if name[0] != ".":
             _check_link(root / name)
-    return sorted(name for name in subfolders if not is_passed_over(name))
+    return sorted(name for name in subfolders if not is_ignored_folder(name))
 
 
 def _refuse(error: OSError) -> None:
@@ -61,9 +61,9 @@ def _refuse(error: OSError) -> None:
 
 
 def _check_link(path: Path) -> None:
-    """A broken link with no extension may have been a whole class. One to an image is named when it is read."""
+    """Raise for a broken link with no extension, which may have been a class folder. A broken image fails when read."""
     if not _has_extension(path) and path.is_symlink() and not os.path.exists(path):
-        raise InputError(f"{path} is a link to {os.readlink(path)}, which does not exist. Mend or remove the link.")
+        raise InputError(f"{path} is a link to {os.readlink(path)}, which does not exist. Fix or remove the link.")
 
 
 def _has_extension(path: Path) -> bool:

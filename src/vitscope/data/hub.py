@@ -24,7 +24,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
 
 
 def is_hub_name(source: object) -> bool:
-    """OWNER/NAME or OWNER/NAME:CONFIG, where there is no folder OWNER and the name ends as no file does."""
+    """Whether this is OWNER/NAME or OWNER/NAME:CONFIG, with no local folder OWNER and no known file extension."""
     if not isinstance(source, str) or is_data_file(source) or Path(source).suffix.lower() in SUFFIXES:
         return False
     return (name := _HUB_NAME.fullmatch(source)) is not None and not os.path.exists(name[1])
@@ -37,7 +37,7 @@ def is_hub_object(source: object) -> bool:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """By `save_to_disk`."""
+    """Whether `save_to_disk` wrote the folder."""
     return (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
@@ -64,7 +64,8 @@ def list_repository(name: str, data: Data, usual_split: str) -> Listing:
         if is_local:
             raise InputError(f"Cannot read {name}: {first_line(error)}. Name the shards, as in 'DIR/*.tar'.") from error
         raise InputError(
-            f"{name} does not exist here, and the hub does not give it: {first_line(error)}. Check the path or the "
+            f"{name} does not exist here, and could not be read from the hub: {first_line(error)}. "
+            "Check the path or the "
             "name, which may need a :CONFIG. For a gated data set, accept its terms and log in."
         ) from error
     if downloaded is not None:
@@ -94,7 +95,7 @@ def list_hub_object(
 def _list_splits(
     name: str, splits: Collection[str], table: Callable[[list[str]], Table], data: Data, usual_split: str
 ) -> Listing:
-    """Data that was never divided has the one split "train", and may still have a column of splits."""
+    """Undivided data has the single split "train", and may still have a column of splits."""
     if len(splits) == 1:
         only = next(iter(splits))
         return list_table(table([only]), replace(data, split=None) if data.split == only else data, usual_split)
@@ -104,7 +105,7 @@ def _list_splits(
 
 
 class _DatasetTable(Table):
-    """A stream cannot go back, so what is drawn from it is kept in a temporary folder."""
+    """A stream cannot be rewound, so the rows drawn from it are kept in a temporary folder."""
 
     def __init__(self, name: str, dataset: Any, limit: int | None, seed: int) -> None:
         from datasets import Dataset
@@ -114,7 +115,7 @@ class _DatasetTable(Table):
             stream = dataset.with_format(None) if limit is None else dataset.with_format(None).shuffle(seed).take(limit)
             self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)
             dataset = Dataset.from_generator(lambda: (yield from stream), stream.features, self._scratch.name)
-            self.notes += [] if limit is None else ["They are the first of the shuffled stream."]
+            self.notes += [] if limit is None else ["These are the first images of the shuffled stream."]
         self.header = list(dataset.features)
         self.embedded, self.declared = embedded_columns(dataset.features), declared_classes(dataset.features)
         self._rows = dataset.with_format("arrow")

@@ -19,7 +19,7 @@ def import_datasets(purpose: str) -> Any:
 
 
 def embedded_columns(features: Mapping[str, Any]) -> list[str]:
-    """Those of encoded images, or failing them a column of preprocessed pixels."""
+    """Return the columns of encoded images, or else a column of preprocessed pixels."""
     from datasets import Image
 
     def holds_images(name: str, feature: Any) -> bool:
@@ -41,7 +41,7 @@ def declared_classes(features: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def cell_texts(values: Iterable[Any], classes: Sequence[str] | None) -> Iterator[str]:
-    """A `ClassLabel` of -1 is one that is withheld."""
+    """Return each value as text. A `ClassLabel` of -1 means that the label is withheld."""
     if classes is None:
         return map(cell_text, values)
     return ("" if value is None or value < 0 else classes[value] for value in values)

@@ -1,4 +1,4 @@
-"""The one image reader: anything a user calls an image becomes upright 8-bit RGB."""
+"""The image reader. It turns every supported kind of image into upright 8-bit RGB."""
 
 import io
 import os
@@ -21,7 +21,7 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", "
 SUFFIXES |= {".apng", ".dcm", ".dicom", ".heic", ".heif", ".hif", ".jp2", ".jpe"}
 SUFFIXES |= {".dib", ".j2c", ".j2k", ".jpc", ".jpf", ".jpx", ".mpo", ".pbm", ".pcx", ".pfm", ".pnm", ".psd"}
 SUFFIXES |= {".dds", ".qoi", ".ras", ".sgi", ".tga"}
-# In a folder these count only if it holds no photo, since they often lie beside photos as labels or as a by-product.
+# These count as images only in a folder with no photos. Beside photos, they are often labels or by-products.
 ARRAYS = {".avi", ".mkv", ".mov", ".mp4", ".nii", ".npy", ".webm"}
 SUFFIXES |= ARRAYS
 MAX_DOWNLOAD = 200 * 2**20
@@ -54,7 +54,7 @@ def read_image(source: ImageSource) -> Image.Image:
 
 
 def decode(source: str | os.PathLike[str], content: bytes | None = None) -> Image.Image:
-    """The upright first frame of a file or a URL, in its own colour mode. Its contents say what it is, not its name.
+    """The upright first frame of a file or a URL, in its own colour mode. The contents decide the format.
 
     With `content`, those bytes are decoded, and `source` only names them.
     """
@@ -67,7 +67,7 @@ def decode(source: str | os.PathLike[str], content: bytes | None = None) -> Imag
     except FileNotFoundError as error:
         raise InputError(f"{source} does not exist. Check the path.") from error
     except UnidentifiedImageError as error:
-        raise InputError(f"{source} is not an image that can be read. Save it as PNG or JPEG.") from error
+        raise InputError(f"{source} is not an image in a supported format. Save it as PNG or JPEG.") from error
     except Image.DecompressionBombError as error:
         raise _too_large(str(source)) from error
     except Exception as error:  # each format's decoder fails in ways of its own
@@ -110,7 +110,10 @@ def _raw_mode(tile: Any) -> Any:
 
 
 def _deep_colour(file: IO[bytes], high: Image.Image) -> Image.Image:
-    """Of 16-bit colour Pillow keeps the `high` bytes. A dark image, or a transparent colour, needs the low ones too."""
+    """Pillow keeps only the `high` bytes of 16-bit colour.
+
+    Dark images and transparent colours need the low ones too.
+    """
     clear = high.info.get("transparency")
     if clear is None and np.asarray(high)[..., :3].max() >= _DARK >> 8:
         return high
@@ -175,7 +178,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bits(values: np.ndarray, mode: str, clear: np.ndarray | None) -> np.ndarray:
-    """Pixels that are `clear` become white, and have no say in the range."""
+    """Scale to 8 bits. Transparent (`clear`) pixels become white, and do not affect the range."""
     black, white = _levels(values if clear is None or clear.all() else values[~clear], mode)
     scaled = ((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
     if clear is not None:
@@ -184,11 +187,13 @@ def _eight_bits(values: np.ndarray, mode: str, clear: np.ndarray | None) -> np.n
 
 
 def _levels(values: np.ndarray, mode: str) -> tuple[float, float]:
-    """The values of black and white. A file does not say them, so a guess that is not the usual one is announced."""
+    """Guess the values of black and white, which a file does not state. Warn if the guess is unusual."""
     low, high = float(values.min()), float(values.max())
     usual = float(np.quantile(values.ravel()[:: values.size // 10**5 + 1], 0.999))  # a few may overshoot
     if low < -0.25 * max(high, 0) or usual > 65535:
-        warnings.warn("An image has values below 0 or above 16 bits; its own range is stretched to 8.", stacklevel=1)
+        warnings.warn(
+            "An image has values below 0 or above 16 bits; its own range is stretched to 8 bits.", stacklevel=1
+        )
         return low, high if high > low else low + 1
     if mode == "F" and usual <= 1.5:
         return 0, 1

@@ -41,7 +41,7 @@ def list_dataset(dataset: Any) -> Listing:
 
 
 def _label(dataset: Any, index: int) -> Label:
-    """By name where the data set, or the one that it is a part of, has names."""
+    """Return an item's label, as a name if the data set or its parent has class names."""
     if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
         return _label(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, ConcatDataset):
@@ -57,7 +57,7 @@ def _label(dataset: Any, index: int) -> Label:
 
 
 def _named_as_wrapped(dataset: Any, labels: list[Label]) -> list[Label]:
-    """A wrapper that only adds a transform hides the names. They hold if it has changed none of the labels."""
+    """Use the class names of a wrapped data set, provided that the wrapper has changed none of the labels."""
     inner, names = _wrapped(dataset), _class_names(dataset)
     if inner is None or not names or not all(isinstance(label, int) and label < len(names) for label in labels):
         return labels
@@ -80,7 +80,9 @@ def _plain(label: Any) -> Label:
         return label
     values = np.ravel(label.tolist() if hasattr(label, "tolist") else label)
     if values.size != 1 or values.dtype.kind not in "biuf" or values[0] % 1:
-        raise InputError("The data has several labels for an image, or one that is no class. Give one index or name.")
+        raise InputError(
+            "The data has several labels for an image, or a label that is not a class. Give one index or name."
+        )
     return int(values[0])
 
 

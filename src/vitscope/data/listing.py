@@ -16,8 +16,11 @@ _TOLD_APART_BY_CASE = {"Cardigan"}  # ImageNet's dog; its cardigan is a garment
 
 @dataclass(frozen=True)
 class Origin:
-    """classes:  every label of the data, also those that a sample leaves out.
-    options:  those of the `Data` that was read.
+    """What is known about the data that an example came from.
+
+    Attributes:
+        classes: Every label in the data, including those that a sample leaves out.
+        options: The options of the `Data` that was read.
     """
 
     classes: tuple[str | int, ...] = ()
@@ -35,22 +38,23 @@ def origin_of(example: Example) -> Origin:
 
 @dataclass(eq=False)
 class Listing(Sequence[Example]):
-    """Examples that are made when they are asked for.
+    """A sequence of examples that are made on demand.
 
-    labels:    of every image.
-    make:      gives the example at a position.
-    notes:     sentences on how the data was read, and on what was passed over.
-    doubts:    those that must be said even when nothing else is.
-    splits:    the parts that the data has, of which this is one.
-    is_table:  whether it has columns to choose from.
-    streamed:  whether it may be too long to be made into a list.
-    options:   those of the `Data` that was read.
+    Attributes:
+        labels: The label of every image.
+        make: Returns the example at a position.
+        notes: Sentences that say how the data was read, and what was ignored.
+        warnings: Sentences that are shown even when progress is off.
+        splits: The splits that the data has, of which this is one.
+        is_table: Whether the data has columns to choose from.
+        streamed: Whether the data may be too long to turn into a list.
+        options: The options of the `Data` that was read.
     """
 
     labels: Sequence[Label]
     make: Callable[[int], Example]
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     splits: Collection[str] = ()
     is_table: bool = False
     streamed: bool = False
@@ -62,7 +66,7 @@ class Listing(Sequence[Example]):
 
     @cached_property
     def counts(self) -> dict[str | int, int]:
-        """The images of each class."""
+        """The number of images in each class."""
         return {label: count for label, count in Counter(self.labels).items() if label is not None}
 
     @cached_property
@@ -95,8 +99,8 @@ class Listing(Sequence[Example]):
         return " ".join(sentences)
 
 
-def one_spelling(labels: Sequence[str], notes: list[str]) -> list[str | None]:
-    """Cat and cat are one class, under the commoner spelling, and so are 1.0 and 1. An empty label is None."""
+def unify_spellings(labels: Sequence[str], notes: list[str]) -> list[str | None]:
+    """Merge labels such as Cat and cat, or 1.0 and 1, under the commoner spelling. An empty label becomes None."""
     counts, first = Counter(labels), dict[str, str]()
     spelt: dict[str, str | None] = {"": None}
     merged = []
@@ -108,14 +112,14 @@ def one_spelling(labels: Sequence[str], notes: list[str]) -> list[str | None]:
         key = label if label in _TOLD_APART_BY_CASE else spelling_key(label)
         spelt[label] = first.setdefault(key, plain(label))
         if spelt[label] != plain(label):
-            merged.append(f"{label!r} as {spelt[label]!r}")
+            merged.append(f"{label!r} into {spelt[label]!r}")
     if merged:
-        notes.append(f"Spellings of one class: {some(merged)}.")
+        notes.append(f"Spellings merged: {some(merged)}.")
     return [spelt[label] for label in labels]
 
 
 def some(names: Iterable[object]) -> str:
-    """The first few, and the number of the rest."""
+    """Return the first few names, and how many more there are."""
     names = list(names)
     rest = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
     return ", ".join(map(str, names[:MOST_NAMED])) + rest

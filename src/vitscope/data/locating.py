@@ -1,4 +1,4 @@
-"""From the cells of a table to image files, and so to the column that names the images."""
+"""Finding the image files that a table names, and the column that names them."""
 
 import os
 import posixpath
@@ -8,7 +8,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from vitscope.data.columns import IMAGE_NAMES, LABEL_NAMES
-from vitscope.data.folders import is_passed_over
+from vitscope.data.folders import is_ignored_folder
 from vitscope.data.images import SUFFIXES, is_url
 from vitscope.data.listing import some
 from vitscope.data.spelling import plain
@@ -27,7 +27,7 @@ class Locator:
             raise InputError(f"{root} is not a folder. Give --root the folder in which the images lie.")
 
     def path(self, cell: str) -> Path:
-        """From the root, or else from the table. macOS stores é as two characters, and a spreadsheet as one."""
+        """Resolve a cell from the root, or else from the table's folder. Both Unicode forms of accents are tried."""
         name = cell.replace("\\", "/")
         if name.isascii() and self.root is self.table.folder:
             return self.root / name
@@ -39,7 +39,7 @@ class Locator:
         return os.path.isfile(self.path(cell))
 
     def search(self, cell: str) -> list[str]:
-        """The images whose paths end as the cell does, or with which it ends. The cell may lack the extension."""
+        """Return the images whose path is a suffix of the cell, or the reverse. The cell may lack the extension."""
         *folders, name = _parts(cell)
         matches = []
         for path in self._by_stem.get(_stem(name), ()):
@@ -51,15 +51,18 @@ class Locator:
         return exact or matches
 
     def find(self, cell: str, hints: Iterable[str | None]) -> str:
-        """The one image for a cell. Among several, one in a folder named for a hint, such as its split, is meant."""
+        """Return the one image for a cell.
+
+        Among several, prefer one in a folder named after a hint, such as its split.
+        """
         matches = self.search(cell)
         matches = [path for path in matches if not {"mask", "masks"} & _folder_words(path)] or matches
         for hint in filter(None, hints):
             matches = [path for path in matches if set(column_key(hint).split("_")) <= _folder_words(path)] or matches
         if len(matches) > 1:
             raise InputError(
-                f"{cell!r} in {self.table.name} may be {' or '.join(sorted(matches)[:3])}. "
-                "Give its folder as --root, or write whole paths in the table."
+                f"{cell!r} in {self.table.name} could be {' or '.join(sorted(matches)[:3])}. "
+                "Give its folder as --root, or write full paths in the table."
             )
         return matches[0] if matches else cell.replace("\\", "/")
 
@@ -68,14 +71,14 @@ class Locator:
         paths: dict[str, list[str]] = {}
         for folder, subfolders, files in os.walk(self.root, followlinks=True):
             parts = Path(folder).relative_to(self.root).parts
-            subfolders[:] = [name for name in subfolders if len(parts) < DEPTH and not is_passed_over(name)]
+            subfolders[:] = [name for name in subfolders if len(parts) < DEPTH and not is_ignored_folder(name)]
             for name in filter(_has_suffix, files):
                 paths.setdefault(_stem(_folded(name)), []).append("/".join((*parts, name)))
         return paths
 
 
 def find_image_column(locator: Locator, candidates: Collection[str], asked: bool) -> tuple[str, bool]:
-    """The column whose cells lead to images, and whether they must be searched for. One named `image` always is it."""
+    """Return the column that names images, and whether they must be searched for. A column `image` always wins."""
     table = locator.table
     named = list(candidates) if asked else [name for name in candidates if column_key(name) == "image"]
     probes = {name: table.probe(name) for name in named or candidates}
@@ -103,7 +106,7 @@ def find_image_column(locator: Locator, candidates: Collection[str], asked: bool
 
 
 def _only_column(table: Table, found: dict[str, list[list[str]]]) -> str | None:
-    """`found` has the files for the probed cells of each column. Columns that lead to the same are one reading."""
+    """`found` holds the files for each column's sampled cells. Columns that lead to the same files do not conflict."""
     names = [name for name in found if column_key(name) in IMAGE_NAMES]
     names = names or [name for name in found if column_key(name) not in LABEL_NAMES]
     if any(found[name] != found[names[0]] for name in names):

@@ -40,7 +40,7 @@ def read_npz(path: Path, split: str) -> list[Example]:
         if math.prod(labels_shape) != shape[0]:
             raise InputError(
                 f"{path} has several labels for each image, or too few: {labels_shape} for {shape[0]} images. "
-                "Use a set with one label for each."
+                "Use a set with one label for each image."
             )
         if dtype != np.uint8:
             raise InputError(f"{path} has images of {dtype}. Save them as uint8, from 0 to 255.")

@@ -20,7 +20,7 @@ FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
 
 
 def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
-    """A path for each (name, source) that is no input, no file of the user's, and no other image's picture."""
+    """Return a path for each (name, source). None overwrites an input, a user's file or another image's picture."""
     taken = {_identity(source) for _, source in images if isinstance(source, str | Path)}
     if out.suffix.lower() in FORMATS and not out.is_dir():
         if len(images) > 1:
@@ -34,7 +34,7 @@ def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
         folder = () if given == str(source) else name.parts[-2:-1]  # a class folder, within DATA
         stem = re.sub(r"[^\w. -]", "_", "-".join([*folder, name.stem])).lstrip("./_-")[-60:] or "image"
         path, copies = out / f"{stem}.png", 1
-        while _identity(path) in taken or _is_users(path) or _shows_another(path, given, source):
+        while _identity(path) in taken or _belongs_to_user(path) or _shows_another_image(path, given, source):
             copies += 1
             path = out / f"{stem}-{copies}.png"
         taken.add(_identity(path))
@@ -50,7 +50,7 @@ def index_path(pictures: Sequence[Path]) -> Path:
 
 
 def picture_key(name: str, source: Any, picture: Path | None) -> str | None:
-    """Changes when the image or its picture is rewritten. None if the picture that it should have is missing."""
+    """Return a key that changes when the image or its picture is rewritten, or None if the picture is missing."""
     if picture and not picture.is_file():
         return None
     files = [file for file in (source, picture) if isinstance(file, str | Path) and os.path.isfile(file)]
@@ -58,7 +58,7 @@ def picture_key(name: str, source: Any, picture: Path | None) -> str | None:
 
 
 def with_source(png: bytes, name: str, source: Any) -> bytes:
-    """The PNG with a key of the image that it shows, so that no other image of that name takes its place."""
+    """Return the PNG with a key for the image that it shows, so that another image of that name cannot replace it."""
     chunk = _SOURCE + _source_key(name, source)
     framed = (len(chunk) - 4).to_bytes(4, "big") + chunk + zlib.crc32(chunk).to_bytes(4, "big")
     return png[:_AFTER_IHDR] + framed + png[_AFTER_IHDR:]
@@ -67,8 +67,8 @@ def with_source(png: bytes, name: str, source: Any) -> bytes:
 def remove_twins(picture: Path, keep: Collection[Path]) -> None:
     """Remove the arrays and the page that vitscope wrote for an earlier picture at this path."""
     for suffix, is_ours in ((".npz", _are_our_arrays), (".html", _is_our_page)):
-        if (twin := picture.with_suffix(suffix)) not in keep and is_ours(twin):
-            twin.unlink(missing_ok=True)
+        if (companion := picture.with_suffix(suffix)) not in keep and is_ours(companion):
+            companion.unlink(missing_ok=True)
 
 
 def is_our_picture(path: Path) -> bool:
@@ -91,13 +91,13 @@ def _head(path: Path, size: int) -> bytes:
     return b""
 
 
-def _shows_another(picture: Path, name: str, source: Any) -> bool:
+def _shows_another_image(picture: Path, name: str, source: Any) -> bool:
     _, has_key, rest = _head(picture, 128).partition(_SOURCE)
     return bool(has_key) and not rest.startswith(_source_key(name, source))
 
 
 def _source_key(name: str, source: Any) -> bytes:
-    """A file is known by its place, so that it can be edited and explained again. An image in memory has its pixels."""
+    """A file is identified by its path, so that it can be edited and explained again. Others go by their pixels."""
     if isinstance(source, str | os.PathLike):
         return digest(os.path.realpath(source) if os.path.exists(source) else source).encode()
     with suppress(InputError):
@@ -109,7 +109,7 @@ def _content(source: Any) -> Any:
     return source.tobytes() if hasattr(source, "tobytes") else source if hasattr(source, "detach") else None
 
 
-def _is_users(picture: Path) -> bool:
+def _belongs_to_user(picture: Path) -> bool:
     """Whether writing this picture, or the arrays or the page beside it, would replace what vitscope did not write."""
     return any(picture.with_suffix(end).exists() for end in (".png", ".npz", ".html")) and not is_our_picture(picture)
 

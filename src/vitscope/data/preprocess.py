@@ -26,18 +26,28 @@ Size = tuple[int, int]  # (height, width)
 class Preprocess:
     """How a photo becomes a model's input.
 
-    `fit` says how it is resized before the centre crop to `size`:
-    "squash" to exactly `resize`; "cover" with its aspect kept, until it covers `resize`;
-    "pad" with its aspect kept, until it fits inside `resize`;
-    "patches" with its aspect kept, to as many whole patches as `size` holds, and no crop;
-    "crop" not at all.
+    `fit` says how the photo is resized. These modes are followed by a centre crop to `size`:
 
-    These have no crop either, and `size` is only a usual one. Each side becomes a multiple of `multiple`:
-    "shortest" until it covers `resize`, or its longer side reaches `longest`; "within" until it fits inside `resize`;
-    "closest" until one side is that of `resize`, whichever changes it less; "native" not at all.
+    | `fit` | Resize |
+    |---|---|
+    | "squash" | To exactly `resize` |
+    | "cover" | Keeping the aspect ratio, until the photo covers `resize` |
+    | "pad" | Keeping the aspect ratio, until the photo fits inside `resize` |
+    | "crop" | None |
 
-    `mean` and `std` have a value for each channel. A volume or a video has `frames`, each of that `size`. They are
-    stacked from top to bottom, so that all else can treat them as one tall image.
+    These modes keep the aspect ratio and have no crop, so `size` is only a typical size. Except under "patches", each
+    side is rounded to a multiple of `multiple`:
+
+    | `fit` | Resize |
+    |---|---|
+    | "patches" | To as many whole patches as `size` holds |
+    | "shortest" | Until the photo covers `resize`, or its longer side reaches `longest` |
+    | "within" | Until the photo fits inside `resize` |
+    | "closest" | Until one side matches `resize`, whichever changes the photo less |
+    | "native" | None |
+
+    `mean` and `std` have a value for each channel. A volume or a video has `frames`, each of size `size`. They are
+    stacked from top to bottom, so that other code can treat them as one tall image.
     """
 
     size: Size
@@ -67,15 +77,19 @@ class Preprocess:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of one input."""
+        """The (channels, height, width) of one input."""
         return self.channels, max(self.frames, 1) * self.size[0], self.size[1]
 
     def with_channels(self, count: int) -> "Preprocess":
-        """The mean of three values serves grey, and a user's one value any bands. Other bands stay unscaled."""
+        """Adapt the normalisation to `count` channels.
+
+        Grey gets the mean of the three values. A single value from the user applies to any number of bands. Otherwise
+        the bands are not normalised.
+        """
         if count == self.channels:
             return self
         is_uniform = len({*self.mean}) == len({*self.std}) == 1
-        keeps_scale = count == 1 or (is_uniform and self.has_your_scale)
+        keeps_scale = count == 1 or (is_uniform and self.has_user_normalisation)
         mean, std = (fmean(self.mean), fmean(self.std)) if keeps_scale else (0.0, 1.0)
         origin = self.origin if keeps_scale and is_uniform else f"assumed for {count} channel{'s' * (count > 1)}"
         return replace(self, mean=(mean,) * count, std=(std,) * count, origin=origin)
@@ -86,7 +100,7 @@ class Preprocess:
         return self.channels in (1, 3) and max(self.std) <= 1
 
     @property
-    def has_your_scale(self) -> bool:
+    def has_user_normalisation(self) -> bool:
         """Whether the user gave the mean or the std."""
         return any(name in self.origin.partition("with your")[2] for name in ("mean", "std"))
 
@@ -132,7 +146,7 @@ class Preprocess:
         return pixels * _channels(self.std, pixels) + _channels(self.mean, pixels)
 
     def to_rgb(self, pixels: Tensor) -> Tensor:
-        """(..., 3, H, W) in [0, 1], to look at."""
+        """Return displayable colours, as (..., 3, H, W) in [0, 1]."""
         values = self.to_unit(pixels)
         return values if self.channels == 3 and self.is_of_photos else as_colours(values)
 
@@ -149,7 +163,7 @@ class Preprocess:
         resize: str | None = None,
         resample: str | None = None,
     ) -> "Preprocess":
-        """With the user's own values. A new size keeps the share of the photo that the crop takes."""
+        """Return a copy with the user's own values. With a new size, the crop covers the same share of the photo."""
         changes: dict[str, Any] = {}
         if size:
             scaled = tuple(
@@ -169,7 +183,7 @@ class Preprocess:
         base = self.with_channels(count) if count > 1 else self
         for name, numbers in given.items():
             if len(numbers) not in (1, base.channels):
-                raise InputError(f"The {name} has {len(numbers)} values, and not {count}. Give one for each channel.")
+                raise InputError(f"The {name} has {len(numbers)} values instead of {count}. Give one for each channel.")
             changes[name] = numbers * (base.channels // len(numbers))
         if std is not None and min(changes["std"]) <= 0:
             raise InputError(f"The std is {std}. Give values above 0.")
@@ -247,8 +261,8 @@ class Preprocess:
             if round(exact) != short:
                 short, long = round(exact), int(exact * long / short)
             height, width = (short, long) if height <= width else (long, short)
-        whole = math.ceil if self.round_up else math.floor
-        return max(whole(height / step), 1) * step, max(whole(width / step), 1) * step
+        to_integer = math.ceil if self.round_up else math.floor
+        return max(to_integer(height / step), 1) * step, max(to_integer(width / step), 1) * step
 
     def _most_patches(self, height: int, width: int) -> Size:
         budget = self.size[0] * self.size[1] // self.patch**2
@@ -265,12 +279,12 @@ def as_size(value: Any) -> Size:
     if len(parts) not in (1, 2) or not all(str(part).strip().isdecimal() and int(part) > 0 for part in parts):
         raise InputError(f"{value!r} is not an image size. Give one number, or height and width as in 224x320.")
     if max(map(int, parts)) > MAX_SIDE:
-        raise InputError(f"The image size {value} is over the limit of {MAX_SIDE} a side. Give a smaller one.")
+        raise InputError(f"The image size {value} is over the limit of {MAX_SIDE} pixels a side. Give a smaller one.")
     return int(parts[0]), int(parts[-1])
 
 
 def as_colours(values: Tensor) -> Tensor:
-    """Any bands (..., channels, H, W) as three in [0, 1]. Many are averaged in thirds, and raw values are stretched."""
+    """Convert (..., channels, H, W) to three channels in [0, 1]. Many bands are averaged, and raw values stretched."""
     channels = values.shape[-3]
     if channels > 3:
         values = torch.stack([third.mean(-3) for third in values.tensor_split(3, dim=-3)[::-1]], dim=-3)

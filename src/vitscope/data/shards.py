@@ -1,7 +1,7 @@
-"""Parquet files and WebDataset archives, here or on the hub, read in place.
+"""Parquet files and WebDataset archives, local or on the hub, read in place.
 
-Training shuffles and an audit pairs any two images, which a forward-only stream cannot serve. So the labels are read
-once, and each image is fetched from its place when it is needed.
+Training shuffles the images and an audit pairs them at random, so a forward-only stream would not do. The labels are
+read once, and each image is fetched by its position when it is needed.
 """
 
 import json
@@ -119,7 +119,7 @@ class _Parquet(_Shards):
 
 
 class _Archives(_Shards):
-    """Neighbouring files of one name are a row. Their endings are its columns, and so are the keys of its .json."""
+    """Consecutive files with the same stem form a row. The columns are their extensions, and the keys of its .json."""
 
     def __init__(self, name: object, files: Sequence[str]) -> None:
         super().__init__(name, files, [])

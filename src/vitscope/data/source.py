@@ -5,44 +5,63 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
+from vitscope.runs.config import option
+
 NO_COLUMN = "none"
 
 
 @dataclass(frozen=True)
 class Data:
-    """Data, with what the reader cannot tell by itself. Every function that takes data takes one.
+    """A data set, with the details that vitscope cannot work out by itself.
 
-    source:        a folder, a table, shards, a hub name, a data set or a list.
-    image_column:  the column that holds or names the images.
-    label_column:  the column of labels, or "none" to go without.
-    group_column:  the column of groups, or "none".
-    root:          the folder in which a table's images lie. By default, the table's own.
-    split:         the part to read, such as "train", or "all". By default each function chooses.
+    Every function that takes data accepts one.
+
+    Attributes:
+        source: A folder, a table, shards, a hub name, a torch or Hugging Face data set, or a list.
+        image_column: The column that holds or names the images.
+        label_column: The column of labels, or "none" to read the images without labels.
+        group_column: The column of groups, or "none".
+        root: The folder that holds a table's images. The default is the table's own folder.
+        split: The split to read, such as "train", or "all". By default, each function chooses one.
+
+    Example:
+        ```python
+        data = vitscope.Data("photos.csv", image_column="image", label_column="label")
+        explanations = vitscope.explain("my-vit/", data)
+        ```
     """
 
     source: Any
     _: KW_ONLY
-    image_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
-    root: str | os.PathLike[str] | None = None
-    split: str | None = None
+    image_column: str | None = option(
+        None, "The column that holds or names the images. Default: the column whose cells point to images."
+    )
+    label_column: str | None = option(None, "The column of labels, or none. Default: found by its name and contents.")
+    group_column: str | None = option(None, "The column of groups, or none. Default: the column called group.")
+    root: str | os.PathLike[str] | None = option(
+        None, "The folder that holds a table's images. Default: the table's own folder, or one below it."
+    )
+    split: str | None = option(
+        None, "The split to read, such as train, or all. Default: train for training, and otherwise val or test."
+    )
 
     @classmethod
     def of(cls, data: Any) -> "Data":
+        """Return `data` as a `Data`, wrapping it if it is a plain source."""
         return data if isinstance(data, cls) else cls(data)
 
     def with_defaults(self, options: Mapping[str, Any]) -> "Data":
-        """With these options, where it has none of its own."""
+        """Return a copy in which these options fill in the ones that are not set."""
         return replace(self, **{name: value for name, value in options.items() if getattr(self, name) is None})
 
     def options(self) -> dict[str, str]:
-        """Those that are set, in a form that can be stored and holds in any working folder."""
+        """Return the options that are set, as text that can be stored. `root` is made absolute."""
         given = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         if self.root is not None:
             given["root"] = os.path.abspath(os.path.expanduser(self.root))
         return {name: str(value) for name, value in given.items() if value is not None}
 
 
-def flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
+def flag(name: str) -> str:
+    """Return the command-line flag for an option's name."""
+    return f"--{name.replace('_', '-')}"

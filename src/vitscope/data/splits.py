@@ -13,7 +13,7 @@ _AFFIX = "(seg|set|split|data(set)?|images?|imgs?)"
 
 
 def standard_split(name: str) -> str | None:
-    """Which of train, val and test a name such as Training or test_images stands for."""
+    """Return "train", "val" or "test" for a name such as Training or test_images, or None."""
     for split, pattern in _PATTERNS.items():
         if re.fullmatch(rf"({_AFFIX}[ _-])?({pattern})([ _-]?{_AFFIX})?", spelling_key(name)):
             return split
@@ -21,7 +21,7 @@ def standard_split(name: str) -> str | None:
 
 
 def choose_splits(where: object, present: Collection[str], asked: str | None, usual: str) -> list[str]:
-    """Those of `present` to read. The user's `asked` must be there; the command's `usual` has stand-ins."""
+    """Return the splits to read. The user's `asked` must exist. If the command's `usual` does not, another is used."""
     if asked is not None:
         if chosen := [name for name in present if asked == ALL or _key(name) == _key(asked)]:
             return chosen
@@ -36,8 +36,8 @@ def choose_splits(where: object, present: Collection[str], asked: str | None, us
 
 def split_notes(present: Collection[str], chosen: Collection[str]) -> list[str]:
     if others := [name or "(empty)" for name in present if name not in chosen]:
-        return [f"Split: {some(chosen)}; --split chooses {some(others)} or {ALL}."]
-    return [f"Splits: all of {some(present)}; --split chooses one."] if len(present) > 1 else []
+        return [f"Split: {some(chosen)}; use --split for {some(others)} or {ALL}."]
+    return [f"Splits: all of {some(present)}; use --split to choose one."] if len(present) > 1 else []
 
 
 def _key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The endings of files that hold or list many images. It imports no torch."""
+"""The extensions of files that hold or list many images. It imports no torch."""
 
 CSV = ".csv", ".tsv"
 WORKBOOKS = ".xlsx", ".xlsm"

@@ -23,7 +23,7 @@ def readable(label: str) -> str:
 
 
 def short(label: str) -> str:
-    """The first of an ImageNet class's synonyms. Any other label stays whole: its commas may tell it from another."""
+    """Return the first of an ImageNet class's synonyms. Any other label is kept intact, since its commas may matter."""
     return label.split(",")[0].strip() if "," in label and _first_two(label) in _synonyms() else label
 
 

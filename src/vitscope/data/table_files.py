@@ -15,7 +15,7 @@ from vitscope.data.suffixes import JSON, OTHER_WORKBOOKS, WORKBOOKS
 from vitscope.data.tables import Table, cell_text, column_key, read_bytes, read_text
 from vitscope.errors import InputError, first_line
 
-_TOP = 50  # rows, among which the header is looked for
+_TOP = 50  # the header is looked for in this many rows
 
 Rank = tuple[int, ...]
 
@@ -40,10 +40,10 @@ class TextTable(Table):
 
 
 def read_table(path: Path, expected: Collection[str] = ()) -> Table:
-    """`expected` are names of columns, besides the usual ones, by which the header is told from a title."""
+    """`expected` are column names, besides the usual ones, that help to tell the header from a title."""
     known, suffix = KNOWN_NAMES | set(map(column_key, expected)), path.suffix.lower()
     if suffix in OTHER_WORKBOOKS:
-        raise InputError(f"{path} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV.")
+        raise InputError(f"{path} is in a spreadsheet format that is not supported. Save it as .xlsx or CSV.")
     if suffix in JSON:
         return _read_json(path)
     return _read_workbook(path, known) if suffix in WORKBOOKS else _read_csv(path, known)
@@ -89,7 +89,7 @@ def _read_workbook(path: Path, known: Collection[str]) -> Table:
     title = max(headers, key=lambda title: headers[title][0][:3])
     table = _from_grid(path, sheets[title], range(1, len(sheets[title]) + 1), headers[title][1], "row")
     if others := [other for other, rows in sheets.items() if other != title and any(map(any, rows))]:
-        table.notes.append(f"Sheet: {title}. Sheets passed over: {some(others)}.")
+        table.notes.append(f"Sheet: {title}. Ignored sheets: {some(others)}.")
     return table
 
 
@@ -108,14 +108,14 @@ def _read_json(path: Path) -> Table:
     records, unit = (dict(enumerate(records[1], 1)), "item") if is_list else (records, "line")
     for number, record in records.items():
         if not isinstance(record, dict):
-            raise InputError(f'{path}, {unit} {number} is no object. Write each as {{"image": ..., "label": ...}}.')
+            raise InputError(f'{path}, {unit} {number} is not an object. Write each as {{"image": ..., "label": ...}}.')
     return from_records(path, path.parent, records, unit)
 
 
 def _find_header(rows: Sequence[Sequence[str]], known: Collection[str]) -> tuple[Rank, int]:
-    """The position of the row that looks most like a header, and its rank, by which readings are compared.
+    """Return the rank and position of the row that looks most like a header. Ranks compare delimiters and sheets.
 
-    A title may hold a known name too, but it is narrower than the rows below it, or has another number of cells.
+    A title may hold a known name too, but it is narrower than the rows below it, or has a different number of cells.
     """
     filled = [(position, row, _width(row)) for position, row in enumerate(rows) if _width(row)]
     ranked: list[tuple[Rank, int]] = []
@@ -129,7 +129,7 @@ def _find_header(rows: Sequence[Sequence[str]], known: Collection[str]) -> tuple
 
 
 def _width(row: Iterable[str]) -> int:
-    """Without the empty cells at its end."""
+    """Return the number of cells, without the empty ones at the end."""
     return max((count for count, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
@@ -153,7 +153,7 @@ def _from_grid(path: Path, grid: Sequence[list[str]], lines: Sequence[int], star
         numbers.append(line)
     notes = []
     if rows and rows[-1][0].strip().lower() in ("total", "totals", "sum", "grand total"):
-        notes.append(f"Passed over: the totals in {unit} {numbers.pop()}.")
+        notes.append(f"Ignored: the totals in {unit} {numbers.pop()}.")
         rows.pop()
     columns = {name: [row[index].strip() for row in rows] for index, name in enumerate(header) if name}
     table = TextTable(path, path.parent, columns, numbers, unit)

@@ -8,7 +8,7 @@ from pathlib import Path
 from vitscope.data.columns import ROLES, Labels, asked_column, column_named, find_labels, split_column
 from vitscope.data.example import Example, Region
 from vitscope.data.images import SUFFIXES, is_url
-from vitscope.data.listing import Listing, counted, one_spelling, some
+from vitscope.data.listing import Listing, counted, some, unify_spellings
 from vitscope.data.locating import Locator, find_image_column
 from vitscope.data.source import NO_COLUMN, Data
 from vitscope.data.splits import choose_splits, split_notes
@@ -31,7 +31,7 @@ def list_table(table: Table, data: Data, usual_split: str) -> Listing:
         reader.labels if len(rows) == len(table) else [reader.labels[row] for row in rows],
         lambda position: reader.example(rows[position]),
         notes=[*split_notes(splits, chosen), *reader.notes, *table.notes],
-        doubts=reader.doubts,
+        warnings=reader.warnings,
         splits=splits,
         is_table=True,
         streamed=bool(table.embedded),
@@ -44,8 +44,8 @@ class _TableReader:
     def __init__(self, table: Table, data: Data) -> None:
         self.table, self.locator = table, Locator(table, data.root)
         self.notes: list[str] = []
-        self.doubts: list[str] = []
-        self.further_rows: dict[int, list[int]] = {}  # of the image of a first row
+        self.warnings: list[str] = []
+        self.later_rows: dict[int, list[int]] = {}  # for an image's first row, its other rows
         self.split = split_column(table)
         self.roles = self._roles(data)
         self.image, self.searches = self._image_column(data)
@@ -57,12 +57,12 @@ class _TableReader:
         used += [name if name == role else f"{name} ({role})" for role, name in self.roles.items()]
         self.notes.append(f"Columns: {', '.join(used)}.")
         if unused := [name for name in free if not labels or name not in labels.columns]:
-            self.notes.append(f"Columns passed over: {some(unused)}.")
+            self.notes.append(f"Ignored columns: {some(unused)}.")
         if not labels and unused and data.label_column is None and "category" not in self.roles:
-            self.doubts.append(
+            self.warnings.append(
                 f"{table.name} is read without labels. If they are in {some(unused)}, choose with --label-column."
             )
-        self.labels = self._spelt(labels)
+        self.labels = self._unified(labels)
 
     def first_rows(self, rows: Sequence[int]) -> Sequence[int]:
         """The first row of each image. Without masks, its other rows must agree with that one."""
@@ -71,14 +71,14 @@ class _TableReader:
         cells, first = self.table.column(self.image), dict[str, int]()
         for row in rows:
             if (start := first.setdefault(cells[row].replace("\\", "/"), row)) != row:
-                self.further_rows.setdefault(start, []).append(row)
+                self.later_rows.setdefault(start, []).append(row)
         if "" in first:
             raise self._error(first[""], f"the '{self.image}' cell is empty. Fill it in or remove the row.")
-        for start, others in self.further_rows.items():
+        for start, others in self.later_rows.items():
             if not any(self._cell("mask", row) for row in (start, *others)):
                 self._merge_labels(start, others)
-        if self.further_rows and "mask" not in self.roles:
-            self.notes.append(f"Passed over: {counted(len(rows) - len(first), 'repeated row')}.")
+        if self.later_rows and "mask" not in self.roles:
+            self.notes.append(f"Ignored: {counted(len(rows) - len(first), 'repeated row')}.")
         return list(first.values())
 
     def example(self, row: int) -> Example:
@@ -88,7 +88,7 @@ class _TableReader:
         name = self.table.column(self.image)[row].replace("\\", "/")
         if self.searches and not is_url(name):
             name = self.locator.find(name, [self._cell("split", row), Path(self.table.name).stem, label])
-        rows = row, *self.further_rows.get(row, ())
+        rows = row, *self.later_rows.get(row, ())
         regions = tuple(self._region(each) for each in rows if self._cell("mask", each))
         return Example(name, name if is_url(name) else self.locator.path(name), label, group, regions, self._clean(row))
 
@@ -126,20 +126,23 @@ class _TableReader:
             return None
         name = asked_column(self.table, data.label_column, "label_column")
         if name in self.table.embedded:
-            raise InputError(f"The column {name!r} of {self.table.name} holds images. Give --label-column another.")
+            raise InputError(
+                f"The column {name!r} of {self.table.name} holds images. Give --label-column another column."
+            )
         return Labels([name], self.table.column(name))
 
-    def _spelt(self, labels: Labels | None) -> list[str | None]:
+    def _unified(self, labels: Labels | None) -> list[str | None]:
         if labels is None:
             return [None] * len(self.table)
         if several := [cell for cell in dict.fromkeys(labels.cells) if cell[:1] + cell[-1:] in ("[]", "{}")]:
             raise self._error(
                 labels.cells.index(several[0]),
-                f"{several[0][:80]} is not one label. Give each image one, or choose another --label-column, or none.",
+                f"{several[0][:80]} is not a single label. "
+                "Give each image one label, or set --label-column to another column or to none.",
             )
         if labels.columns[0] in self.table.declared:
             return [cell or None for cell in labels.cells]
-        return one_spelling(labels.cells, self.notes)
+        return unify_spellings(labels.cells, self.notes)
 
     def _merge_labels(self, start: int, others: Sequence[int]) -> None:
         for row in others:
@@ -147,8 +150,8 @@ class _TableReader:
             if self.labels[row] not in (None, self.labels[start]):
                 raise self._error(
                     row,
-                    f"{self.table.column(self.image)[row]} has the label {self.labels[row]!r}, and in "
-                    f"{self.table.place(start)} {self.labels[start]!r}. Keep one, or give each row a mask.",
+                    f"{self.table.column(self.image)[row]} has the label {self.labels[row]!r}, but "
+                    f"{self.table.place(start)} gives it {self.labels[start]!r}. Keep one, or give each row a mask.",
                 )
 
     def _region(self, row: int) -> Region:

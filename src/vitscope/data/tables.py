@@ -1,4 +1,4 @@
-"""Tables: what every kind of table offers, and CSV files written so that spreadsheets run nothing."""
+"""The interface of every kind of table, and writing CSV files whose cells a spreadsheet never runs as formulas."""
 
 import csv
 import io
@@ -14,18 +14,19 @@ from bs4.dammit import UnicodeDammit
 from vitscope.errors import InputError
 from vitscope.runs.files import write_text
 
-PROBED = 20  # cells of a column, by which its contents are judged
+PROBED = 20  # a column's contents are judged by this many of its cells
 
 
 class Table(ABC):
     """Rows with named columns. A column is read only when it is asked for.
 
-    name:      for messages.
-    folder:    where the files that it names are looked for.
-    header:    the columns.
-    embedded:  those that hold images themselves.
-    declared:  those whose class names the table declares, which are never respelt.
-    notes:     sentences on what was passed over.
+    Attributes:
+        name: What messages call the table.
+        folder: Where the files that it names are looked for.
+        header: The column names.
+        embedded: The columns that hold images themselves.
+        declared: The class names that the table declares for some columns. Their spelling is never changed.
+        notes: Sentences that say what was ignored.
     """
 
     def __init__(self, name: object, folder: Path, header: Sequence[str]) -> None:
@@ -90,9 +91,9 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 
 def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in (header, *rows))
+    csv.writer(text).writerows([_not_a_formula(cell) for cell in row] for row in (header, *rows))
     return text.getvalue()
 
 
-def _inert(cell: object) -> object:
+def _not_a_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vitscope.errors import InputError, first_line
 from vitscope.extras import require
-from vitscope.loading.placement import refuse_opaque
+from vitscope.loading.placement import check_rules_can_run
 from vitscope.loading.weights import WeightsFile
 from vitscope.models.hub import Repository, hub_file, quiet_transformers, repositories_of
 from vitscope.models.provenance import moved_along
@@ -22,7 +22,7 @@ from vitscope.tracing.twins import replaced
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-_PREFIX = "base_model.model."  # of the keys in those files
+_PREFIX = "base_model.model."  # every key in those files starts with it
 
 
 def is_adapter_folder(folder: str | Path) -> bool:
@@ -31,7 +31,7 @@ def is_adapter_folder(folder: str | Path) -> bool:
 
 @dataclass(frozen=True)
 class Adapter:
-    """A saved adapter. `state` has its tensors under their names in the base model, with any head that it holds."""
+    """A saved adapter. `state` holds its tensors, including any head, under their names in the base model."""
 
     repository: Repository
     folder: Path
@@ -59,15 +59,15 @@ class Adapter:
 
     @property
     def base_class(self) -> str:
-        """The name of the class that it was trained on, if peft noted that."""
+        """The name of the class that the adapter was trained on, or "" if peft did not record it."""
         return str((self.config.auto_mapping or {}).get("base_model_class", ""))
 
     def base_model(self) -> str:
-        """The name of the model that it was trained on. A folder may have moved along with it."""
+        """Return the name of the model that the adapter was trained on. A local folder may have moved with it."""
         base = self.config.base_model_name_or_path
         if not base:
             raise InputError(f"The adapter {self.repository.name} does not name its model. Give it as --base-model.")
-        beside = self.folder.absolute().parent / base  # a relative path, from where both were saved
+        beside = self.folder.absolute().parent / base  # a relative path starts where both were saved
         base = str(beside) if beside.is_dir() and not os.path.isdir(base) else moved_along(base, None, self.folder)
         if (os.path.isabs(base) or base.startswith(".")) and not os.path.exists(base):
             raise InputError(
@@ -77,13 +77,13 @@ class Adapter:
         return base
 
     def merged_into(self, base: Any) -> nn.Module:
-        """`base` is changed."""
+        """Return `base` with the adapter merged in. This changes `base`."""
         import peft
         from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
         name, remedy = self.repository.name, "Give the model that it was trained on as --base-model."
         marker = PEFT_TYPE_TO_PREFIX_MAPPING[self.config.peft_type]  # such as "lora_"
-        config, state = self._in_names_of(base, marker)
+        config, state = self._with_current_names(base, marker)
         try:
             with quiet_transformers(), warnings.catch_warnings(action="ignore"):  # what matters is raised below
                 adapted = peft.PeftModel(base, config)
@@ -91,15 +91,15 @@ class Adapter:
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
             raise InputError(f"The adapter {name} does not fit its model: {first_line(error)}. {remedy}") from error
         if unfit := [*report.unexpected_keys, *(key for key in report.missing_keys if marker in key)]:
-            raise InputError(f"The adapter {name} does not fit its model, as at {unfit[0]}. {remedy}")
+            raise InputError(f"The adapter {name} does not fit its model, for example at {unfit[0]}. {remedy}")
         module: Any = merged(adapted)
         module.repositories = [self.repository, *repositories_of(base)]
         if hasattr(module, "config") and (labels := self._labels()):
             module.config.id2label = labels
         return module
 
-    def _in_names_of(self, base: nn.Module, marker: str) -> tuple[Any, dict[str, Tensor]]:
-        """The config and the tensors. transformers 5 renamed many layers, and older adapters keep the old names."""
+    def _with_current_names(self, base: nn.Module, marker: str) -> tuple[Any, dict[str, Tensor]]:
+        """Return the config and tensors under `base`'s layer names. transformers 5 renamed many layers."""
         config = copy.deepcopy(self.config)
         layers = {key.partition(f".{marker}")[0] for key in self.state if f".{marker}" in key}
         if layers <= dict(base.named_modules()).keys() or library(base) != "transformers":
@@ -127,7 +127,7 @@ class Adapter:
         return config, state
 
     def _labels(self) -> dict[int, str]:
-        """From a config.json that was saved beside it."""
+        """Return the labels in a config.json that was saved beside the adapter."""
         try:
             names = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))["id2label"]
             return {int(index): name for index, name in names.items()}
@@ -136,8 +136,8 @@ class Adapter:
 
 
 def merged(module: Any) -> nn.Module:
-    """A twin of a network with its active adapters merged in. Only the adapted layers are copied."""
-    if "peft" not in sys.modules:  # then it has none
+    """Return a shallow copy of a network with its active adapters merged in. Only the adapted layers are copied."""
+    if "peft" not in sys.modules:  # then the module cannot have an adapter
         return module
     from peft import PeftMixedModel, PeftModel
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
@@ -152,18 +152,18 @@ def merged(module: Any) -> nn.Module:
     inside: set[nn.Module] = set()
     for layer in module.modules():
         if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper) and layer not in inside:
-            refuse_opaque(layer)
+            check_rules_can_run(layer)
             layers[layer] = _merged_layer(copy.deepcopy(layer))
             inside.update(layer.modules())
     twin = replaced(module, layers)
-    if layers:  # or transformers would take it for an adapted model still, and save the adapter alone
+    if layers:  # otherwise transformers would still treat it as adapted, and save only the adapter
         vars(twin).pop("peft_config", None)
         vars(twin).pop("_hf_peft_config_loaded", None)
     return twin
 
 
 def _merged_layer(layer: Any) -> nn.Module:
-    """`layer` is changed."""
+    """Return the layer with its adapter merged in. This changes `layer`."""
     if hasattr(layer, "original_module") and (layer.disable_adapters or not layer.active_adapters):
         return layer.original_module
     if layer.disable_adapters and layer.merged:
@@ -176,11 +176,14 @@ def _merged_layer(layer: Any) -> nn.Module:
             layer.merge()
     except (NotImplementedError, ValueError) as error:
         raise InputError(
-            f"peft cannot merge this adapter's {type(layer).__name__} ({first_line(error)}). Use one such as LoRA."
+            f"peft cannot merge this adapter's {type(layer).__name__} ({first_line(error)}). "
+            "Use an adapter such as LoRA."
         ) from error
     return merged(layer.get_base_layer())
 
 
 def _check_mergeable(config: Any) -> None:
     if config.is_prompt_learning or config.is_adaption_prompt:
-        raise InputError("This adapter adds prompts, which cannot be merged into the weights. Use one such as LoRA.")
+        raise InputError(
+            "This adapter adds prompts, which cannot be merged into the weights. Use an adapter such as LoRA."
+        )

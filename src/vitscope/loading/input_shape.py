@@ -1,4 +1,4 @@
-"""The shapes of input that a network may take, the likeliest first, for a checkpoint that does not say."""
+"""Finding the input shape of a network whose checkpoint does not state it, by trying the likeliest shapes first."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from vitscope.tracing.forward import WrongShape
 from vitscope.tracing.parts import Convolution, first_layer, patch_size
 
 T = TypeVar("T")
-OTHER_TOKENS = 1, 0, 2, 5  # beside the patches, in a table of positions
+OTHER_TOKENS = 1, 0, 2, 5  # likely numbers of class and register tokens in a position embedding
 
 
 def first_that_runs(
@@ -25,7 +25,7 @@ def first_that_runs(
     size_is_given: bool,
     channels: int | None,
 ) -> T:
-    """`make` raises `WrongShape` for a shape that fails, which most often happens in the first layer."""
+    """Return `make`'s result for the first shape that runs. `make` raises `WrongShape` for one that fails."""
     errors = []
     for candidate in dict.fromkeys(_candidates(module, preprocess, size_is_given, channels)):
         if candidate.frames and candidate.origin.startswith("assumed") and "resize" not in candidate.origin:
@@ -44,15 +44,15 @@ def _candidates(
 ) -> Iterator[Preprocess]:
     layer, config = first_layer(module), getattr(module, "config", None)
     stated = layer.in_channels if isinstance(layer, Convolution) else 3
-    of_config = getattr(config, "num_frames", 0) or getattr(config, "frames_per_clip", 0)
-    frame_counts = [preprocess.frames] if preprocess.frames else dict.fromkeys([of_config, 0])
+    config_frames = getattr(config, "num_frames", 0) or getattr(config, "frames_per_clip", 0)
+    frame_counts = [preprocess.frames] if preprocess.frames else dict.fromkeys([config_frames, 0])
     is_guess = preprocess.origin.startswith("assumed") and library(module) is None and not size_is_given
-    if preprocess.channels != 3 or (preprocess.has_your_scale and len({*preprocess.mean, *preprocess.std}) > 2):
+    if preprocess.channels != 3 or (preprocess.has_user_normalisation and len({*preprocess.mean, *preprocess.std}) > 2):
         wanted = wanted or preprocess.channels
     for channels, frames in product([wanted] if wanted else [stated, 3, 1], frame_counts):
         given = replace(preprocess.with_channels(channels), frames=frames)
         tables = list(_from_positions(module, layer, given))
-        # Some networks cut their table to fit any smaller input, so a guess that runs may still be wrong.
+        # Some networks crop their position embedding to any smaller input, so a guess that runs may still be wrong.
         fits = any((size, count) == (given.size, frames) for size, count in tables)
         guesses = [
             replace(given.overridden(size), frames=frames or count, origin=given.origin)
@@ -66,12 +66,12 @@ def _candidates(
 
 
 def _from_positions(module: nn.Module, layer: nn.Module, given: Preprocess) -> Iterator[tuple[Size, int]]:
-    """The sizes and frames for which a table of positions has a row for each patch."""
+    """Yield each (size, frames) for which a position embedding has exactly one row for each patch."""
     if (patch := patch_size(layer, given.channels)) is None:
         return
     depth = layer.stride[0] if isinstance(layer, nn.Conv3d) else 0
     usual = given.size[0] // patch[0], given.size[1] // patch[1]
-    for rows, others in product(_table_lengths(module), OTHER_TOKENS):
+    for rows, others in product(_position_embedding_lengths(module), OTHER_TOKENS):
         patches = max(rows - others, 1)
         sides = round(patches ** (1 / 3)) if depth else 0, math.isqrt(patches)
         for grid in (usual, *((side, side) for side in sides if side > 1)):
@@ -80,7 +80,7 @@ def _from_positions(module: nn.Module, layer: nn.Module, given: Preprocess) -> I
                 yield (grid[0] * patch[0], grid[1] * patch[1]), slabs * depth
 
 
-def _table_lengths(module: nn.Module) -> list[int]:
+def _position_embedding_lengths(module: nn.Module) -> list[int]:
     lengths = []
     for path, part in module.named_modules():
         for name, value in (part._parameters | part._buffers | vars(part)).items():

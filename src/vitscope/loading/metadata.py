@@ -27,7 +27,10 @@ _ASSUMED = "assumed: the checkpoint does not say, so check it against your train
 
 
 def find_preprocess(module: nn.Module, backbone: nn.Module) -> Preprocess:
-    """From the outermost part that says, among those that hold `backbone` and those inside it. It may be `module`."""
+    """Return the preprocessing stated by the outermost module that contains `backbone` or lies inside it.
+
+    If no module states any, return what is usual for the architecture. `backbone` may be `module` itself.
+    """
     owners = [owner for owner in module.modules() if owner is not backbone and backbone in owner.modules()]
     parts: list[Any] = [*owners, *backbone.modules()]
     for part in parts:
@@ -53,7 +56,7 @@ def _first(values: Iterable[Any]) -> Any:
 
 
 def _built_size(part: Any) -> Size | None:
-    """The height and width that a network notes it was built for. Of a volume, those of a slice."""
+    """The height and width that a network says it was built for. For a volume, those of one slice."""
     noted = getattr(getattr(part, "patch_embed", None), "img_size", None)
     for value in (noted, getattr(part, "image_size", None), getattr(part, "img_size", None)):
         if isinstance(value, int | tuple | list) and value:
@@ -81,7 +84,7 @@ def _find_processor(repositories: list[Repository]) -> Any:
 
 
 def _from_config(config: Any) -> Preprocess:
-    """What is assumed of a model with no processor. A config may name no size, and no patches."""
+    """The preprocessing that is assumed for a model with no processor. Its config may lack a size or a patch size."""
     inner = (getattr(config, name, None) for name in ("vision_config", "backbone_config"))
     configs = [*filter(None, inner), config]
 
@@ -120,7 +123,7 @@ def _from_torchvision(model: Any) -> Preprocess:
 
 
 def _from_timm(model: Any, config: Mapping[str, Any] | None, origin: str) -> Preprocess:
-    """`origin` is that of a `config` that is not the model's own."""
+    """`origin` describes where `config` came from, unless it is the model's own `pretrained_cfg`."""
     from timm.data import resolve_data_config
 
     if config and config is getattr(model, "pretrained_cfg", None):
@@ -138,7 +141,7 @@ def _timm_geometry(config: Mapping[str, Any], size: Size, origin: str) -> Prepro
 
 
 def find_labels(module: nn.Module, count: int) -> list[str]:
-    """The checkpoint's names for `count` outputs; failing those ImageNet's for 1,000, and otherwise numbers."""
+    """Return the checkpoint's names for `count` outputs. Otherwise, use ImageNet's for 1,000 outputs, or numbers."""
     for owner in module.modules():
         timm_config = getattr(owner, "pretrained_cfg", None) or {}
         if names := _in_order(getattr(getattr(owner, "config", None), "id2label", None), count):
@@ -154,7 +157,7 @@ def find_labels(module: nn.Module, count: int) -> list[str]:
 
 
 def _in_order(names: Any, count: int) -> list[str] | None:
-    """From a list, or from a mapping of indices to names or of names to indices. None unless there are `count`."""
+    """Read names from a list, or from a mapping in either direction. Return None unless there are `count`."""
     if not names or len(names) != count:
         return None
     if not isinstance(names, Mapping):
@@ -168,6 +171,6 @@ def _in_order(names: Any, count: int) -> list[str] | None:
 
 
 def problem_type(module: nn.Module) -> str | None:
-    """How the checkpoint says that its head was trained, in transformers' words."""
+    """Return the checkpoint's `problem_type`, transformers' term for how the head was trained."""
     config = getattr(module, "config", None)
     return getattr(config, "problem_type", None) or (getattr(module, "pretrained_cfg", None) or {}).get("problem_type")

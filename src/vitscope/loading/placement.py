@@ -1,4 +1,4 @@
-"""Devices, precisions, and the kinds of model that the rules cannot reach."""
+"""Choosing a device and a dtype, and refusing the kinds of model that the LRP rules cannot see into."""
 
 import copy
 import os
@@ -9,15 +9,17 @@ from torch import nn
 from vitscope.errors import InputError, first_line
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_QUANTISING_PACKAGES = "bitsandbytes", "torchao", "torch.ao.nn.quantized"
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
-    if device in (None, "auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())  # under torchrun
-    if device in (None, "auto"):
-        return torch.device(
-            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        )
+    """Return the named device. By default it is the accelerator, and under torchrun each process gets its own."""
+    if device in (None, "auto", "cuda"):
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator and device in (None, "auto", accelerator.type) and "LOCAL_RANK" in os.environ:
+            return torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        if device != "cuda":
+            return accelerator or torch.device("cpu")
     try:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -34,7 +36,7 @@ def pick_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def placed_copy(module: nn.Module, device: str | torch.device | None, dtype: str | torch.dtype | None) -> nn.Module:
-    """A user's live module, or a copy of it if it would have to move."""
+    """Return the user's module, or a copy of it if it would have to move to another device or dtype."""
     first = next(module.parameters())
     wanted = (
         first.device if device is None else pick_device(device),
@@ -43,24 +45,25 @@ def placed_copy(module: nn.Module, device: str | torch.device | None, dtype: str
     return module if wanted == (first.device, first.dtype) else copy.deepcopy(module).to(*wanted)
 
 
-def refuse_opaque(module: nn.Module) -> None:
-    """These run kernels that no torch function mode sees, so their maps would be silently wrong."""
+def check_rules_can_run(module: nn.Module) -> None:
+    """Raise if the model has no gradient, or runs kernels that the rules cannot see. Its heatmaps would be wrong."""
     if any(parameter.is_inference() for parameter in module.parameters()):
-        raise InputError("This model was built under torch.inference_mode, so it has no gradients. Build it outside.")
+        raise InputError(
+            "This model was built under torch.inference_mode, so it has no gradients. Build it outside that mode."
+        )
     for layer in module.modules():
-        home = type(layer).__module__
         if isinstance(layer, torch.jit.ScriptModule):
-            raise InputError("TorchScript hides a model's operations from the rules. Pass the Python module instead.")
-        if getattr(layer, "is_quantized", False) or home.startswith(
-            ("bitsandbytes", "torchao", "torch.ao.nn.quantized")
-        ):
+            raise InputError(
+                "TorchScript hides a model's operations from the LRP rules. Pass the Python module instead."
+            )
+        if getattr(layer, "is_quantized", False) or type(layer).__module__.startswith(_QUANTISING_PACKAGES):
             raise InputError("A quantised model has no usable gradient. Load it unquantised; bfloat16 saves memory.")
         attention = getattr(getattr(layer, "config", None), "_attn_implementation", None)
         if attention not in (None, "eager", "sdpa"):
             raise InputError(
-                f"{attention} attention bypasses the rules. Load the model with attn_implementation='sdpa'."
+                f"{attention} attention bypasses the LRP rules. Load the model with attn_implementation='sdpa'."
             )
         # transformers sets `use_kernels` even when it found none, so look for a forward that was really swapped.
         forward = getattr(getattr(layer, "_old_forward", layer.forward), "__func__", None)
         if hasattr(layer, "kernel_layer_name") and forward is not type(layer).forward:
-            raise InputError("Hub kernels bypass the rules. Load the model with use_kernels=False.")
+            raise InputError("Hub kernels bypass the LRP rules. Load the model with use_kernels=False.")

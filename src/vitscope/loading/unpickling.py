@@ -15,7 +15,7 @@ _MAPPINGS = re.compile(r"dict$|CfgNode$", re.IGNORECASE)
 
 
 class _Skipped:
-    """Stands for an object whose class is never imported, such as a run's config beside its weights."""
+    """A placeholder for an object whose class is never imported, such as a training config beside the weights."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -25,14 +25,14 @@ class _Skipped:
 
 
 class _AnyMapping:
-    """Stands for a subclass of dict, whose items are kept."""
+    """A placeholder for a subclass of dict. Its items are kept."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
 def read_tensors(path: Path) -> object:
-    """A safetensors file or a torch pickle. Of the latter, only tensors, numbers and plain containers are rebuilt."""
+    """Read a safetensors file or a torch pickle. From a pickle, only tensors, numbers and containers are rebuilt."""
     if path.suffix == ".safetensors":
         return load_file(path)
     # Training scripts store their arguments and NumPy scores beside the weights.

@@ -1,7 +1,7 @@
-"""A user's own checkpoint file, and the model's weights among all else that it holds.
+"""Finding the model's weights in a user's checkpoint, which may hold much else.
 
 Nested mappings are flattened into dotted keys, so a container ("state_dict") and a wrapper's prefix ("module.") are
-one thing. The model lies under the prefix at which most of its keys are found.
+treated alike. The model is taken from the prefix under which most of its keys are found.
 """
 
 import re
@@ -21,10 +21,10 @@ State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _BOOKKEEPING = re.compile(r"optim|^opt$|sched|scaler|callbacks|^loops$|rng|random_state|hyper_param|^args$")
-# Of several copies of a network, the one that its authors evaluate, and those that only follow another.
+# A checkpoint may hold several copies of a network: one that its authors evaluate, and running averages of another.
 _EVALUATED = re.compile(r"teacher|target_encoder")
-_FOLLOWERS = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|shadow|average|best", re.IGNORECASE)
-# What training adds inside the network itself, and no prediction runs. Any other key there means another architecture.
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|shadow|average|best", re.IGNORECASE)
+# Parts that only training uses. Any other extra key inside the network means that the architecture is different.
 _TRAINING_ONLY = re.compile(
     r"decoder|mask_token|lm_head|predictor|projector|projection_head|(dino|ibot)_head|head\.(mlp|last_layer)"
     r"|n_averaged|[^.]*(loss|criterion|metric|(class|pos)_weight|(?<![a-z])ema(?![a-z]))"
@@ -34,7 +34,7 @@ _MOCO_PROJECTOR = "base_encoder.head."
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """`tensors` has every tensor of the file. `key` is the part that the user chose, such as "student"."""
+    """`tensors` holds every tensor of the file. `key` is the copy that the user chose, such as "student"."""
 
     name: str
     tensors: State
@@ -57,33 +57,40 @@ class WeightsFile:
         return replace(self, tensors={rename(key): value for key, value in self.tensors.items()})
 
     def keys_for(self, module: nn.Module) -> list[str]:
-        """Those of the module's keys that the file has, in any one copy of it."""
+        """Return those of the module's keys that the file's most complete copy has."""
         prefix = next(iter(self._copies(module)), "")
         return [key for key in module.state_dict() if prefix + key in self.tensors]
 
     def state_for(self, module: nn.Module) -> State:
-        """All that lies under the module's prefix, without it. The module need not have values."""
+        """Return the tensors under the module's prefix, with the prefix removed. The module may be on "meta"."""
         return self._under(self._prefix(module))
 
     def fill(self, module: nn.Module, name: str, state: State | None = None) -> None:
-        """Load every weight, or none: a half-loaded model would be explained without complaint.
+        """Load every weight, or raise. A half-loaded model would give heatmaps with no sign that they are wrong.
 
-        state: from `state_for`, if it had to be converted.
+        Args:
+            module: The network to load into.
+            name: What messages call the network.
+            state: The result of `state_for`, if it had to be converted.
         """
         state = self.state_for(module) if state is None else state
         wanted, buffers = module.state_dict(), dict(module.named_buffers())
-        for key in [key for key in wanted if key in state and wanted[key].shape != state[key].shape][:1]:
-            sized = "pos" in key
+        if key := next((key for key in wanted if key in state and wanted[key].shape != state[key].shape), None):
+            remedy = (
+                "Give the --image-size it was trained at."
+                if "pos" in key
+                else "Name the architecture it was trained as."
+            )
             raise InputError(
-                f"In {self.name}, {key} is {tuple(state[key].shape)} and {name} needs {tuple(wanted[key].shape)}. "
-                + ("Give the --image-size it was trained at." if sized else "Name the architecture it was trained as.")
+                f"In {self.name}, {key} has the shape {tuple(state[key].shape)}, but {name} needs "
+                f"{tuple(wanted[key].shape)}. {remedy}"
             )
         missing = [key for key in wanted if key not in state]
         self.check_fit(module, name, missing, [key for key in state if key not in wanted and key not in buffers])
         module.load_state_dict({key: state[key] for key in wanted})
 
     def check_fit(self, module: nn.Module, name: str, missing: Sequence[str], extra: Sequence[str]) -> None:
-        """Refuse missing keys, and extra ones that may be part of the function. Say what is left out."""
+        """Raise for missing keys, and for extra keys that may affect predictions. Warn about any that are left out."""
         prefix = self._prefix(module)
         unknown = [key for key in extra if not (_TRAINING_ONLY.match(key) or _MOCO_PROJECTOR in prefix + key)]
         if missing or unknown:
@@ -102,7 +109,7 @@ class WeightsFile:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def _copies(self, module: nn.Module) -> list[str]:
-        """The prefixes under which the module's keys lie, the fullest first. A copy may lack a head, or buffers."""
+        """The prefixes that hold a copy of the module, the most complete first. A copy may lack a head or buffers."""
         wanted, counts = set(module.state_dict()), Counter[str]()
         for key in self.tensors:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
@@ -116,13 +123,13 @@ class WeightsFile:
             if not chosen:
                 places = _listed([prefix[:-1] for prefix in copies if prefix])
                 remedy = f"Give --weights-key one of {places}." if places else "Leave out --weights-key."
-                raise InputError(f"{self.name} has no such model under {self.key!r}. {remedy}")
+                raise InputError(f"{self.name} has no matching model under {self.key!r}. {remedy}")
             exact = [prefix for prefix in chosen if f".{prefix}".endswith(f".{self.key.strip('.')}.")]
             copies = exact or chosen
         best = [prefix for prefix in copies if _rank(prefix) == min(map(_rank, copies))]
         if len(best) > 1 and not all(_same(self._under(best[0]), self._under(other)) for other in best[1:]):
             places = _listed([prefix[:-1] for prefix in best])
-            raise InputError(f"{self.name} holds several such models: {places}. Choose one with --weights-key.")
+            raise InputError(f"{self.name} holds several matching models: {places}. Choose one with --weights-key.")
         return best[0] if best else ""
 
 
@@ -139,12 +146,12 @@ def _flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]
 
 
 def _rank(prefix: str) -> tuple[bool, int, int]:
-    """The lowest is used. A plain "model" comes before a teacher, which is then one that it was distilled from."""
+    """The copy with the lowest rank is used. A plain "model" beats a teacher, since it was distilled from that one."""
     parts = prefix.split(".")[:-1]
     container = (*_CONTAINERS, *parts[:1]).index(parts[0]) if parts else -1
     is_plain = all(part in _CONTAINERS for part in parts)
     role = 0 if is_plain else 1 if _EVALUATED.search(prefix) else 2
-    return bool(_FOLLOWERS.search(prefix)), role, container
+    return bool(_AVERAGED.search(prefix)), role, container
 
 
 def _same(first: State, second: State) -> bool:
@@ -152,7 +159,7 @@ def _same(first: State, second: State) -> bool:
 
 
 def _parts(keys: Iterable[str], prefix: str) -> list[str]:
-    """Each key up to the first name in which it departs from `prefix`."""
+    """Shorten each key to the first component in which it differs from `prefix`."""
     path, parts = prefix.split("."), []
     for key in keys:
         names = key.split(".")

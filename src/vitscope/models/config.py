@@ -1,10 +1,14 @@
-"""The options of `probe`."""
+"""The options of `probe`, and the default zero-shot prompt."""
 
 from dataclasses import dataclass
 
 from vitscope.runs.config import SampleConfig, option
 
+TEMPLATE = "a photo of a {}."
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(SampleConfig):
-    multi_label: bool = option(False, "Fit a yes or no for each label. A table lists an image's labels as cat;dog.")
+    multi_label: bool = option(
+        False, "Fit a separate yes or no for each label. The table then lists an image's labels as cat;dog."
+    )

@@ -1,4 +1,4 @@
-"""What was found out about a model at loading, in words."""
+"""A description in words of what loading found out about a model."""
 
 from vitscope.models.model import Model
 
@@ -13,11 +13,15 @@ _POOLINGS = {"class": "its class token", "mean": "all tokens", "attention": "the
 
 
 def describe(model: Model) -> list[str]:
-    """A few sentences about its blocks, its input, its tokens and its limits."""
+    """Return a few sentences about the model's blocks, input, tokens and limits."""
     if model.output_kind != "scores":
         return [repr(model)]
     structure, channels = model.structure, model.preprocess.channels
-    source = f"from the record {structure.family.name}" if structure.parts.has_record else "found by running it"
+    source = (
+        f"of the known family {structure.family.name}"
+        if structure.parts.has_record
+        else "with its parts found by running it"
+    )
     blocks, attentions = structure.parts.blocks, structure.parts.attentions
     outputs = "an embedding" if structure.headless else _TASKS[structure.task].format(count=model.num_outputs)
     lines = [
@@ -28,7 +32,7 @@ def describe(model: Model) -> list[str]:
     if not structure.why_not("grid"):
         rows, columns = model.grid(model.preprocess.size)
         lines.append(
-            f"Tokens: {rows}×{columns} patches of {structure.patch[0]}×{structure.patch[1]} pixels, from token "
-            f"{structure.num_prefix_tokens} on. The head reads {_POOLINGS[structure.pooling]}."
+            f"Tokens: {rows}×{columns} patches of {structure.patch[0]}×{structure.patch[1]} pixels, starting at token "
+            f"{structure.num_prefix_tokens}. The head reads {_POOLINGS[structure.pooling]}."
         )
     return [*lines, *(f"Limit: {reason}." for reason in dict.fromkeys(structure.limits.values()))]

@@ -1,4 +1,4 @@
-"""A classifier's last linear layer, wherever it lies, and a model with other weights in some of its layers."""
+"""Finding a classifier's last linear layer, and deriving a model in which some weights are replaced."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,9 +21,10 @@ Weights = dict[str, Tensor]  # by their names in `Model.as_module()`
 
 @dataclass(frozen=True)
 class LinearHead:
-    """logits = features · weightᵀ + bias. Made by `linear_head`.
+    """A layer that computes logits = features · weightᵀ + bias. Made by `linear_head`.
 
-    path:  the layer's name in `model.as_module()`.
+    Attributes:
+        path: The layer's name in `model.as_module()`.
     """
 
     model: Model
@@ -40,7 +41,7 @@ class LinearHead:
         return torch.zeros(len(self.layer.weight)) if bias is None else bias.detach().float().cpu()
 
     def features(self, pixels: Tensor) -> Tensor:
-        """What the layer reads of each image, as (images, width) on the CPU."""
+        """Return the layer's input for each image, as (images, width) on the CPU."""
         read: list[Tensor] = []
         with Hooks() as hooks, torch.no_grad():
             hooks.before(self.layer, lambda args, kwargs: read.append(stream_in(args, kwargs)))
@@ -49,12 +50,12 @@ class LinearHead:
         return F.normalize(features) if isinstance(self.layer, ZeroShotHead) else features
 
     def named(self, weight: Tensor, bias: Tensor) -> Weights:
-        """New values for the layer, as `with_weights` takes them."""
+        """Return new values for the layer in the form that `with_weights` takes."""
         return {f"{self.path}.weight": weight, f"{self.path}.bias": bias}
 
 
 def linear_head(model: Model) -> LinearHead:
-    """It is an error unless the last linear layer alone makes the logits, or the probabilities through a softmax."""
+    """Return the last linear layer. Raise unless the outputs are its logits, or their softmax."""
     layers = {name: layer for name, layer in model.as_module().named_modules() if _could_be_head(layer, model)}
     ran: list[str] = []
     pixels = model.network.noise(2)
@@ -72,7 +73,7 @@ def linear_head(model: Model) -> LinearHead:
             if (expected - outputs).abs().max() <= tolerance:
                 return head
     raise InputError(
-        f"{model.name} has no linear head: no one linear layer makes its logits. "
+        f"{model.name} has no linear head: its logits do not come from a single linear layer. "
         "Fit one with 'vitscope probe DATA --model ID', and use that."
     )
 
@@ -82,17 +83,17 @@ def _could_be_head(layer: nn.Module, model: Model) -> bool:
 
 
 def with_weights(model: Model, weights: Mapping[str, Tensor], name: str) -> Model:
-    """A model called `name` that has these weights, and shares all others with `model`."""
+    """Return a model called `name` that has these weights, and shares all others with `model`."""
     changed = _with_parameters(model.as_module(), weights)
     key = digest(model.provenance.change, *(part for entry in sorted(weights.items()) for part in entry))
     module = None if changed.network is model.module else changed.network
-    # A refitted zero-shot head chooses among its classes, and new prompts would know nothing of the change.
+    # A refitted zero-shot head has fixed classes. New prompts would not reflect the refit, so the text side is dropped.
     link = "softmax" if model.text else model.link
     return model.derive(module=module, change=key, head=changed.head, name=name, link=link, text=None)
 
 
 def _with_parameters(module: Any, weights: Mapping[str, Tensor]) -> Any:
-    """A twin of `module`. Only the layers on the way to these parameters are copied."""
+    """Return a shallow copy of `module` with these parameters. Only the layers that contain them are copied."""
     twin = twin_of(module)
     twin._parameters, twin._modules = dict(module._parameters), dict(module._modules)
     by_child: dict[str, Weights] = {}

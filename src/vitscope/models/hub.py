@@ -1,4 +1,4 @@
-"""Loading from the hub: quietly, and from the cache at once when there is no network."""
+"""Loading from the Hugging Face hub. huggingface_hub decides when to use its cache, and honours HF_HUB_OFFLINE."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hide its loading bars and reports. What matters in them is raised as an error instead."""
+    """Hide transformers' loading bars and reports. The problems that matter are raised as errors instead."""
     from transformers.utils import logging as transformers_logging
 
     hub = logging.getLogger("huggingface_hub")
@@ -34,32 +34,6 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(hook)
 
 
-def local_only(name: str) -> bool:
-    """Whether to pass `local_files_only`. Without it, the hub's client retries each file for half a minute."""
-    from huggingface_hub import get_session, hf_hub_url
-
-    if not name or os.path.isdir(name):
-        return True
-    try:
-        get_session().head(hf_hub_url(name, "config.json"), timeout=10)
-    except Exception:  # each transport fails in ways of its own
-        return True
-    return False
-
-
-@contextmanager
-def from_cache_if_unreachable(repository: str | None) -> Iterator[None]:
-    """For timm, which takes no `local_files_only`. An older hub client does not turn to its cache after every fault."""
-    from huggingface_hub import constants
-
-    was_offline = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = was_offline or bool(repository and local_only(repository.partition("@")[0]))
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
-
-
 @dataclass(frozen=True)
 class Repository:
     """A hub id at some revision, or a folder."""
@@ -69,11 +43,25 @@ class Repository:
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
-        return {"local_files_only": local_only(self.name)} | ({"revision": self.revision} if self.revision else {})
+        """The arguments for `from_pretrained` and `hf_hub_download`.
+
+        The revision is resolved to a commit, so that all files come from that commit, and cached ones need no request.
+        """
+        from huggingface_hub import resolve_revision
+        from huggingface_hub.errors import RevisionResolutionError
+
+        if not self.name or os.path.isdir(self.name):
+            return {"local_files_only": True}
+        try:
+            with quiet_transformers():
+                return {"revision": resolve_revision(self.name, revision=self.revision).resolved}
+        except RevisionResolutionError:  # neither cached nor reachable, so fail at once instead of retrying each file
+            return {"revision": self.revision or "main", "local_files_only": True}
+        except Exception:  # any other problem is reported by the download itself
+            return {"revision": self.revision or "main"}
 
     def commit(self) -> str | None:
-        """That of a hub model which has just been loaded; None for a folder."""
+        """Return the commit of a hub model that has just been loaded, or None for a folder."""
         from huggingface_hub import try_to_load_from_cache
 
         for file in () if os.path.isdir(self.name) else ("config.json", "adapter_config.json"):
@@ -83,7 +71,7 @@ class Repository:
 
 
 def repositories_of(module: nn.Module) -> list[Repository]:
-    """Where a transformers model keeps its processor and its tokenizer. An adapter comes before its base model."""
+    """Return the places to look for a model's processor and tokenizer. An adapter comes before its base model."""
     if hasattr(module, "repositories"):
         return list(getattr(module, "repositories", ()))
     name = getattr(module, "name_or_path", "")
@@ -91,7 +79,7 @@ def repositories_of(module: nn.Module) -> list[Repository]:
 
 
 def read_first(repositories: Sequence[Repository], read: Callable[..., T]) -> T:
-    """What `read`, which is called as `from_pretrained` is, gives for the first repository that has it."""
+    """Call `read` like `from_pretrained` on each repository in turn, and return the first result."""
     if not repositories:
         raise OSError("the model was not loaded from a folder or the hub")
     with quiet_transformers():
@@ -102,19 +90,22 @@ def read_first(repositories: Sequence[Repository], read: Callable[..., T]) -> T:
 
 
 def hub_file(name: str, file: str, revision: str | None) -> Path | None:
-    """A small file of a hub repository, if it can be had."""
-    from huggingface_hub import hf_hub_download
+    """Return the path of a hub repository's file, downloading it if needed, or None if it is unavailable."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    options = Repository(name, revision).options
     try:
+        if (cached := try_to_load_from_cache(name, file, revision=options.get("revision"))) is not None:
+            return Path(cached) if isinstance(cached, str) else None  # the cache also knows which files do not exist
         with quiet_transformers():
-            return Path(hf_hub_download(name, file, revision=revision, local_files_only=local_only(name)))
+            return Path(hf_hub_download(name, file, **options))
     except Exception as error:  # each transport fails in ways of its own
         check_access(error, name)
         return None
 
 
 def check_access(error: BaseException | None, name: str) -> None:
-    """If the hub's refusal lies behind another library's error, say what it wants."""
+    """If another library's error was caused by a gated model or an unknown revision, raise one that says so."""
     from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     repository = name.removeprefix("hf-hub:").partition("@")[0]
@@ -128,13 +119,15 @@ def check_access(error: BaseException | None, name: str) -> None:
         error = error.__cause__ or error.__context__
 
 
-def check_obtainable(repository: str | None, name: str) -> None:
-    """For timm and open_clip, which take no `local_files_only`, and would retry for a minute."""
-    from huggingface_hub import constants
+def check_obtainable(location: str | None, revision: str | None, name: str) -> None:
+    """Raise if a model is neither cached nor reachable. timm and open_clip would retry for a minute first.
 
-    if repository:
-        owner, model = [*repository.split("@")[0].split("/"), ""][:2]
-        files = Path(constants.HF_HUB_CACHE, f"models--{owner}--{model}").glob("snapshots/*/*")
-        cached = any(file.suffix in (".safetensors", ".bin", ".pth") for file in files)
-        if not cached and local_only(f"{owner}/{model}"):
-            raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")
+    Args:
+        location: The model's place on the hub as those libraries write it: OWNER/NAME, with any /FILE and @REVISION.
+        revision: The revision that the user asked for.
+        name: What the message calls the model.
+    """
+    path, _, pinned = (location or "").partition("@")
+    repository = Repository("/".join(path.split("/")[:2]), revision or pinned or None)
+    if path and repository.options.get("local_files_only"):
+        raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")

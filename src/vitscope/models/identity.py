@@ -1,4 +1,4 @@
-"""Telling models apart by all of their weights: exactly, for resuming, and across precisions, for stored things."""
+"""Identifying a model by its weights: exactly, for resuming a run, and approximately, for stored artefacts."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ _UNTRAINED = "mask_token", "pooler.dense"  # checkpoints may lack these, and no 
 
 
 def hash_modules(*modules: nn.Module) -> str:
-    """Of every byte of every weight and buffer, the layers' kinds, and any config. It runs at the speed of memory."""
+    """Hash every byte of every weight and buffer, the layer types, and any config. It runs at memory speed."""
     hashed = xxhash.xxh3_128()
     for module in modules:
         hashed.update(f"{module!r} {getattr(module, 'config', '')}".encode())
@@ -27,14 +27,17 @@ def hash_modules(*modules: nn.Module) -> str:
 
 
 class Sketch(NamedTuple):
-    """Knows a backbone under any name, head and precision.
+    """A summary of a backbone's weights that recognises it under any name, head and precision.
 
-    sample:       the first and last value of each tensor. Format 1 has nothing else.
-    projections:  random projections of each whole tensor up to the last block, divided by its norm, and that norm.
-    rest:         the same for the tensors after the last block, where those matter too.
-    positions:    the size of the position tables, and then the same for them. Another input size resamples them.
+    Each list is sorted within each block, so the order in which a library lists its weights does not matter.
 
-    Each list is sorted within each block, so that the order in which a library lists its weights does not count.
+    Attributes:
+        sample: The first and last value of each tensor. Format 1 stores nothing else.
+        projections: For each tensor up to the last block, random projections divided by its norm, and the log of that
+            norm.
+        rest: The same for the tensors after the last block, if the artefact depends on those too.
+        positions: The size of the position embeddings, and then their projections. They are kept apart because another
+            input size resamples them.
     """
 
     sample: list[float]
@@ -46,7 +49,7 @@ class Sketch(NamedTuple):
     def of(
         cls, backbone: nn.Module, embedding: nn.Module, blocks: Sequence[nn.Module], network: nn.Module | None
     ) -> "Sketch":
-        """With the `network` around the backbone, it covers that whole."""
+        """Sketch a backbone. If the `network` around it is given, its other weights are covered too."""
         sample: list[float] = []
         for part in (embedding, *blocks):
             ends = [weight.detach().flatten()[[0, -1]].float() for weight in part.parameters()]
@@ -97,7 +100,7 @@ def _projections(weights: Iterable[Tensor]) -> list[float]:
 
 @cache
 def _signs(count: int, seed: int) -> Tensor:
-    """(count, PROJECTIONS) of ±1, from a hash, since no library promises the same random numbers for ever."""
+    """Return (count, PROJECTIONS) of ±1. They come from a hash, since random generators change between versions."""
     bits = [xxhash.xxh64_intdigest(str(place).encode(), seed) for place in range(count)]
     return torch.tensor([[(value >> bit & 1) * 2.0 - 1 for bit in range(PROJECTIONS)] for value in bits])
 

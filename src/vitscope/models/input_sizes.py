@@ -13,17 +13,20 @@ _inspected: WeakKeyDictionary[Model, dict[tuple[int, Size], Model]] = WeakKeyDic
 
 
 def with_fixed_size(model: Model) -> Model:
-    """Baselines and position maps need one token grid, so a model that follows each photo's shape gets a square."""
+    """Return the model with a fixed input size, even if its size normally follows each photo.
+
+    Baselines and position maps need the same token grid for every image.
+    """
     if not model.preprocess.follows_photo:
         return model
     return model.derive(preprocess=model.preprocess.overridden(resize="squash"))
 
 
 def for_input(model: Model, image: Input) -> Model:
-    """The model with a token layout that holds for this input.
+    """Return the model with a token layout that is valid for this input.
 
-    What was measured at one size need not hold at another, so a network is inspected again for each new size. A
-    library's own ViT is known to keep its layout.
+    A layout measured at one size need not hold at another, so the network is inspected again for each new size. A
+    library's own ViT is known to keep its layout, and is not.
     """
     height, width = image.pixels.shape[-2:]
     size = height // max(image.frames, 1), width

@@ -1,4 +1,4 @@
-"""`Model`: a user's network, with its preprocessing, its labels and the record of where it came from."""
+"""`Model`: a user's network, with its preprocessing, its labels and its provenance."""
 
 import os
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Model:
     """A Vision Transformer with its preprocessing and its labels. `vitscope.load` makes one.
 
     Call it on preprocessed pixels of shape (images, channels, height, width) to get (images, outputs) in float32.
-    A model is read-only. `derive` makes a changed one that shares its weights.
+    A model is read-only. `derive` returns a changed model that shares its weights.
 
     Attributes:
         module: The network itself, which vitscope never changes.
@@ -44,7 +44,7 @@ class Model:
         name: What messages and pages call the model.
         num_outputs: The number of classes, or of features if there is no head.
         labels: A name for each output, or None if the outputs are features and not classes.
-        link: What turns the outputs into probabilities.
+        link: The function from the outputs to probabilities: "softmax", "sigmoid", "identity" or "none".
         provenance: Where the model came from, so that stored results can find it again.
     """
 
@@ -66,7 +66,7 @@ class Model:
 
     kind: ClassVar[str] = "plain"  # for messages
     output_kind: ClassVar[OutputKind] = "scores"  # selects the heatmap methods, and how their results are drawn
-    outputs_are_activations: ClassVar[bool] = False  # of features, which have no natural scale
+    outputs_are_activations: ClassVar[bool] = False  # feature activations have no natural scale
 
     @cached_property
     def network(self) -> Network:
@@ -85,14 +85,17 @@ class Model:
 
     @property
     def device(self) -> torch.device:
+        """The device that the weights are on."""
         return self.network.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the weights."""
         return self.network.dtype
 
     @property
     def precision(self) -> Precision:
+        """The arithmetic in use, including any approximations for heavy work."""
         return Precision(self.device, self.dtype, self.mixed_precision)
 
     def __repr__(self) -> str:
@@ -124,7 +127,7 @@ class Model:
     def read_out(
         self, tokens: Tensor, size: Sequence[int] | Tensor, trace: Trace | None = None, after: int = -1
     ) -> Tensor:
-        """Return the outputs if block `after` had returned `tokens`. See `tracing.forward.from_tokens`."""
+        """Return the outputs that the model would give if block `after` had returned `tokens`."""
         self.network.check_resumable(after % len(self.blocks))
         self.require("outputs from a block's tokens", "modules" if isinstance(size, Tensor) else "read-out")
         return forward.from_tokens(self.network, tokens, size, trace, after)
@@ -134,16 +137,18 @@ class Model:
         return self.structure.grid(size)
 
     def on_grid(self, scores: Tensor, size: Sequence[int]) -> Tensor:
-        """Lay out a score for each token of any block as (images, rows, columns)."""
+        """Return the scores of any block's tokens, laid out as (images, rows, columns)."""
         return self.structure.on_grid(scores, size)
 
     def require(self, purpose: str, *needs: Need) -> None:
-        """Raise unless these assumptions hold. `purpose` names what depends on them, such as "features"."""
+        """Raise unless the model meets these `needs`. `purpose` names what requires them, such as "features"."""
         if reason := self.structure.why_not(*needs):
-            raise InputError(f"{self.name} can have no {purpose}: {reason}. See what it can have: vitscope methods")
+            raise InputError(
+                f"Cannot get {purpose} for {self.name}: {reason}. Run 'vitscope methods' to see what it supports."
+            )
 
     def as_module(self) -> nn.Module:
-        """Return a plain module from preprocessed pixels to the outputs, with any probe's head and any edit."""
+        """Return a plain module from preprocessed pixels to the outputs, including any probe or edit."""
         return Plain(self.module, self.head, self.call)
 
     def with_head(self, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> Self:
@@ -152,7 +157,7 @@ class Model:
         return self.derive(head=head, labels=list(labels), link=link, num_outputs=len(labels))
 
     def derive(self, **changes: Any) -> Self:
-        """Return a model of the same class in which some fields differ. See `derived_from`."""
+        """Return a model of the same class in which the given fields differ. It shares this one's weights."""
         return self.derived_from(self, **changes)
 
     @classmethod
@@ -163,17 +168,17 @@ class Model:
 
         Args:
             model: The model to start from.
-            module: A changed twin of its network, from `tracing.twins`.
+            module: A changed shallow copy of its network, from `tracing.twins`.
             change: A key for what the new model computes differently. Such a model is unsaved, and its provenance
                 says that it is based on `model`.
             **changes: Any other fields that differ.
         """
         values = {entry.name: getattr(model, entry.name) for entry in fields(cls) if hasattr(model, entry.name)}
         if module is not None:
-            if module is not model.module and not model.structure.follows_twins:
+            if module is not model.module and not model.structure.copy_runs_own_blocks:
                 raise InputError(
                     f"{model.name} reaches its blocks through a saved function or list, so a changed copy would still "
-                    "run the original. Call its submodules by their attribute names."
+                    "run the original. Make its forward call its submodules by their attribute names."
                 )
             values["module"] = detach_from(module, model.module)
         if change is not None:
@@ -181,9 +186,10 @@ class Model:
         return cls(**values | changes)
 
     def fingerprint(self) -> str:
-        """Return a key that changes with anything that changes the outputs. Only work under the same key is reused.
+        """Return a key that changes with anything that changes the outputs. Saved work is reused under the same key.
 
-        Hooks and a user's own code can change what weights and config do not show, so such a model is also run once.
+        Hooks and a user's own code can change the outputs without changing the weights or the config, so a model with
+        either is also run once.
         """
         weights = hash_modules(self.module, *([] if self.head is None else [self.head]))
         hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.module.modules())
@@ -193,7 +199,7 @@ class Model:
         return digest(weights, *settings, behaviour, precision.product_dtype, precision.approximates_magnitudes)
 
     def snapshot(self, whole: bool = False) -> Provenance:
-        """Return the provenance with the present name, preprocessing and weights, to store beside a result.
+        """Return the provenance with the current name, preprocessing and weights, to store beside a result.
 
         Args:
             whole: Also cover the weights after the last block. A probe depends on those, and features do not.
@@ -204,14 +210,14 @@ class Model:
         return replace(self.provenance, name=self.name, preprocess=self.preprocess, sketch=sketch, probe_labels=labels)
 
     def note_saved_in(self, folder: str | os.PathLike[str]) -> None:
-        """Record that `load(folder)` now gives this model, so that results made for it can name it.
+        """Record that `load(folder)` gives this model, so that results made for it can name it.
 
         This is the only change that a model ever undergoes, and it leaves the outputs and the fingerprint alone.
         """
         object.__setattr__(self, "provenance", self.provenance.stored_in(folder))
 
     def announce(self) -> None:
-        """Say, once, where the model runs and which preprocessing is in use."""
+        """Print the model's device and preprocessing to stderr, unless that has been done before."""
         if self.name not in self._announced:
             self._announced.add(self.name)
             say(f"Model: {self.name} ({self.structure.family.name}) on {self.device}, {self.precision}")

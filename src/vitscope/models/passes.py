@@ -1,4 +1,4 @@
-"""Passes of a model over many images that resume."""
+"""Running a model over many images in a way that resumes after an interruption."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from vitscope.runs.run import Run
 
 
 def data_key(examples: Sequence[Example], model: Model) -> str:
-    """Changes when an image is added, moved or rewritten. Images in memory are known by a sample of their pixels."""
+    """Return a key that changes when an image is added, moved or rewritten. In memory, only some images are hashed."""
     sampled = range(0, len(examples), len(examples) // 64 + 1)
 
     def identity(index: int, example: Example) -> object:
@@ -29,12 +29,12 @@ def data_key(examples: Sequence[Example], model: Model) -> str:
 
 
 def checkpoint_for(run: Run, model: Model, examples: Sequence[Example], *settings: Any) -> Checkpoint:
-    """For a pass of this model over these images."""
+    """Return the checkpoint for a pass of this model over these images."""
     return run.checkpoint(model.fingerprint(), data_key(examples, model), *settings) if run.folder else Checkpoint(None)
 
 
 def predict(run: Run, model: Model, examples: Sequence[Example], batch_size: int, title: str) -> Tensor:
-    """The outputs on each image."""
+    """Return the model's outputs for each image."""
     return collect(run, model, examples, batch_size, title, lambda pixels: model.predict(pixels, batch_size))
 
 
@@ -47,10 +47,11 @@ def collect(
     read: Callable[[Tensor], Tensor],
     key: Any = None,
 ) -> Tensor:
-    """A row for each image, on the CPU. The run's processes share the images, and each gets all the rows.
+    """Return a row for each image, on the CPU. The run's processes divide the images, and each gets all the rows.
 
-    read:  from a batch of the model's pixels to its rows.
-    key:   changes with all that `read` depends on, beyond the model and the title.
+    Args:
+        read: Maps a batch of preprocessed pixels to its rows.
+        key: Covers everything that `read` depends on, other than the model and the title.
     """
     return collect_several(run, model, examples, batch_size, title, lambda pixels: [read(pixels)], key)[0]
 
@@ -64,14 +65,14 @@ def collect_several(
     read: Callable[[Tensor], Sequence[Tensor]],
     key: Any = None,
 ) -> list[Tensor]:
-    """As `collect`, where `read` gives several tensors."""
+    """Like `collect`, for a `read` that returns several tensors."""
     share = run.group.share(examples)
     checkpoint = checkpoint_for(run, model, examples, "rows", title, key, run.group)
     done, tensors = checkpoint.read() or (0, [])
     with run.bar(title, len(share) - done) as advance:
         for batch, _, pixels in read_batches(share[done:], model.preprocess, batch_size):
             parts = read(pixels)
-            # Whole blocks, since small ones between the passes' large ones would fragment the heap.
+            # Allocate everything at once: small allocations between the model's large ones would fragment the heap.
             tensors = tensors or [torch.zeros(len(share), *part.shape[1:], dtype=part.dtype) for part in parts]
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor[done : done + len(batch)] = part

@@ -1,7 +1,7 @@
-"""Mixed precision: large matrix products run in bfloat16, and all around them stays float32.
+"""Mixed precision: large matrix products run in bfloat16, and everything else stays in float32.
 
-It serves only passes whose outputs are never shown as the model's answer: backward passes under the rules, passes
-with parts of the image hidden, and training. bfloat16 has float32's range, so nothing needs scaling.
+It is used only for passes whose outputs are never shown as the model's prediction: backward passes under the rules,
+passes with parts of the image hidden, and training. bfloat16 has the range of float32, so nothing needs scaling.
 """
 
 from collections.abc import Callable
@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from vitscope.tracing.modes import Args, Kwargs, attention_in_steps
 
-LEAST_SIDE = 192  # of a matrix; with a smaller one, the conversions cost what the product saves
+LEAST_SIDE = 192  # for a matrix with a shorter side, converting costs as much as the product saves
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for it. An emulated product is slower than one in float32."""
+    """Whether the device has bfloat16 instructions. An emulated product is slower than one in float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -28,7 +28,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Precision:
-    """The arithmetic that a model runs in. `is_mixed` allows the approximations, unless the user asked for a dtype."""
+    """The arithmetic that a model runs in. `is_mixed` allows approximations, and is off if the user gave a dtype."""
 
     device: torch.device
     dtype: torch.dtype
@@ -55,12 +55,12 @@ def is_worth_lowering(matrix: Tensor) -> bool:
 
 
 def lowered(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """A block in which large linear maps and fused attention run in `dtype`, if there is one."""
+    """Return a context in which large linear layers and fused attention run in `dtype`, unless that is None."""
     return nullcontext() if dtype is None else _Lowered(dtype)
 
 
 class _Lowered(TorchFunctionMode):
-    """Unlike autocast, it hands float32 back, so that a model meets no type for which it was not written."""
+    """Unlike autocast, this converts results back to float32, so a model never meets a dtype it was not written for."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class _Lowered(TorchFunctionMode):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """With a mask it stays as it is: float32's lowest number, which masks often hold, would become infinite."""
+        """Masked attention stays in float32: masks often hold its lowest number, which overflows in bfloat16."""
         is_wide = query.ndim == 4 and query.shape[1] * query.shape[3] >= LEAST_SIDE
         if attn_mask is not None or query.dtype != torch.float32 or not is_wide:
             return func(query, key, value, attn_mask, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""A linear head on a frozen backbone: fitting it, and its folder."""
+"""Fitting a linear head on a frozen backbone, and storing it."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -41,7 +41,7 @@ class _Format1(Stored):
 
 
 def _from_format_1(index: Json) -> Json:
-    """Format 1 names its backbone in fields of its own, has no sketch of its weights, and one name for its head."""
+    """Format 1 describes its backbone in other fields, has no sketch of the weights, and uses a fixed file name."""
     old = _Format1.model_validate(index)
     arguments = {"model": old.model.name, **old.model.model_dump(include={"weights", "image_size"}, exclude_unset=True)}
     model = {"name": old.model.name, "arguments": arguments, "edit": old.model.edit, "preprocess": old.preprocess}
@@ -53,7 +53,7 @@ PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 
 
 def without_head(model: Model) -> Model:
-    """The model with the features before its classifier as outputs."""
+    """Return a model whose outputs are the features that its classifier would read."""
     if model.structure.task == "tokens":
         call = replace(model.call, pooled_after=model.num_prefix_tokens)
         pooled = model.derive(call=call, structure=replace(model.structure, task="classes"))
@@ -63,17 +63,17 @@ def without_head(model: Model) -> Model:
 
 
 def as_headless(model: Model, **changes: Any) -> Model:
-    """The model after `changes` that make it return features. It loses its labels, and any head that was put on it."""
+    """Apply `changes` that make the model return features, and drop its labels and any added head."""
     structure = replace(model.structure, headless=True)
     return model.derive(structure=structure, head=None, labels=None, text=None, **changes)
 
 
 def classifier_layers(model: Model) -> list[nn.Linear]:
-    """The network's last linear layer, or a distilled DeiT's two. There are none if it returns an embedding."""
+    """Return the network's last linear layer, or a distilled DeiT's two. A model that returns features has none."""
     if model.structure.headless:
         return []
     if model.structure.task != "classes":
-        raise InputError(f"{model.name} has no one embedding of an image. Give its backbone, or another --output.")
+        raise InputError(f"{model.name} has no single embedding for an image. Give its backbone, or another --output.")
     linears: list[nn.Linear] = []  # those of the head, in the order in which they run
     trace = Trace(model.network)
 
@@ -91,14 +91,14 @@ def classifier_layers(model: Model) -> list[nn.Linear]:
 
 
 def with_probe(backbone: Model, head: nn.Linear, labels: Sequence[str], link: Link = "softmax") -> Model:
-    """An unsaved model that stands on `backbone`."""
+    """Return an unsaved model that is `backbone` with this head."""
     provenance = Provenance(change=backbone.provenance.change, base=backbone.provenance)
     return without_head(backbone).with_head(head, labels, link).derive(provenance=provenance, probed=backbone)
 
 
 def class_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
-    """The classes' names, and each image's class."""
-    names = _in_order(map(str, labels))
+    """Return the class names, and each image's class index."""
+    names = _sorted_names(map(str, labels))
     if len(names) < 2:
         raise InputError(f"Every image has the label {names[0]!r}. A probe needs two classes or more.")
     index = {name: position for position, name in enumerate(names)}
@@ -106,23 +106,25 @@ def class_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
 
 
 def multi_label_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
-    """The labels' names, and (images, labels) of 0 or 1. Semicolons or bars part an image's labels, or else commas."""
+    """Return the label names, and (images, labels) of 0 or 1. Labels are separated by ; or |, or else by commas."""
     cells = ["" if label is None else str(label) for label in labels]
     separator = "[;|]" if any(re.search("[;|]", cell) for cell in cells) else ","
     present = [{name.strip() for name in re.split(separator, cell)} - {""} for cell in cells]
-    if not (names := _in_order(name for of_image in present for name in of_image)):
-        raise InputError("No image has a label. Give a table whose label column lists each image's, as in cat;dog.")
+    if not (names := _sorted_names(name for of_image in present for name in of_image)):
+        raise InputError(
+            "No image has a label. Give a table whose label column lists each image's labels, as in cat;dog."
+        )
     if everywhere := set.intersection(*present):
         raise InputError(f"Every image has the label {min(everywhere)!r}. Add images without it, or leave it out.")
     return names, torch.tensor([[float(name in of_image) for name in names] for of_image in present])
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
+def _sorted_names(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: (name.isdecimal() and len(name), name))
 
 
 def accuracy(logits: Tensor, classes: Tensor) -> float:
-    """With several labels, the share of all yes-or-no decisions that are right."""
+    """Return the accuracy. With several labels for each image, it is the share of correct yes-or-no decisions."""
     return ((logits > 0 if classes.ndim == 2 else logits.argmax(1)) == classes).float().mean().item()
 
 
@@ -135,7 +137,7 @@ def _loss(logits: Tensor, classes: Tensor) -> Tensor:
 def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
     """L2-regularised logistic regression. The features' centring and scale are folded into the layer.
 
-    classes: from `class_targets` or `multi_label_targets`.
+    `classes` comes from `class_targets` or `multi_label_targets`.
     """
     outputs = classes.shape[1] if classes.ndim == 2 else int(classes.max()) + 1
     mean, scale = features.mean(0), features.std(0).square().mean().sqrt().clamp_min(1e-12)
@@ -157,19 +159,21 @@ def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
 
 
 def choose_penalty(features: Tensor, classes: Tensor, seed: int) -> tuple[float, float | None]:
-    """The penalty with the least loss on a held-out fifth of each class or set of labels, and its accuracy there."""
+    """Return the penalty with the lowest loss on a held-out fifth of each class or set of labels, and its accuracy."""
     strata = classes.unique(dim=0, return_inverse=True)[1]
-    held = torch.zeros(len(classes), dtype=torch.bool)
+    held_out = torch.zeros(len(classes), dtype=torch.bool)
     order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
     for stratum in strata.unique():
-        held[order[strata[order] == stratum][4::5]] = True
+        held_out[order[strata[order] == stratum][4::5]] = True
     if classes.ndim == 2:  # most sets of labels may be rare
-        held[order[strata.bincount()[strata[order]] < 5][4::5]] = True
-    if not held.any():
+        held_out[order[strata.bincount()[strata[order]] < 5][4::5]] = True
+    if not held_out.any():
         return PENALTIES[1], None
-    logits = {penalty: fit_head(features[~held], classes[~held], penalty)(features[held]) for penalty in PENALTIES}
-    best = min(PENALTIES, key=lambda penalty: _loss(logits[penalty], classes[held]).item())
-    return best, accuracy(logits[best], classes[held])
+    logits = {
+        penalty: fit_head(features[~held_out], classes[~held_out], penalty)(features[held_out]) for penalty in PENALTIES
+    }
+    best = min(PENALTIES, key=lambda penalty: _loss(logits[penalty], classes[held_out]).item())
+    return best, accuracy(logits[best], classes[held_out])
 
 
 def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
@@ -186,7 +190,7 @@ def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
 
 
 def read_probe(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
-    """The backbone's provenance, and what gives that backbone the head."""
+    """Return the backbone's provenance, and a function that puts the stored head on that backbone."""
     stored = PROBE.read(folder)
     index, state = stored.index, stored.tensors(stored.index)
     if "weight" not in state or len(state["weight"]) != len(index.labels):

@@ -1,4 +1,4 @@
-"""A transformers image processor, read as a `Preprocess` and then checked against it on one image."""
+"""Converting a transformers image processor to a `Preprocess`, and checking the result against it on one image."""
 
 import warnings
 from dataclasses import replace
@@ -15,8 +15,11 @@ _TOLERANCE = 1.5 / 255  # on average; Pillow's and torchvision's filters round d
 
 
 def checked(preprocess: Preprocess, processor: Any) -> Preprocess:
-    """`preprocess`, which is called the checkpoint's own only if it gives the processor's tensor."""
-    if preprocess.fit == "patches" or len(preprocess.mean) != 3:  # its tensor is no picture, or it takes no photo
+    """Return `preprocess`.
+
+    It keeps "the checkpoint's own" as its origin only if it reproduces the processor's tensor.
+    """
+    if preprocess.fit == "patches" or len(preprocess.mean) != 3:  # the tensor is not an RGB image
         return preprocess
     height, width = (max(size, resize) for size, resize in zip(preprocess.size, preprocess.resize, strict=True))
     colours = np.random.default_rng(0).integers(0, 256, (height // 8 + 2, width // 8 + 2, 3), dtype=np.uint8)
@@ -24,25 +27,25 @@ def checked(preprocess: Preprocess, processor: Any) -> Preprocess:
     try:
         with quiet_transformers():
             theirs = next(value for key, value in processor([photo], return_tensors="pt").items() if "pixel_v" in key)
-    except Exception:  # some need more than a photo, and fail in ways of their own
+    except Exception:  # some processors need more than a photo, and each fails differently
         return replace(preprocess, origin="read from the checkpoint's processor, and not checked against it")
     ours, theirs = preprocess(photo), theirs.reshape(-1, *theirs.shape[-3:])[0].float()
     if ours.shape == theirs.shape and (preprocess.to_unit(ours) - preprocess.to_unit(theirs)).abs().mean() < _TOLERANCE:
         return preprocess
     warnings.warn(
         f"{type(processor).__name__} prepares a photo in a way that vitscope cannot follow exactly. "
-        "For its own result, pass its tensor as the image.",
+        "For an exact result, pass the processor's tensor as the image.",
         stacklevel=1,
     )
     return replace(preprocess, origin="close to the checkpoint's processor, whose tensor differs")
 
 
 def colours_of(processor: Any, assumed: Preprocess) -> Preprocess:
-    """`assumed`, with an image processor's normalisation and filter. A single mean or std serves every channel."""
+    """Return `assumed` with the processor's normalisation and filter. A single mean or std applies to every channel."""
     normalises = getattr(processor, "do_normalize", False) and getattr(processor, "image_mean", None) is not None
     mean, std = (np.ravel(processor.image_mean), np.ravel(processor.image_std)) if normalises else (0.0, 1.0)
     channels = np.ones(len(assumed.mean) if np.size(mean) == np.size(std) == 1 else 1)
-    # Fold any scaling other than 1/255 into the mean and std, as also ViViT's shift to [−1, 1].
+    # Fold any scaling other than 1/255 into the mean and std, and likewise ViViT's shift to [−1, 1].
     rescales = getattr(processor, "do_rescale", False)
     unit = 255 * (getattr(processor, "rescale_factor", 1 / 255) if rescales else 1)
     offset = 1 if rescales and getattr(processor, "offset", False) else 0
@@ -58,7 +61,7 @@ def colours_of(processor: Any, assumed: Preprocess) -> Preprocess:
 
 
 def from_processor(processor: Any, assumed: Preprocess) -> Preprocess:
-    """`assumed` gives what the processor does not say, such as a size to try the model at."""
+    """Return the processor's preprocessing. `assumed` supplies what it does not state, such as a default size."""
     preprocess = colours_of(processor, assumed)
     if preprocess.fit == "patches":
         size = _squarest(processor.max_num_patches, preprocess.patch)
@@ -73,7 +76,7 @@ def _filter_name(resample: Any) -> str:
 
 
 def _geometry(processor: Any) -> dict[str, Any]:
-    """The fields of a `Preprocess`."""
+    """Return the fields of a `Preprocess` that describe the processor's resize and crop."""
     kind, edges = type(processor).__name__, getattr(processor, "size", None) or {}
     crop = _height_width(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
     shortest, exact = edges.get("shortest_edge"), _height_width(edges)
@@ -101,10 +104,10 @@ def _geometry(processor: Any) -> dict[str, Any]:
         side = shortest // multiple * multiple
         return {"fit": "shortest", "size": (side, side), "resize": size, **limits}
     multiple = int(getattr(processor, "ensure_multiple_of", None) or 0) or 1
-    whole = round(size[0] / multiple) * multiple, round(size[1] / multiple) * multiple
+    rounded = round(size[0] / multiple) * multiple, round(size[1] / multiple) * multiple
     if getattr(processor, "keep_aspect_ratio", False):
-        return {"fit": "closest", "size": whole, "resize": size, "multiple": multiple}
-    return {"fit": "squash", "size": whole, "resize": whole}
+        return {"fit": "closest", "size": rounded, "resize": size, "multiple": multiple}
+    return {"fit": "squash", "size": rounded, "resize": rounded}
 
 
 def _height_width(edges: Any, height: str = "height", width: str = "width") -> Size | None:

@@ -1,4 +1,4 @@
-"""`Provenance`: where a model came from. Whatever is stored for a model keeps one, to find it and know it again."""
+"""`Provenance`: where a model came from. Every artefact stores one, to find its model again and to verify it."""
 
 import os
 import re
@@ -25,12 +25,14 @@ def is_code(name: object) -> bool:
 
 @dataclass(frozen=True)
 class Provenance:
-    """A loaded model has the first four fields. `Model.snapshot` adds the rest, as they are at that moment.
+    """A loaded model has the first four fields. `Model.snapshot` fills in the rest.
 
-    arguments:  those of `load` that give this model again, with absolute paths; none for a live or unsaved one.
-    change:     the key of an edit or a replacement, which the weights do not show.
-    base:       that of the model on which this one stands, as a probe does on its backbone.
-    revision:   the hub's commit.
+    Attributes:
+        arguments: The arguments of `load` that give this model again, with absolute paths. They are empty for a live
+            module or an unsaved model.
+        change: The key of an edit or a replacement, which the weights alone do not show.
+        base: The provenance of the model that this one is based on, such as a probe's backbone.
+        revision: The hub's commit.
     """
 
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -50,19 +52,22 @@ class Provenance:
         return not self.arguments or is_code(self.arguments["model"])
 
     def stored_in(self, folder: str | os.PathLike[str]) -> "Provenance":
-        """Of the same model, once `load(folder)` gives it."""
+        """Return the provenance of the same model after it has been saved in `folder`."""
         return replace(self, arguments={"model": os.path.abspath(folder)})
 
     def folders(self) -> list[Path]:
-        """The local folder that the model was loaded from, and then those on which it stands."""
+        """Return the local folder that the model was loaded from, followed by those of its base models."""
         source = self.arguments.get("model")
         own_folder = [Path(source).resolve()] if source and os.path.isdir(source) else []
         return own_folder + (self.base.folders() if self.base else [])
 
     def check(self, other: "Provenance", what: str) -> None:
-        """Refuse the snapshot `other` unless it has this one's weights. An edit of this model passes."""
+        """Raise unless the snapshot `other` has this one's weights. An edited version of this model passes."""
         if self.change not in (None, other.change):
-            raise InputError(f"{what} made for an edit of the model that {other.name} is not. Make it again.")
+            raise InputError(
+                f"{what} made for an edited model, and {other.name} does not have that edit. "
+                "Make it again for this model."
+            )
         if self.sketch and other.sketch and not self.sketch.matches(other.sketch):
             revision = f" at revision {self.revision}" if self.revision else ""
             flag = ", with --revision" if self.revision else ""
@@ -72,7 +77,7 @@ class Provenance:
             )
 
     def to_json(self, folder: Path) -> dict[str, Any]:
-        """For an index in `folder`."""
+        """Return the entry to store in an index in `folder`."""
         return {
             "name": self.name,
             "arguments": self.arguments,
@@ -126,9 +131,9 @@ class StoredModel(Stored):
 
 
 def moved_along(path: str, saved_in: str | None, folder: Path) -> str:
-    """`path`, unless it is gone and has moved as the artefact has, from `saved_in` to `folder`.
+    """Return `path`, or if it is gone, its new place after the same move as the artefact's, `saved_in` to `folder`.
 
-    Format 1 does not say where it was saved, so then the two are taken to have lain side by side.
+    Format 1 does not record where it was saved, so the two are then assumed to have been side by side.
     """
     if not os.path.isabs(path) or os.path.exists(path):
         return path

@@ -12,7 +12,7 @@ def require_plain_vit(model: Model) -> Model:
     """Return the model, or raise if it is a vision-language or a compact one."""
     if model.kind != "plain":
         raise InputError(
-            f"{model.name} is a {model.kind} model, which only explain, evaluate and diagnose take. Give a ViT."
+            f"{model.name} is a {model.kind} model, which only explain, evaluate and diagnose accept. Give a plain ViT."
         )
     return model
 

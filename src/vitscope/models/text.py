@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, first_line
+from vitscope.models.config import TEMPLATE as TEMPLATE
 from vitscope.models.hub import read_first, repositories_of
 from vitscope.runs.progress import progress_bar
 from vitscope.tracing.calling import library
 from vitscope.tracing.hooks import evaluating
 
-TEMPLATE = "a photo of a {}."
 MAX_CHARACTERS = 20_000  # of a prompt or an answer
 _BATCH = 32
 
@@ -50,6 +50,8 @@ class ZeroShotHead(nn.Module):
 
 
 class TextEncoder:
+    """Embeds prompts with a CLIP-like model, and remembers the embeddings."""
+
     def __init__(self, module: Any, tokenizer: Callable[..., Any] | None = None) -> None:
         self.module = module
         self.sigmoid = getattr(module, "logit_bias", None) is not None
@@ -110,7 +112,9 @@ class TextEncoder:
             padding = "max_length" if self.sigmoid else True
             tokens = self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt")
             if max(map(len, self.tokenizer(texts, truncation=True, max_length=length + 1)["input_ids"])) > length:
-                warnings.warn(f"This model reads {length} tokens of a prompt, and a longer one is cut.", stacklevel=1)
+                warnings.warn(
+                    f"This model reads {length} tokens of a prompt, and a longer one is truncated.", stacklevel=1
+                )
             mask = None if self.sigmoid else tokens["attention_mask"].to(device)
             features = self.module.get_text_features(tokens["input_ids"].to(device), attention_mask=mask).pooler_output
             return features

@@ -1,1 +1,1 @@
-"""What long work needs whatever its subject: an output folder, resuming, stored artefacts, progress and processes."""
+"""What every long job needs: an output folder, resuming, stored artefacts, progress and multiple processes."""

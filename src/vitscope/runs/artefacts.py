@@ -1,8 +1,8 @@
 """`Artefact`: the one way to store something that vitscope opens again, such as features, a probe or an audit.
 
 A folder holds a JSON index with a `format_version`, and safetensors files that the index names under the key "file".
-Each file's name ends in the start of its SHA-256. The index is written last, so an older artefact stays whole until
-the new one is.
+Each file's name ends in the first digits of its SHA-256. The index is written last, so an older artefact stays intact
+until the new one is complete.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from vitscope.runs.stored_json import Json, S, Stored, Upgrade, read_stored
 
 
 class TensorFile(Stored):
-    """An entry of an index that names a safetensors file. One whose name holds no checksum has a `sha256`."""
+    """An index entry that names a safetensors file. If the name holds no checksum, `sha256` does."""
 
     file: str
     sha256: str | None = None
@@ -29,14 +29,14 @@ class TensorFile(Stored):
 
 @dataclass(frozen=True)
 class Contents(Generic[S]):
-    """A stored artefact's validated index, and the way to its tensors."""
+    """A stored artefact's validated index, with access to its tensors."""
 
     folder: Path
     index: S
     remedy: str
 
     def tensors(self, entry: TensorFile) -> dict[str, Tensor]:
-        """The tensors in the entry's file, which is checked against its checksum."""
+        """Return the tensors in the entry's file, after verifying its checksum."""
         path = self.folder / Path(entry.file).name
         content = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(content).hexdigest()[:16] != (entry.sha256 or path.stem[-16:])[:16]:
@@ -44,7 +44,7 @@ class Contents(Generic[S]):
         return load(content)
 
     def load_into(self, module: nn.Module, entry: TensorFile) -> None:
-        """Give the module the entry's tensors as its weights."""
+        """Load the entry's tensors into the module as its weights."""
         tensors = self.tensors(entry)
         try:
             module.load_state_dict(tensors)
@@ -52,7 +52,7 @@ class Contents(Generic[S]):
             raise self.mismatch(entry) from error
 
     def mismatch(self, entry: TensorFile) -> InputError:
-        """The error for an index that is valid in itself, but describes other tensors than the entry's."""
+        """Return the error for an index that is valid, but does not match the tensors in the entry's file."""
         return InputError(
             f"The index in {self.folder} is incomplete or altered: it does not describe {entry.file}. {self.remedy}"
         )
@@ -82,7 +82,7 @@ class Artefact(Generic[S]):
     Attributes:
         index: The name of its JSON file, by which a folder of this kind is recognised.
         command: The command that makes it, for messages.
-        schema: The type of the index in today's format.
+        schema: The type of the index in the current format.
         upgrades: For each older format, from 1 on, a function that turns its index into the next format's.
     """
 
@@ -108,30 +108,30 @@ class Artefact(Generic[S]):
         return Contents(folder, read_stored(folder / self.index, self.schema, remedy, self.upgrades), remedy)
 
     def check_replaceable(self, folder: Path) -> None:
-        """Never replace what a newer vitscope, or another program, wrote. A damaged index may be replaced."""
-        if (index := self._parsed(folder)) is not None:
+        """Raise if a newer vitscope or another program wrote the folder's index. A damaged index may be replaced."""
+        if (index := self._raw_index(folder)) is not None:
             check_version(index, self.version, folder / self.index)
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Draft]:
-        """Fill in the draft inside the block. Afterwards, only the files that the folder's index names are left."""
+        """Yield a draft to fill in. Afterwards, tensor files that the folder's index does not name are removed."""
         self.check_replaceable(folder)
-        draft, older = Draft(folder), self._files(folder)
+        draft, older = Draft(folder), self._tensor_files(folder)
         try:
             yield draft
             self.schema.model_validate(draft.index)  # never write what could not be opened again
             write_json(folder / self.index, {"format_version": self.version, **draft.index})
         finally:
-            for unused in (older | draft.added) - self._files(folder):
+            for unused in (older | draft.added) - self._tensor_files(folder):
                 (folder / unused).unlink(missing_ok=True)
 
-    def _parsed(self, folder: Path) -> Any:
+    def _raw_index(self, folder: Path) -> Any:
         try:
             return read_json(folder / self.index)
         except InputError:
             return None
 
-    def _files(self, folder: Path) -> set[str]:
+    def _tensor_files(self, folder: Path) -> set[str]:
         try:
             return set(_named_files(self.read(folder).index))
         except InputError:

@@ -34,7 +34,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_temporaries(folder: Path) -> None:
-    """Those that a killed run left behind. A recent one may belong to a command that takes no lock."""
+    """Remove the temporary files that a killed run left behind.
+
+    Recent ones are kept, because they may belong to a running command that takes no lock.
+    """
     for path in folder.glob(f".{'[0-9a-f]' * 32}*"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > 60:
@@ -44,7 +47,9 @@ def remove_temporaries(folder: Path) -> None:
 def check_disk(folder: Path, needed: int, remedy: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise InputError(f"This needs {needed / 1e9:.3g} GB in {folder}, and {free / 1e9:.3g} GB is free. {remedy}")
+        raise InputError(
+            f"This needs {needed / 1e9:.3g} GB in {folder}, but only {free / 1e9:.3g} GB is free. {remedy}"
+        )
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
@@ -54,7 +59,7 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="replace", newline="")  # a file name may be no text
+        temporary.write_text(text, encoding="utf-8", errors="replace", newline="")  # file names may not be Unicode
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:

@@ -1,4 +1,4 @@
-"""Results that survive an interruption: one JSON line each, appended as they are made. It imports no torch."""
+"""Results that survive an interruption. Each is appended to a file as one JSON line. This file imports no torch."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from vitscope.runs.files import make_folder
 
 
 class Journal:
-    """Remembers computed values by key, in `path` if there is one."""
+    """Remembers computed values by key, and stores them in `path` if it is not None."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -20,7 +20,7 @@ class Journal:
                 try:
                     key, value = json.loads(line)
                 except (ValueError, TypeError):
-                    continue  # a line cut off by a kill: its value is computed again
+                    continue  # the process was killed in mid-line, so this value is computed again
                 self._entries[key] = value
 
     def __contains__(self, key: str) -> bool:
@@ -39,5 +39,5 @@ class Journal:
         self.computed += 1
         if self.path:
             make_folder(self.path.parent)
-            with self.path.open("ab") as file:  # one write, so that the lines of several processes do not mix
-                file.write(f"\n{json.dumps([key, value])}".encode())  # a new line even after a cut-off one
+            with self.path.open("ab") as file:  # a single write, so that the lines of several processes do not mix
+                file.write(f"\n{json.dumps([key, value])}".encode())  # start a new line, in case the last was cut off

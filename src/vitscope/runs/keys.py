@@ -7,7 +7,7 @@ from typing import Any
 
 
 def digest(*parts: Any) -> str:
-    """A short key for settings, tensors and bytes. Stored artefacts hold such keys, so it must never change."""
+    """Return a short key for settings, tensors and bytes. Stored artefacts hold such keys, so never change this."""
     hashed = hashlib.sha256()
     for part in parts:
         if hasattr(part, "detach"):
@@ -17,6 +17,6 @@ def digest(*parts: Any) -> str:
 
 
 def stamp(path: str | Path) -> tuple[int, int]:
-    """Changes when the file is rewritten."""
+    """Return the file's size and modification time, which change when it is rewritten."""
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns

@@ -13,6 +13,7 @@ from vitscope.runs.files import make_folder, remove_temporaries
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
+    """Create the folder and hold its lock. If the folder is new and still empty afterwards, remove it."""
     existed, path = folder.exists(), make_folder(folder).resolve() / ".vitscope.lock"
     try:
         lock = FileLock(path).acquire(timeout=0)
@@ -30,5 +31,5 @@ def claimed(folder: Path) -> Iterator[None]:
                     os.remove(path)
     finally:
         if not existed:
-            with suppress(OSError):  # unless something was written
+            with suppress(OSError):  # rmdir fails if something was written
                 folder.rmdir()

@@ -11,7 +11,7 @@ from vitscope.errors import InputError
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. The processes that torchrun starts on a machine share its main memory."""
+    """Return the free bytes. Main memory is divided among the processes that torchrun started on this machine."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -24,5 +24,5 @@ def free_memory(device: torch.device) -> int:
 def check_memory(device: torch.device, needed: int, remedy: str) -> None:
     if needed > (free := free_memory(device)):
         raise InputError(
-            f"This needs {needed / 1e9:,.1f} GB of memory on {device}, and {free / 1e9:,.1f} GB is free. {remedy}"
+            f"This needs {needed / 1e9:,.1f} GB of memory on {device}, but only {free / 1e9:,.1f} GB is free. {remedy}"
         )

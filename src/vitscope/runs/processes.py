@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts. Alone, a process is a group of one: it sends nothing and needs no torch."""
+"""The processes that `torchrun` starts. A single process is a group of one, which sends nothing and needs no torch."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,16 +20,19 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the process that speaks and writes the results."""
+        """Whether this is the process that prints and writes the results."""
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """A run of neighbours, so that each process reads its own shards. The main one's is never empty."""
+        """Return this process's part of the items. The main process's part is empty only if there are no items.
+
+        Each part is contiguous, so that each process reads its own shards.
+        """
         start, stop = (-(-len(items) * rank // self.size) for rank in (self.rank, self.rank + 1))
         return items[start:stop]
 
     def unshare(self, results: Sequence[T]) -> list[T]:
-        """From each process's results for its `share`, all of them in the items' order."""
+        """Given each process's results for its `share`, return all results in the order of the items."""
         return [result for share in self.gather(results) for result in share]
 
     def all_reduce(self, tensors: Sequence["torch.Tensor"]) -> None:
@@ -41,7 +44,7 @@ class ProcessGroup:
                 sending.wait()
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value. All wait for each other."""
+        """Return every process's value. The processes wait for each other."""
         values = [value] * self.size
         if self.size > 1:
             import torch.distributed as dist
@@ -50,7 +53,7 @@ class ProcessGroup:
         return values
 
     def broadcast(self, value: T) -> T:
-        """The main process's value, so that rounding never sends processes different ways."""
+        """Return the main process's value, so that rounding differences never make the processes diverge."""
         return self.gather(value)[0]
 
     def barrier(self) -> None:
@@ -58,17 +61,20 @@ class ProcessGroup:
 
 
 def is_follower() -> bool:
+    """Whether torchrun started this process, and it is not the main one."""
     return os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
 
 
 @contextmanager
 def joined(device: "torch.device") -> Iterator[ProcessGroup]:
-    """Join the other processes, unless the caller has done so."""
+    """Join the other processes of torchrun, unless the caller has already set up a process group."""
     import torch
     import torch.distributed as dist
 
-    starts = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
-    if starts:
+    starts_group = (
+        not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    )
+    if starts_group:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         # NCCL refuses processes that share a GPU.
@@ -77,7 +83,7 @@ def joined(device: "torch.device") -> Iterator[ProcessGroup]:
     try:
         yield ProcessGroup(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ProcessGroup()
     finally:
-        if starts:
+        if starts_group:
             dist.destroy_process_group()
 
 

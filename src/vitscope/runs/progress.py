@@ -1,4 +1,4 @@
-"""Progress and notes for people. All of it goes to stderr, so that stdout can be piped."""
+"""Progress bars and status messages. They all go to stderr, so that stdout can be piped."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _watcher: ContextVar[Watcher] = ContextVar("watcher", default=lambda title, done
 
 
 def say(text: str) -> None:
-    """Print one line. Users' text in it is never read as markup or as terminal codes."""
+    """Print one line to stderr. User-supplied text in it is never interpreted as markup or terminal codes."""
     Console(stderr=True).print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -30,7 +30,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
-    """Tell `watcher` of every step of this thread's bars, shown or not. What it raises stops the work."""
+    """Call `watcher` at every step of this thread's progress bars, even hidden ones. If it raises, the work stops."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -42,7 +42,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 def progress_bar(
     title: str, total: int, show: bool = True, status: Callable[[], str] | None = None
 ) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the number of items just finished. `status` gives a few words on how it goes."""
+    """Yield a function to call with the number of items just finished. `status` returns text to show by the title."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     started = logged = time.monotonic()

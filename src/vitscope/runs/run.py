@@ -5,8 +5,8 @@
         ...
         run.save(result)
 
-What a run needs in order to resume lies in OUT/vitscope-work/KEY/. A run that succeeds removes that folder, with
-whatever earlier attempts under the same key left in it, and touches nothing else.
+The state that a run needs in order to resume is kept in OUT/vitscope-work/KEY/. A successful run removes that folder,
+including anything that earlier attempts with the same key left there, and removes nothing else.
 """
 
 import os
@@ -43,8 +43,8 @@ class Run:
 
     Args:
         out: The output folder. With None, nothing is written and nothing resumes.
-        key: The command's name, with whatever tells apart runs that may share the folder.
-        progress: Whether to show progress and notes. Only the main process does.
+        key: The command's name, plus anything that distinguishes runs that share the folder.
+        progress: Whether to show progress and messages. Only the main process shows them.
         device: The device on which this process would join the other processes of torchrun.
         shared: Whether to join them, in which case all must enter the run. None joins them unless the user's script
             has set up a process group of its own, since such a script may well call from one process alone.
@@ -70,7 +70,7 @@ class Run:
                 self.progress &= self.group.is_main
             if self.folder and self.group.is_main:
                 stack.enter_context(claimed(self.folder))
-            stack.enter_context(self._tidying())
+            stack.enter_context(self._removing_work())
             self._stack = stack.pop_all()
         return self
 
@@ -78,13 +78,16 @@ class Run:
         self._stack.__exit__(*error)
 
     def checkpoint(self, *key: Any) -> "Checkpoint":
-        """For state that grows step by step. `key` must change with all that the work depends on."""
+        """Return a store for state that grows step by step. `key` must cover everything that the work depends on."""
         from vitscope.runs.checkpoints import Checkpoint
 
         return Checkpoint(self._work and self._work / f"{digest(*key)}.pt")
 
     def journal(self, *key: Any, lasting: bool = False) -> Journal:
-        """For results that stand alone, such as one image's. `lasting` ones stay in OUT/progress/, for later runs."""
+        """Return a store for independent results, such as one for each image.
+
+        A `lasting` journal is kept in OUT/progress/ after the run succeeds, so that later runs can reuse it.
+        """
         home = self.folder and self.folder / "progress" if lasting else self._work
         return Journal(home and home / f"{digest(*key)}.jsonl")
 
@@ -95,7 +98,7 @@ class Run:
         """
         if self._work is None:
             if self.group.size > 1:
-                raise InputError("Several processes need a folder that they all can reach. Give out=.")
+                raise InputError("Several processes need a folder that they can all reach. Give one as out=.")
             return Path(self._stack.enter_context(TemporaryDirectory()))
         path = self._work / self.group.broadcast(digest(*key))
         if self.group.is_main:
@@ -113,7 +116,7 @@ class Run:
     def bar(
         self, title: str, total: int, status: Callable[[], str] | None = None
     ) -> AbstractContextManager[Callable[[int], None]]:
-        """Yields a function to call with the number of items just finished."""
+        """Show a progress bar, and yield a function to call with the number of items just finished."""
         return progress_bar(title, total, self.progress, status)
 
     def say(self, text: str) -> None:
@@ -121,12 +124,12 @@ class Run:
             say(text)
 
     def save(self, result: Saveable) -> None:
-        """Write the result to the output folder, if there is one. Only the main process does."""
+        """Write the result to the output folder, if there is one. Only the main process writes."""
         if self.folder and self.group.is_main:
             result.save(self.folder)
 
     @contextmanager
-    def _tidying(self) -> Iterator[None]:
+    def _removing_work(self) -> Iterator[None]:
         try:
             yield
             self.group.barrier()
@@ -134,5 +137,5 @@ class Run:
                 shutil.rmtree(self._work, ignore_errors=True)
         finally:
             for folder in (self._work, self._work.parent) if self._work and self.group.is_main else ():
-                with suppress(OSError):  # unless there is something to resume from
+                with suppress(OSError):  # rmdir fails if there is something to resume from
                     folder.rmdir()

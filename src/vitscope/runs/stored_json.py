@@ -14,7 +14,7 @@ Upgrade = Callable[[Json], Json]
 
 
 class Stored(BaseModel):
-    """The type of a stored JSON object. It declares what is read back, and ignores the keys that are only for users."""
+    """The type of a stored JSON object. It declares the keys that are read back, and ignores all others."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
 
@@ -23,13 +23,13 @@ S = TypeVar("S", bound=Stored)
 
 
 def read_stored(path: Path, schema: type[S], remedy: str, upgrades: Sequence[Upgrade] = ()) -> S:
-    """Read a file with a `format_version`, bring it to today's format, and validate it.
+    """Read a file with a `format_version`, upgrade it to the current format, and validate it.
 
     Args:
         path: The JSON file.
-        schema: Its type in today's format.
+        schema: Its type in the current format.
         remedy: What a user can do if the file is damaged.
-        upgrades: For each older format, from 1 on, a function that gives the next one. It validates what it reads.
+        upgrades: For each older format, from 1 on, a function that validates it and returns the next format.
     """
     stored = read_json(path)
     check_version(stored, len(upgrades) + 1, path)

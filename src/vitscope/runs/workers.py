@@ -1,4 +1,4 @@
-"""Threads that read, draw and write beside the model. Pillow and NumPy release the interpreter while they work."""
+"""Threads that read, draw and write while the model runs. Pillow and NumPy release the GIL while they work."""
 
 import os
 from collections import deque
@@ -14,10 +14,13 @@ WORKERS = min(os.cpu_count() or 1, 8)
 def in_workers(
     work: Callable[[T], R], items: Iterable[T], ahead: int = WORKERS, promptly: bool = False
 ) -> Iterator[tuple[T, Future[R]]]:
-    """Each item with its result, in order. If `items` raises, those that it had given come first.
+    """Yield each item with its future, in order. If `items` raises, the work already started is yielded first.
 
-    ahead:     how many items are begun before their results are asked for. `items` itself runs in this thread.
-    promptly:  hand each result over once it is ready. It suits work that follows the model's, and not what feeds it.
+    Args:
+        work: The function to run on each item, in a worker thread.
+        items: The items. They are iterated in the calling thread.
+        ahead: How many items to start before their results are asked for.
+        promptly: Yield each result as soon as it is ready. Use it for work on the model's outputs, not on its inputs.
     """
     pending: deque[tuple[T, Future[R]]] = deque()
     with ThreadPoolExecutor(WORKERS, "vitscope") as pool:

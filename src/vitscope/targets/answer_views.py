@@ -1,4 +1,4 @@
-"""A vision-language model's view of a photo. Its targets are words, which have a place only once it has answered."""
+"""A vision-language model's view of a photo. Its targets are words, which can be located only after it has answered."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,19 +20,22 @@ from vitscope.vlm.words import find_span
 
 @dataclass(frozen=True)
 class AnswerPart(Target):
-    """`words` is anything that `find_span` takes. None is the first label that was set in the answer, or else all."""
+    """`words` is anything that `find_span` takes.
+
+    None means the first label inserted in the answer, or else all of it.
+    """
 
     words: Any = None
 
 
 @dataclass(frozen=True, eq=False)
 class AnswerView(View):
-    """`question` is the one that was put, and `names` has the words that stand for each label in its answer."""
+    """A view through the answer to `question`. `names` maps each label to the words that name it in the answer."""
 
     model: Dialogue
     question: Question
     names: Mapping[str, str]
-    names_follow: str  # the text of the answer before them
+    before_names: str  # the text of the answer that precedes those words
 
     @property
     def context(self) -> tuple[Any, ...]:
@@ -67,7 +70,7 @@ class AnswerView(View):
     def _label_targets(self) -> dict[str, Target]:
         tokens, targets = self.model.labels, {}
         # The words may occur earlier too.
-        start = find_span(tokens, self.names_follow).stop if self.names and self.names_follow.strip() else 0
+        start = find_span(tokens, self.before_names).stop if self.names and self.before_names.strip() else 0
         for label, name in self.names.items():
             first, stop = (start + index for index in find_span(tokens[start:], name))
             targets[label], start = Target(span=(first, stop)), stop
@@ -105,7 +108,8 @@ class AnswerViewer(Viewer):
 
     def check_layer(self, layer: int) -> None:
         raise InputError(
-            f"The tokens of {self.model.name} lie in tiles and windows, so no layer is mapped. Leave it out."
+            f"The tokens of {self.model.name} are arranged in tiles and windows, so no layer is mapped onto the photo. "
+            "Leave out the layer."
         )
 
     def block_stacks(self) -> dict[str, int]:
@@ -123,7 +127,7 @@ def words_target(dialogue: Dialogue, words: Any) -> Target:
 
 
 def label_names(question: Question, example: Example) -> dict[str, str]:
-    """The words for each label that takes the place of {} in the answer: the objects', or else the image's."""
+    """Return the words for each label that replaces {} in the answer: the objects' labels, or else the image's."""
     if "{}" not in (question.answer or ""):
         return {}
     labels: Sequence[Any] = [region.label for region in example.regions if region.label] or [example.label]

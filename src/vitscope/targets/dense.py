@@ -1,4 +1,4 @@
-"""Targets in outputs that have a place: a region of a segmentation or of a depth map, and one detection."""
+"""Targets with a location: a region of a segmentation or a depth map, and one detected object."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -21,10 +21,12 @@ from vitscope.targets.target import Target
 
 @dataclass(frozen=True)
 class InRegion:
-    """The mean of a segmentation's class, or of a depth map, over a part of the image.
+    """A target for `explain`: the mean of a segmentation class, or of a depth map, over a region of the image.
 
-    region:  a box, as (left, top, right, bottom) in the photo's pixels; or a mask of its size, as a file or an array.
-    label:   the class, as an index or a name, or "a vs b". By default the one that leads in the region.
+    Attributes:
+        region: A box as (left, top, right, bottom) in the photo's pixels, or a mask of the photo's size as a file or an
+            array.
+        label: The class, as an index, a name or "a vs b". The default is the class that scores highest in the region.
     """
 
     region: Any
@@ -33,10 +35,11 @@ class InRegion:
 
 @dataclass(frozen=True)
 class Detection:
-    """The class logit of one object that a detector found.
+    """A target for `explain`: the class logit of one object that a detector found.
 
-    rank:   0 is the most confident detection, 1 the next, and so on.
-    label:  rank them by this class, as an index or a name.
+    Attributes:
+        rank: 0 for the most confident detection, 1 for the next, and so on.
+        label: Rank the detections by this class, given as an index or a name.
     """
 
     rank: int = 0
@@ -45,8 +48,12 @@ class Detection:
 
 @dataclass(frozen=True)
 class RegionTarget(Target):
-    """wanted:  the user's region. With none, it is where the class is predicted, or all of a depth map.
-    mask:    that region on the model's input, which `key` tells from others.
+    """An `InRegion` that has been resolved against a model.
+
+    Attributes:
+        wanted: The user's region. None means wherever the class is predicted, or all of a depth map.
+        mask: That region on the model's input.
+        key: A hash of the mask, by which targets are compared.
     """
 
     is_depth: bool = False
@@ -63,7 +70,7 @@ class RegionTarget(Target):
             return self
         if not (mask := _region_mask(self.wanted, image, preprocess)).any():
             raise InputError("The region is empty, or outside what the model sees. Move it, or try --resize squash.")
-        return self._with(image.by_frame(mask))
+        return self._with_mask(image.by_frame(mask))
 
     def bind(self, outputs: Tensor) -> "RegionTarget":
         maps = self._maps(outputs.detach())
@@ -72,7 +79,7 @@ class RegionTarget(Target):
         predicted = maps.argmax(0)
         index = int(predicted.flatten().bincount().argmax()) if self.index is None else self.index
         where = predicted == index
-        return replace(self, index=index)._with(where if where.any() else ~where)
+        return replace(self, index=index)._with_mask(where if where.any() else ~where)
 
     def __call__(self, outputs: Tensor) -> Tensor:
         return super().__call__(self._means(self._maps(outputs)))
@@ -91,7 +98,7 @@ class RegionTarget(Target):
         fits = self.mask.ndim == 2 or len(self.mask) == model.call.frames
         return _resized(self.mask, sides).flatten(0, -2).cpu() > 0.5 if fits else None
 
-    def _with(self, mask: Tensor) -> "RegionTarget":
+    def _with_mask(self, mask: Tensor) -> "RegionTarget":
         return replace(self, mask=mask, key=digest(mask))
 
     def _maps(self, outputs: Tensor) -> Tensor:
@@ -105,7 +112,9 @@ class RegionTarget(Target):
 
 def _resized(mask: Tensor, sides: Any) -> Tensor:
     if mask.ndim != len(sides):
-        raise InputError(f"The outputs have the sides {tuple(sides)}, so no region lies in them. Give a function.")
+        raise InputError(
+            f"The outputs have the size {tuple(sides)}, which a region does not fit. Give a function as the target."
+        )
     return F.interpolate(mask[None, None].float(), tuple(sides), mode="area")[0, 0]
 
 
@@ -124,13 +133,15 @@ def _region_mask(wanted: Any, image: Input, preprocess: Preprocess) -> Tensor:
     elif isinstance(wanted, Image.Image):
         values = plain_mask(wanted)
     if values.ndim < 2 or values.size != height * width or values.shape[-1] != width:
-        raise InputError(f"A region of shape {values.shape} is neither a box nor a mask of {height}×{width}. Give one.")
+        raise InputError(
+            f"A region of shape {values.shape} is neither a box nor a mask of {height}×{width}. Give one of those."
+        )
     mask = Image.fromarray((values.reshape(height, width) > 0).astype(np.uint8))
     return torch.from_numpy(np.array(preprocess.view_mask(mask) if image.photo else mask)) > 0
 
 
 def has_no_object_class(model: Model) -> bool:
-    """Whether a detector's last logit stands for no object, as in DETR. Without a config, it then wins on noise."""
+    """Whether a detector's last logit means "no object", as in DETR. With no config, see if it wins on noise."""
     if names := getattr(getattr(model.module, "config", None), "id2label", None):
         return len(names) == model.num_outputs - 1
     return bool((model.predict(model.network.noise())[0].argmax(1) == model.num_outputs - 1).float().mean() > 0.5)
@@ -138,7 +149,10 @@ def has_no_object_class(model: Model) -> bool:
 
 @dataclass(frozen=True)
 class DetectionTarget(Target):
-    """classes:  how many of the logits are objects'. One more, for no object, means a softmax and not a sigmoid."""
+    """`classes` is the number of object logits.
+
+    One more logit, for "no object", implies a softmax and not a sigmoid.
+    """
 
     rank: int = 0
     classes: int = 0

@@ -15,15 +15,16 @@ from vitscope.targets.resolving import class_index
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """A name that several classes have gets each one's index: ImageNet has two cranes."""
+    """Append the index to each name that several classes share. ImageNet, for example, has two cranes."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
 
 
 def label_class(model: Model, label: str | int, example: Example | None = None) -> int:
-    """The output for a label of the data. A number that is the name of a class is that class, and not an index.
+    """Return the output index for a label. A number that is a class's name means that class, and not an index.
 
-    Numbers are judged on all the data that the `example` is from, since a sample may lack the one that does not fit.
+    Numbers are checked against all the data that `example` comes from, since a sample may miss the one that does not
+    fit.
     """
     if _is_number(label):
         _check_numbers(model, {label, *(origin_of(example).classes if example else ())})
@@ -43,14 +44,14 @@ def _check_numbers(model: Model, labels: Collection[str | int]) -> None:
     if names and all(map(_is_number, names)):
         if unknown := [number for number in numbers if str(number) not in names]:
             raise InputError(
-                f"The data has the label {unknown[0]}, and the classes of {model.name} are named {some(names)}. "
+                f"The data has the label {unknown[0]}, but the classes of {model.name} are named {some(names)}. "
                 "Correct the labels, or give --labels."
             )
     elif len(numbers) > 1 and (numbers[0] < 0 or numbers[-1] >= model.num_outputs):
         raise InputError(
-            f"The labels run from {numbers[0]} to {numbers[-1]}, and {model.name} has no class "
+            f"The labels run from {numbers[0]} to {numbers[-1]}, but {model.name} has no class "
             f"{numbers[0] if numbers[0] < 0 else numbers[-1]}: it counts from 0 to {model.num_outputs - 1}. "
-            "Count them from 0, or give each output's number with --labels, as in 1,2,3."
+            "Count the labels from 0, or name each output with --labels, as in 1,2,3."
         )
 
 

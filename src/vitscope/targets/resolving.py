@@ -1,4 +1,4 @@
-"""What to explain: from the ways a user can name it to one number for each image."""
+"""Turning the ways in which a user can name a target into one number for each image."""
 
 import numbers
 import re
@@ -12,8 +12,8 @@ from torch import Tensor
 from vitscope.data.example import prepare
 from vitscope.data.synsets import imagenet_classes, is_synset, readable, short
 from vitscope.errors import InputError, did_you_mean
+from vitscope.models.config import TEMPLATE
 from vitscope.models.model import Model
-from vitscope.models.text import TEMPLATE
 from vitscope.targets.dense import Detection, DetectionTarget, InRegion, RegionTarget
 from vitscope.targets.similarity import Similar, SimilarTarget, embedding_model
 from vitscope.targets.target import Target as Target
@@ -21,9 +21,11 @@ from vitscope.targets.target import Target as Target
 
 @dataclass(frozen=True)
 class Contrast:
-    """The score of one class minus that of another: why this, and not that?
+    """A target for `explain`: one class's score minus another's. It asks "why this class, and not that one?".
 
-    target, against: each an index, a label, or a prompt.
+    Attributes:
+        target: The class to explain, as an index, a label or a prompt.
+        against: The class to subtract, in the same forms.
     """
 
     target: int | str
@@ -39,11 +41,13 @@ class Targets(tuple[Target, ...]):
     def bind(self, outputs: Tensor) -> "Targets":
         """See `Target.bind`."""
         if outputs.ndim > 2 and any(type(target) is Target and not target.function for target in self):
-            raise InputError(f"The model returns {tuple(outputs.shape[1:])} for each image. Give a function as target.")
+            raise InputError(
+                f"The model returns {tuple(outputs.shape[1:])} for each image. Give a function as the target."
+            )
         return Targets(target.bind(row) for target, row in zip(self, outputs, strict=True))
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        """The scores. `outputs` may hold the batch several times over, one after the other."""
+        """Return the scores. `outputs` may hold several repeats of the batch, one after the other."""
         return torch.stack([self[i % len(self)](row) for i, row in enumerate(outputs)])
 
 
@@ -57,7 +61,7 @@ def zero_shot(model: Model, labels: Sequence[str], template: str = TEMPLATE) -> 
 
 
 def resolve(model: Model, wanted: Sequence[Any]) -> tuple[Model, Targets]:
-    """The targets, and the model to read them from: free text gives a CLIP-like model a head of those prompts."""
+    """Return the model to run, and the targets. For text targets, a CLIP-like model gets a head of those prompts."""
     wanted = [_parse(model, target) for target in wanted]
     if wanted and all(isinstance(target, Similar) for target in wanted):
         model, distinct = embedding_model(model), {id(target.image): target.image for target in wanted}
@@ -77,13 +81,16 @@ def resolve(model: Model, wanted: Sequence[Any]) -> tuple[Model, Targets]:
 
 
 def class_index(model: Model, label: int | str, partial: bool = False) -> int:
-    """The output for an index, a label, a synonym in one or an ImageNet synset; with `partial`, part of a label."""
+    """Return the output for an index, a label, one of its synonyms or a synset.
+
+    With `partial`, part of a label works.
+    """
     labels = model.labels or []
     if isinstance(label, str):
         if label in labels and labels.count(label) == 1:
             return labels.index(label)
         if not re.fullmatch(r"-?\d+", label.strip()):
-            return _named(model, label, partial)
+            return _index_of_name(model, label, partial)
     if not 0 <= int(label) < model.num_outputs:
         raise InputError(f"{model.name} has no class {label}. Give an index from 0 to {model.num_outputs - 1}.")
     return int(label)
@@ -109,7 +116,7 @@ def _parse(model: Model, target: Any) -> Any:
 
 
 def class_target(model: Model, index: int | None, against: int | None = None) -> Target:
-    """A class, in the form that this model's outputs call for. None is the leading one."""
+    """Return a target for a class, in the form that suits this model's outputs. None means the top class."""
     if model.structure.task == "detection":
         return DetectionTarget(index, against, classes=len(model.labels or ()))
     if model.structure.task in ("segmentation", "depth"):
@@ -117,14 +124,14 @@ def class_target(model: Model, index: int | None, against: int | None = None) ->
     return Target(index, against)
 
 
-def _resolve_placed(model: Model, target: InRegion | Detection) -> Target:
+def _resolve_located(model: Model, target: InRegion | Detection) -> Target:
     of_class = _resolve(model, _parse(model, target.label))
     if isinstance(target, InRegion) and isinstance(of_class, RegionTarget):
         return replace(of_class, wanted=target.region)
     if isinstance(target, Detection) and isinstance(of_class, DetectionTarget):
         return replace(of_class, rank=target.rank)
     flag, kind = ("--region", "segmentation or depth map") if isinstance(target, InRegion) else ("--detection", "boxes")
-    raise InputError(f"{model.name} returns no {kind}. Leave out {flag}, or choose another result with --output.")
+    raise InputError(f"{model.name} returns no {kind}. Leave out {flag}, or choose another output with --output.")
 
 
 def _resolve(model: Model, target: Any) -> Target:
@@ -133,13 +140,13 @@ def _resolve(model: Model, target: Any) -> Target:
     if callable(target):
         return Target(function=target)
     if isinstance(target, InRegion | Detection):
-        return _resolve_placed(model, target)
+        return _resolve_located(model, target)
     if model.labels is None and (target is None or (isinstance(target, str) and not target.isdecimal())):
         if model.text:
             raise InputError(f"{model.name} has no classes of its own. Give a prompt with --target, or --labels.")
         raise InputError(
             f"{model.name} has no head, so it has no classes. "
-            "Fit one with 'vitscope probe DATA --model ID', or ask --similar-to IMAGE."
+            "Fit one with 'vitscope probe DATA --model ID', or use --similar-to IMAGE."
         )
     if target is None:
         return class_target(model, None)
@@ -153,7 +160,7 @@ def _resolve(model: Model, target: Any) -> Target:
     raise InputError(f"{target!r} is not a target. Give a class index, a label, a Contrast or a function.")
 
 
-def _named(model: Model, name: str, partial: bool) -> int:
+def _index_of_name(model: Model, name: str, partial: bool) -> int:
     labels = model.labels or []
     if is_synset(name) and is_imagenet(model) and name in imagenet_classes():
         return list(imagenet_classes()).index(name)
@@ -174,9 +181,8 @@ def _named(model: Model, name: str, partial: bool) -> int:
         if len(matches) == 1:
             return matches[0]
         if matches:
-            choices = ", ".join(f"{index} ({short(labels[index])})" for index in matches[:8]) + ", ..." * (
-                len(matches) > 8
-            )
+            choices = ", ".join(f"{index} ({short(labels[index])})" for index in matches[:8])
+            choices += ", ..." if len(matches) > 8 else ""
             raise InputError(f"{name!r} matches {len(matches)} labels: {choices}. Give one of these, or its index.")
     synonyms = [synonym.strip() for label in labels for synonym in label.split(",")]
     fallback = (

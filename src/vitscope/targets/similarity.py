@@ -19,16 +19,19 @@ from vitscope.tracing.hooks import differentiable
 
 @dataclass(frozen=True)
 class Similar:
-    """The cosine between the embeddings of the explained image and of this one. A classifier's head is left out.
+    """A target for `explain`: the cosine between the embeddings of the explained image and of another image.
 
-    image:  anything that `explain` takes as one image.
+    For a classifier, the embedding is the input of its head.
+
+    Attributes:
+        image: The other image, in any form that `explain` takes.
     """
 
     image: Any
 
 
 def embedding_model(model: Model) -> Model:
-    """It stops before the classifier, so that no softmax or sigmoid after that touches the features."""
+    """Return a model that stops before the classifier, so that no later softmax or sigmoid affects the features."""
     layers = [] if model.structure.task == "tokens" else classifier_layers(model)
     if not layers:
         return without_head(model)
@@ -38,7 +41,7 @@ def embedding_model(model: Model) -> Model:
 
 @dataclass(frozen=True)
 class SimilarTarget(Target):
-    """The `other` image, called `name`, and its unit `embedding`, which `key` tells from others."""
+    """Holds the `other` image, its `name`, its unit `embedding`, and a `key` by which targets are compared."""
 
     name: str = ""
     key: str = ""

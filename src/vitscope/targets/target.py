@@ -14,7 +14,10 @@ from vitscope.models.model import Model
 
 @dataclass(frozen=True)
 class Target:
-    """An output, a difference of two, the sum over a span of them, or a function. With none, the top class."""
+    """One output, the difference of two, the sum over a span of outputs, or a function.
+
+    With none set, the top class.
+    """
 
     index: int | None = None
     against: int | None = None
@@ -26,11 +29,11 @@ class Target:
         return self.function is None and self.against is None and self.span is None
 
     def on(self, image: Input, preprocess: Preprocess) -> "Target":
-        """With any place in the photo moved to the model's input."""
+        """Return the target with any region mapped from the photo to the model's input."""
         return self
 
     def bind(self, outputs: Tensor) -> "Target":
-        """Fix all that is chosen by the outputs, so that it stays the same when the image is perturbed."""
+        """Fix every choice that depends on the outputs, so that the target stays the same on a perturbed image."""
         return Target(int(outputs.argmax())) if self == Target() else self
 
     def __call__(self, outputs: Tensor) -> Tensor:
@@ -60,5 +63,5 @@ class Target:
         return None if probabilities is None else probabilities[0, self.index].item()
 
     def outline(self, model: Model, pixels: Tensor) -> Tensor | None:
-        """The part of the input that it is about, as a mask."""
+        """Return a mask of the part of the input that the target refers to, if there is one."""
         return None

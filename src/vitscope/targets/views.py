@@ -1,4 +1,4 @@
-"""`View`: one image as a model sees it, and the `Viewer` that makes views. Code on these serves every kind of model."""
+"""`View`: one image as a model sees it, and the `Viewer` that makes views. Both hide the kind of model from callers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,10 +23,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Made by `Viewer.view`. This class is a classifier's.
+    """Made by `Viewer.view`. This base class is for classifiers.
 
-    model:  what to call on the pixels.
-    image:  those pixels, and the photo that they show.
+    Attributes:
+        model: The model to call on the pixels.
+        image: The pixels, and the photo that they came from.
     """
 
     model: Model
@@ -38,7 +39,7 @@ class View:
 
     @property
     def context(self) -> tuple[Any, ...]:
-        """All else that the outputs depend on, besides the weights and the pixels."""
+        """Everything that the outputs depend on, other than the weights and the pixels."""
         return ()
 
     def images_per_pass(self, batch_size: int) -> int:
@@ -50,31 +51,31 @@ class View:
         return self.images_per_pass(batch_size)
 
     def locate(self, target: Target) -> Target:
-        """A target of `Viewer.parse_target`, among the outputs for this image."""
+        """Return a target from `Viewer.parse_target`, located among the outputs for this image."""
         return target.on(self.image, self.model.preprocess)
 
     def default_target(self, example: Example, use_class: bool) -> Target | None:
-        """What the example's labels ask for. None leaves the choice to the outputs."""
+        """Return the target that the example's label names. None means the model's top class."""
         if use_class and example.label is not None:
             return class_target(self.model, label_index(self.model, example, example.label))
         return None
 
     def region_targets(self, example: Example, region: Region) -> list[Target]:
-        """The targets that may stand for an object; none if it is unlabelled."""
+        """Return the candidate targets for an object. An unlabelled object has none."""
         return [class_target(self.model, index) for index in _classes(self.model, example, region)]
 
     def clean_pixels(self, example: Example) -> Tensor:
-        """The example's clean twin, seen in the same way."""
+        """Return the pixels of the example's clean image, prepared in the same way."""
         return example.read_clean(self.image, self.model.preprocess).pixels
 
     def with_weights(self, other: Model) -> Model:
-        """What to call on the pixels, had `other`, a copy of the network, made this view."""
+        """Return the model that this view would have if `other`, a copy of the network, had made it."""
         return for_input(other, self.image)
 
 
 @dataclass(frozen=True)
 class Viewer:
-    """Everything that differs between kinds of model when an image is explained. This class is a classifier's."""
+    """Everything that differs between kinds of model when an image is explained. This base class is for classifiers."""
 
     model: Model
 
@@ -113,7 +114,7 @@ class Viewer:
         count = len(self.model.blocks)
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise InputError(f"{self.model.name} has no block {layer}. Give a layer from 0 to {count - 1}.")
-        self.model.require("map of a layer", "grid")
+        self.model.require("a heatmap of a layer", "grid")
 
     def block_stacks(self) -> dict[str, int]:
         """The name of each stack of blocks, with its first block as a `Trace` counts them."""
@@ -125,7 +126,7 @@ class Viewer:
 
 
 def passes(items: Iterable[tuple[T, View]], batch_size: int) -> Iterator[list[tuple[T, View]]]:
-    """Runs of neighbours that can go through one model together."""
+    """Yield batches of consecutive items that can go through one model together."""
     check_counts(batch_size=batch_size)
 
     def kind(item: tuple[T, View]) -> tuple[Model, Sequence[int], int | None]:
@@ -139,7 +140,7 @@ def passes(items: Iterable[tuple[T, View]], batch_size: int) -> Iterator[list[tu
 
 @contextmanager
 def naming(example: Example) -> Iterator[None]:
-    """Say which image an error is about."""
+    """Prefix any `InputError` with the image's name."""
     try:
         yield
     except InputError as error:

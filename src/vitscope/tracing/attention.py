@@ -20,7 +20,7 @@ class Fused:
     enable_gqa: bool = False
 
     def scores(self) -> Tensor:
-        """What the softmax is applied to."""
+        """Return the scores that the softmax is applied to."""
         scale = self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
         scores = (self.query * scale) @ self.key.transpose(-2, -1)
         mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if self.is_causal else self.attn_mask

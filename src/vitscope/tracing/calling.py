@@ -1,4 +1,4 @@
-"""Each library's way to pass pixels to a network and get a result back."""
+"""Calling a network on pixels and reading its result, which each library does in its own way."""
 
 import inspect
 import json
@@ -35,14 +35,17 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """How a network is called, and which of its results is meant.
+    """How a network is called, and which of its results is used.
 
-    args, kwargs:  further inputs, which follow the pixels. A tensor of one row serves every image of a batch.
-    output:        the key or the place of one among several results.
-    frames:        those of a volume or a video. They arrive stacked, as (images, channels, frames × height, width).
-    frames_first:  the network takes (images, frames, channels, ...), and not (images, channels, frames, ...).
-    pooled_after:  the result is tokens, of which this many are no patches. The first and the mean patch are kept.
-    stop_before:   the path of a layer whose input is the result.
+    Attributes:
+        args: Extra positional inputs, which follow the pixels. A tensor with one row is repeated for every image.
+        kwargs: Extra keyword inputs, treated in the same way.
+        output: The key or index of the result to use, if there are several.
+        frames: The frames of a volume or a video. They arrive stacked, as (images, channels, frames × height, width).
+        frames_first: Whether the network takes (images, frames, channels, ...) and not (images, channels, frames, ...).
+        pooled_after: If the result is tokens, the number of class and register tokens. The output is then the first of
+            those, joined to the mean of the patch tokens.
+        stop_before: The path of a layer whose input is used as the result.
     """
 
     args: tuple[Any, ...] = ()
@@ -64,13 +67,13 @@ class Call:
         return cls(tuple(map(_as_input, listed)), output=output)
 
     def inputs_as_json(self) -> Any:
-        """What `of` takes to give these inputs again."""
+        """Return the extra inputs as JSON that `of` accepts."""
         kwargs = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.kwargs.items()}
         return kwargs or [value.tolist() if isinstance(value, Tensor) else value for value in self.args]
 
     def __call__(self, module: Any, pixels: Tensor) -> Output:
         if self.stop_before is None:
-            return self._whole(module, pixels)
+            return self._run(module, pixels)
         read = []
 
         def stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,12 +82,12 @@ class Call:
 
         with Hooks() as hooks, suppress(Finished):
             hooks.before(module.get_submodule(self.stop_before), stop)
-            self._whole(module, pixels)
+            self._run(module, pixels)
         if not read:  # another hook has stopped the pass earlier
             raise Finished
         return Output(read[0], True)
 
-    def _whole(self, module: Any, pixels: Tensor) -> Output:
+    def _run(self, module: Any, pixels: Tensor) -> Output:
         source, images = library(module), len(pixels)
         if self.frames:
             pixels = pixels if pixels.ndim == 5 else pixels.unflatten(2, (self.frames, -1))
@@ -92,7 +95,7 @@ class Call:
         args = [_for_batch(value, pixels) for value in self.args]
         kwargs = {name: _for_batch(value, pixels) for name, value in self.kwargs.items()}
         if source == "transformers":
-            result = _call_transformers(module, pixels, kwargs, whole=self.output is not None)
+            result = _call_transformers(module, pixels, kwargs, keep_all_outputs=self.output is not None)
         else:
             result = (getattr(module, "visual", module) if source == "open_clip" else module)(pixels, *args, **kwargs)
         values, is_features, task = _unpack(result if self.output is None else _chosen(result, self.output))
@@ -107,7 +110,7 @@ class Call:
         return Output(values, is_features or has_empty_head or source == "open_clip", task)
 
     def key(self) -> list[Any]:
-        """For `digest`."""
+        """Return the parts that `digest` needs in order to tell calls apart."""
         inputs = [*self.args, *(part for entry in self.kwargs.items() for part in entry)]
         return [*inputs, self.output, self.pooled_after, self.stop_before]
 
@@ -116,7 +119,7 @@ call_module = Call()
 
 
 def library(module: nn.Module) -> str | None:
-    """The library whose `forward` this module runs; None for a user's own."""
+    """Return the library whose `forward` this module runs, or None for a user's own."""
     package = type(module).forward.__module__.split(".")[0]
     return package if package in ("transformers", "timm", "torchvision", "open_clip") else None
 
@@ -134,7 +137,7 @@ class Plain(nn.Module):
 
 
 def read_inputs(text: str) -> dict[str, Any]:
-    """From "NAME=VALUE" with semicolons between them. A value is JSON, or the name of a .npy file."""
+    """Parse NAME=VALUE entries separated by semicolons. A value is JSON, or the name of a .npy file."""
     inputs = {}
     for entry in text.split(";"):
         name, _, value = (part.strip() for part in entry.partition("="))
@@ -161,7 +164,7 @@ def _for_batch(value: Any, pixels: Tensor) -> Any:
     return value.expand(len(pixels), *value.shape[1:]) if value.shape[:1] == (1,) else value
 
 
-def _call_transformers(module: Any, pixels: Tensor, options: dict[str, Any], whole: bool) -> Any:
+def _call_transformers(module: Any, pixels: Tensor, options: dict[str, Any], keep_all_outputs: bool) -> Any:
     forward = getattr(module, "get_image_features", module)
     config = getattr(module.config, "vision_config", module.config)
     if config.model_type.startswith("siglip2"):
@@ -177,7 +180,7 @@ def _call_transformers(module: Any, pixels: Tensor, options: dict[str, Any], who
         (name for name in ("pixel_values", "pixel_values_videos", "inputs") if name in accepted), "pixel_values"
     )
     result = forward(**{name: pixels}, return_dict=True, **options)
-    if config.model_type in ("vit", "deit", "vit_mae", "vit_msn") and "logits" not in result and not whole:
+    if config.model_type in ("vit", "deit", "vit_mae", "vit_msn") and "logits" not in result and not keep_all_outputs:
         # Their pooler is a dense layer that most checkpoints leave untrained.
         return {"pooler_output": result.last_hidden_state[:, 0]}
     return result
@@ -197,13 +200,13 @@ def _flat_patches(pixels: Tensor, side: int) -> dict[str, Tensor]:
 def _choices(result: Any) -> dict[str, Any]:
     if isinstance(result, Mapping) or hasattr(result, "_asdict"):
         return {str(key): value for key, value in (result if isinstance(result, Mapping) else result._asdict()).items()}
-    return {str(place): value for place, value in enumerate(result)} if isinstance(result, tuple | list) else {}
+    return {str(index): value for index, value in enumerate(result)} if isinstance(result, tuple | list) else {}
 
 
 def _chosen(result: Any, output: int | str) -> Any:
     choices = _choices(result)
-    by_place = {str(place): value for place, value in enumerate(choices.values())}
-    if (chosen := (by_place | choices).get(str(output))) is None:
+    by_index = {str(index): value for index, value in enumerate(choices.values())}
+    if (chosen := (by_index | choices).get(str(output))) is None:
         remedy = f"Choose one of {', '.join(choices)}." if choices else "It has only one, so leave --output out."
         raise InputError(f"The model has no output {output!r}. {remedy}")
     return chosen

@@ -1,4 +1,4 @@
-"""What vitscope needs to know about each kind of ViT. Everything else is read off the running model."""
+"""Where each known kind of ViT keeps its parts. Everything else is measured on the running model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,16 +10,18 @@ from vitscope.errors import InputError
 
 @dataclass(frozen=True)
 class Family:
-    """Where a backbone keeps its parts. Paths are dotted attribute names.
+    """Where a backbone keeps its parts. Pass one to `register_family`. Paths are dotted attribute names.
 
-    name:       by which it is shown, and replaces an earlier record.
-    backbone:   its class, or "package.ClassName". Subclasses match too.
-    blocks:     the path of its list of blocks, or a function of the backbone that yields them.
-    attention:  a block's attention module, a direct child of it.
-    mlp:        a block's MLP, if one module maps the MLP's input to its output.
-    projection: what the attention module applies after mixing the values, in order. The class gate needs it.
-    pooler:     the backbone's attention-pooling head, where it can have one.
-    windowed:   attention is within windows, and the token grid halves from stage to stage.
+    Attributes:
+        name: The name shown in messages. It replaces an earlier family with the same name.
+        backbone: The backbone's class, or "package.ClassName". Subclasses match too.
+        blocks: The path of its list of blocks, or a function that takes the backbone and yields the blocks.
+        attention: The name of a block's attention module, which is a direct child of the block.
+        mlp: The name of a block's MLP, if a single module maps the MLP's input to its output.
+        projection: The layers that the attention module applies after mixing the values, in order. `gated-reslrp` needs
+            them for a model that reads its class token.
+        pooler: The path of the backbone's attention-pooling head, if it can have one.
+        windowed: Whether attention is within windows, and the token grid halves from stage to stage, as in Swin.
     """
 
     name: str
@@ -32,11 +34,13 @@ class Family:
     windowed: bool = False
 
     def matches(self, module: nn.Module) -> bool:
+        """Return whether `module` is a backbone of this family."""
         if not isinstance(self.backbone, str):
             return isinstance(module, self.backbone)
         return any(f"{cls.__module__.split('.')[0]}.{cls.__name__}" == self.backbone for cls in type(module).__mro__)
 
     def blocks_of(self, backbone: nn.Module) -> list[nn.Module]:
+        """Return the backbone's blocks, in order."""
         try:
             blocks = list(
                 backbone.get_submodule(self.blocks).children()
@@ -50,7 +54,7 @@ class Family:
                 f"This {self.name} model is laid out differently ({error}). See register_family."
             ) from error
         if not blocks:
-            raise InputError(f"This {self.name} model has no blocks. Check its Family record.")
+            raise InputError(f"This {self.name} model has no blocks. Check the `blocks` of its Family.")
         return blocks
 
 
@@ -104,15 +108,22 @@ def families() -> list[Family]:
 
 
 def register_family(family: Family) -> None:
-    """Teach vitscope a new backbone. It comes before earlier records, and replaces one of the same name.
+    """Tell vitscope where a new kind of backbone keeps its parts.
 
-    family: where that backbone keeps its parts.
+    This is rarely needed, because vitscope finds the parts of most networks by running them. The new family takes
+    precedence over earlier ones, and replaces one with the same name.
+
+    Args:
+        family: Where the backbone keeps its parts.
+
+    Returns:
+        Nothing. Models that are loaded afterwards use the family.
     """
     _families[:] = [family, *(known for known in _families if known.name != family.name)]
 
 
 def find_backbone(module: nn.Module) -> tuple[Family, nn.Module]:
-    """The one known backbone in `module`, however it is wrapped."""
+    """Return the one known backbone in `module`, however it is wrapped, with its family."""
     backbones: list[tuple[Family, nn.Module]] = []
     for part in module.modules():
         family = next((family for family in _families if family.matches(part)), None)
@@ -131,7 +142,7 @@ def find_backbone(module: nn.Module) -> tuple[Family, nn.Module]:
 
 
 def part(module: nn.Module, path: str | None) -> nn.Module | None:
-    """The submodule at `path`, or None where this variant of the family has none."""
+    """Return the submodule at `path`, or None if this variant of the family has none."""
     try:
         return module.get_submodule(path) if path else None
     except AttributeError:

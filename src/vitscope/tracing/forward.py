@@ -100,7 +100,7 @@ def apply_token_head(head: Callable[[Tensor], Tensor], tokens: Tensor, trace: Tr
 
 
 def _run(network: Network, module: nn.Module, pixels: Tensor, trace: Trace | None, hooks: Hooks) -> Tensor:
-    """`module` is the network's own, or a twin of it in which some parts are skipped."""
+    """`module` is the network's own, or a shallow copy of it in which some parts are skipped."""
     if trace:
         trace.attach(hooks)
     if network.token_head is None:

@@ -15,10 +15,10 @@ def patch_grid(size: tuple[int, ...], patch: Size) -> Size:
 
 
 def patch_sums(maps: Tensor, patch: Size) -> Tensor:
-    """(..., H, W) to (..., rows, columns)."""
+    """Sum (..., H, W) over each patch, giving (..., rows, columns)."""
     rows, columns = patch_grid(maps.shape, patch)
-    whole = maps[..., : rows * patch[0], : columns * patch[1]]
-    return whole.reshape(*maps.shape[:-2], rows, patch[0], columns, patch[1]).sum((-3, -1))
+    covered = maps[..., : rows * patch[0], : columns * patch[1]]
+    return covered.reshape(*maps.shape[:-2], rows, patch[0], columns, patch[1]).sum((-3, -1))
 
 
 def to_pixels(cells: Tensor, size: tuple[int, ...], patch: Size, smooth: bool = False) -> Tensor:

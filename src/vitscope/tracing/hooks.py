@@ -1,4 +1,4 @@
-"""Ways to look into a module, and to run it differently, that leave it as it was found."""
+"""Hooks and modes that watch a module or change how it runs, and leave it as it was afterwards."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ _FLAGS = ("training", "grad_checkpointing")
 
 
 class Finished(Exception):
-    """Raised by a hook that has what it came for, to save the rest of the pass."""
+    """Raised by a hook that has read what it needs, to skip the rest of the pass."""
 
 
 class Hooks(ExitStack):
@@ -38,7 +38,7 @@ class Hooks(ExitStack):
 
 @contextmanager
 def differentiable() -> Iterator[None]:
-    """Gradients on, whatever the caller has switched off."""
+    """Enable gradients, even inside the caller's no_grad or inference_mode."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -46,13 +46,13 @@ def differentiable() -> Iterator[None]:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode for a `with` block. Each submodule gets its own flags back."""
-    raised = [(part, flag) for part in module.modules() for flag in _FLAGS if vars(part).get(flag) is True]
+    switched_on = [(part, flag) for part in module.modules() for flag in _FLAGS if vars(part).get(flag) is True]
     try:
-        for part, flag in raised:
+        for part, flag in switched_on:
             setattr(part, flag, False)
         yield
     finally:
-        for part, flag in raised:
+        for part, flag in switched_on:
             setattr(part, flag, True)
 
 
@@ -82,5 +82,5 @@ def with_stream_out(output: Any, tokens: Tensor) -> Any:
 
 
 def result_form(output: Any) -> Any:
-    """A module's result with its tensors left out, for `with_stream_out` to fill in."""
+    """Return the structure of a module's result without its tensors, for `with_stream_out` to fill in."""
     return (None,) * len(output) if isinstance(output, tuple) else None

@@ -1,4 +1,4 @@
-"""Finding a network's `Structure` by running it on noise. Each assumption is checked, and none is taken on trust."""
+"""Finding a network's `Structure` by running it on noise. Every assumption is checked."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from vitscope.tracing.calling import Call, Output, Task, library
 from vitscope.tracing.hooks import Finished, Hooks, differentiable, evaluating, stream_in, with_stream_in
 from vitscope.tracing.modes import Watcher, live, operands
 from vitscope.tracing.network import Network, fixed_noise
-from vitscope.tracing.parts import Parts, found_in, on_record, patch_size
+from vitscope.tracing.parts import Parts, discovered_parts, patch_size, registered_parts
 from vitscope.tracing.recording import Depths, Recording
 from vitscope.tracing.structure import Pooling, Structure
 from vitscope.tracing.token_layout import with_token_layout
@@ -25,7 +25,7 @@ from vitscope.tracing.twins import with_replaced_forwards
 CELLS, LARGEST_CELL = 14, 32
 
 
-class _Pass(NamedTuple):
+class _TracedPass(NamedTuple):
     pixels: Tensor
     trace: Trace
     output: Output
@@ -33,13 +33,13 @@ class _Pass(NamedTuple):
 
 
 def find_structure(module: nn.Module, call: Call, preprocess: Preprocess, name: str) -> Structure:
-    """Take the network's parts from its family's record if that fits, and otherwise from a recorded pass."""
+    """Take the network's parts from its registered family if that fits, and otherwise from a recorded pass."""
     inspector = _Inspector(module, call, preprocess, name)
     with differentiable():
-        parts = on_record(module)
+        parts = registered_parts(module)
         structure = (parts and inspector.inspect(parts)) or inspector.inspect(inspector.find_parts())
     if structure is None:
-        raise InputError(f"No residual addition was seen in {name}. Turn off checkpointing inside it.")
+        raise InputError(f"No residual addition was seen in {name}. Turn off gradient checkpointing inside it.")
     return structure
 
 
@@ -56,10 +56,10 @@ class _Inspector:
         with Hooks() as hooks:
             recording.attach(hooks)
             self._first_call(pixels.requires_grad_(), recording)
-        return found_in(recording, self.name)
+        return discovered_parts(recording, self.name)
 
     def inspect(self, parts: Parts) -> Structure | None:
-        """Measure what no record can say, since a wrapper may use its backbone in any way. None if `parts` misfit."""
+        """Measure the structure, since a wrapper may use its backbone in any way. Return None if `parts` do not fit."""
         patch = patch_size(self.module.get_submodule(parts.embedding), self.preprocess.channels)
         cell = min(max(round(min(self.preprocess.size) / CELLS), 1), LARGEST_CELL)
         structure = Structure(parts, patch or (cell, cell), runs_on_others=True)
@@ -71,7 +71,7 @@ class _Inspector:
             if not live(run.output.values) and run.trace.outputs:
                 raise InputError(
                     f"No gradient reaches the last block of {self.name}. "
-                    "Remove torch.no_grad() or .detach() from its forward, and let it read the last block."
+                    "Remove torch.no_grad() or .detach() from its forward, and make its head read the last block."
                 )
         if len(run.trace.outputs) < len(parts.blocks) or not run.trace.additions_seen:
             return None
@@ -86,7 +86,7 @@ class _Inspector:
     def _network(self, structure: Structure) -> Network:
         return Network(self.module, self.call, structure, self.name, self.preprocess.shape)
 
-    def _traced_pass(self, structure: Structure, from_last_block: bool = False) -> _Pass:
+    def _traced_pass(self, structure: Structure, from_last_block: bool = False) -> _TracedPass:
         def restart_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return with_stream_in(args, kwargs, stream_in(args, kwargs).detach().requires_grad_().clone())
 
@@ -99,7 +99,7 @@ class _Inspector:
             trace.attach(hooks)
             hooks.after(network.attentions[0], attended.append)
             output = self._first_call(pixels, trace)
-        return _Pass(pixels, trace, output, next(filter(live, operands(tuple(attended), {})), None))
+        return _TracedPass(pixels, trace, output, next(filter(live, operands(tuple(attended), {})), None))
 
     def _first_call(self, pixels: Tensor, watcher: Watcher) -> Output:
         """While a model is being loaded, a failure most likely means that the input does not suit it."""
@@ -117,17 +117,17 @@ class _Inspector:
             raise forward.WrongShape.of(self.name, self.call, pixels, error) from error
 
 
-def _with_block_limits(network: Network, run: _Pass) -> Structure:
+def _with_block_limits(network: Network, run: _TracedPass) -> Structure:
     """Check the assumptions about the order of the tokens, the attention, and the blocks as modules."""
     structure = network.structure
     if structure.token_order is not None:
-        structure = structure.with_limit("its tokens are not one for each patch, in rows", "order")
+        structure = structure.with_limit("its tokens do not end with one for each patch, in row order", "order")
     if not structure.why_not("attention"):
         structure = structure.with_limit(_why_no_attention(network, run.trace), "attention")
     if not structure.why_not("attention"):
         structure = structure.with_limit(_why_no_projection(network, run), "projection")
     if structure.tokens_first:
-        structure = structure.with_limit("its blocks take tokens before images", "order")
+        structure = structure.with_limit("its blocks take (tokens, images, width), as with batch_first=False", "order")
     return structure.with_limit(_why_no_modules(network, run.trace), "modules", "read-out")
 
 
@@ -137,21 +137,21 @@ def _why_no_attention(network: Network, trace: Trace) -> str | None:
     count = network.structure.tokens_of(trace.inputs[0]).shape[1]
     records = list(trace.attention.values())
     if len(records) < len(network.blocks):
-        return "its attention is no softmax over keys"
+        return "its attention is not a softmax over keys"
     if any(record.values.shape[-2] != count or record.output.shape != record.values.shape for record in records):
-        return "its attention is not of all tokens to all"
+        return "its attention does not connect every token to every token"
     first = records[0]
     if isinstance(first.source, Tensor):
         fits = first.source.shape == (*first.values.shape[:-1], count)
         if not (fits and network.agree(first.source @ first.values, first.output)):
-            return "its attention weights are laid out in another way"
+            return "its attention weights have an unusual layout"
     return None
 
 
-def _why_no_projection(network: Network, run: _Pass) -> str | None:
+def _why_no_projection(network: Network, run: _TracedPass) -> str | None:
     projection = network.projection(0)
     if network.structure.parts.has_record or run.first_attention is None:
-        return None if projection else "its Family record names no attention projection"
+        return None if projection else "its Family names no attention projection"
     record = run.trace.attention[0]
     with suppress(RuntimeError, TypeError), torch.no_grad():
         mixed = record.by_head(record.output).transpose(1, 2).flatten(2)
@@ -165,13 +165,13 @@ def _why_no_projection(network: Network, run: _Pass) -> str | None:
 
 def _why_no_modules(network: Network, trace: Trace) -> str | None:
     if network.last_branch:
-        return "its residual additions lie outside its blocks, so no module returns the stream"
+        return "its residual additions lie outside its blocks, so no module returns the residual stream"
     if len(trace.calls) > len(network.blocks) or trace.ignored_runs:
         return "its blocks run more than once"
     return None
 
 
-def _with_outputs(structure: Structure, run: _Pass, preprocess: Preprocess) -> Structure:
+def _with_outputs(structure: Structure, run: _TracedPass, preprocess: Preprocess) -> Structure:
     """Find out what the outputs are: class scores, probabilities, a map, detections, features or tokens."""
     values, last = run.output.values, run.trace.outputs[-1]
     depth = Depths()
@@ -181,7 +181,7 @@ def _with_outputs(structure: Structure, run: _Pass, preprocess: Preprocess) -> S
     task: Task = "tokens" if is_stream and values.ndim == 3 else run.output.task
     height, width = preprocess.size
     if task in ("segmentation", "depth") and abs(values.shape[-1] * height / width - values.shape[-2]) > 1:
-        task = "classes"  # its last axes are not the image's, so only a function can be a target
+        task = "classes"  # its last axes do not have the image's shape, so only a function can be a target
     is_unit = values.ndim == 2 and values.min() < 0 and values.shape[1] > 1 and abs(values.float().norm() - 1) < 1e-5
     count = {"segmentation": values.shape[1], "detection": values.shape[-1], "depth": 1}.get(task, values[0].numel())
     sums_to_one = values.min() >= 0 and abs(values.float().sum() - 1) < 1e-2
@@ -194,7 +194,7 @@ def _with_outputs(structure: Structure, run: _Pass, preprocess: Preprocess) -> S
     )
 
 
-def _head_gradients(run: _Pass) -> tuple[Tensor | None, Tensor | None]:
+def _head_gradients(run: _TracedPass) -> tuple[Tensor | None, Tensor | None]:
     """The outputs' gradient at the last block and at the attention pooler. None where the head does not read one.
 
     A pooler may run and yet go unread, as in SiglipForImageClassification.
@@ -206,7 +206,7 @@ def _head_gradients(run: _Pass) -> tuple[Tensor | None, Tensor | None]:
     return gradients[0], gradients[1] if trace.pooling else None
 
 
-def _with_pooling(structure: Structure, run: _Pass) -> Structure:
+def _with_pooling(structure: Structure, run: _TracedPass) -> Structure:
     """Find out which tokens of the last block the head reads."""
     gradient, pooler_gradient = _head_gradients(run)
     read = torch.zeros(0, dtype=torch.bool)
@@ -223,12 +223,12 @@ def _with_pooling(structure: Structure, run: _Pass) -> Structure:
         pooling = "attention"
     reads_leading_tokens = pooling == "class" and read_tokens <= structure.num_prefix_tokens
     if order is not None and pooling != "mean" and not reads_leading_tokens:
-        structure = structure.with_limit("its head reads other tokens than the first", "attention")
+        structure = structure.with_limit("its head reads tokens other than the first", "attention")
     skips_tokens = pooling == "class" and structure.parts.has_record and not structure.why_not("order", "modules")
     return replace(structure, pooling=pooling, read_tokens=read_tokens, skips_tokens=skips_tokens)
 
 
-def _why_no_read_out(network: Network, run: _Pass) -> str | None:
+def _why_no_read_out(network: Network, run: _TracedPass) -> str | None:
     if reason := network.structure.why_not("grid", "order"):
         return reason
     if any(sum(map(live, operands(*call))) > 1 for call in run.trace.calls):
@@ -241,10 +241,10 @@ def _why_no_read_out(network: Network, run: _Pass) -> str | None:
 
 
 @torch.no_grad()
-def _with_wrapper_checks(network: Network, run: _Pass) -> Structure:
+def _with_wrapper_checks(network: Network, run: _TracedPass) -> Structure:
     """A user's own code may keep references to its blocks, reach inside the last one, or take one image at a time."""
     pixels, expected = run.pixels.detach(), run.output.values.detach()
-    network = network.with_structure(follows_twins=_follows_twins(network, pixels))
+    network = network.with_structure(copy_runs_own_blocks=_copy_runs_own_blocks(network, pixels))
     if network.structure.skips_tokens:
         network = network.with_structure(skips_tokens=network.agree(forward.from_pixels(network, pixels), expected))
     pair = torch.cat([pixels, -pixels])
@@ -260,7 +260,7 @@ def _with_wrapper_checks(network: Network, run: _Pass) -> Structure:
     return replace(network.structure, takes_batches=takes_batches)
 
 
-def _follows_twins(network: Network, pixels: Tensor) -> bool:
+def _copy_runs_own_blocks(network: Network, pixels: Tensor) -> bool:
     def stop(*_: Any, **__: Any) -> None:
         raise Finished
 

@@ -1,4 +1,4 @@
-"""What every mode that watches a forward pass shares: parameters are constants, and no call hides its steps."""
+"""The base of every mode that watches a forward pass. Parameters are constants, and compound calls run step by step."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -18,8 +18,8 @@ SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm, torch.mm, Tensor.mm)
 
 
-def _opened(function: Any) -> Callable[..., Any]:
-    """A copy of a Python function of torch's that runs its own body under a mode, which then sees each call in it."""
+def _without_dispatch(function: Any) -> Callable[..., Any]:
+    """Copy a Python function of torch's so that a mode sees each call in its body, and not the function itself."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
@@ -38,7 +38,7 @@ def _gated(input: Tensor, dim: int = -1) -> Tensor:
     return signal * gate.sigmoid()
 
 
-attention_in_steps = _opened(F.multi_head_attention_forward)
+attention_in_steps = _without_dispatch(F.multi_head_attention_forward)
 _IN_STEPS: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: attention_in_steps,
     torch.addcmul: _scaled_sum,

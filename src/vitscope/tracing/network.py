@@ -100,8 +100,9 @@ class Network:
         """Raise unless the later blocks can be run from the output of block `after` alone."""
         if after < min(self.structure.looks_back_until, len(self.blocks) - 1):
             raise InputError(
-                f"{self.name} cannot be run from the output of block {after} alone, since later blocks read earlier "
-                "ones' codes. Use the original model for features and circuits."
+                f"{self.name} cannot be run from the output of block {after} alone, since later blocks read the "
+                "feature "
+                "activations of earlier ones. Use the original model for features and circuits."
             )
 
     def _submodules(self, paths: Sequence[str]) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""Where a network keeps its parts: from its family's record, or found in a recording of one pass."""
+"""Where a network keeps its parts, according to its registered family or to a recording of one pass."""
 
 import math
 from collections.abc import Sequence
@@ -17,14 +17,16 @@ Convolution = nn.Conv2d | nn.Conv3d
 
 @dataclass(frozen=True)
 class Parts:
-    """Paths from the network's root, so that they hold for its twins too.
+    """Paths from the network's root, so that they are valid for its shallow copies too.
 
-    embedding:    the layer that cuts the pixels into patches, or else the first with weights.
-    blocks:       each holds one of the `attentions`.
-    junctions:    the modules in whose own `forward` a `+` is a residual addition.
-    last_branch:  if the network adds some branches to the stream outside the blocks, the last of all. The head follows.
-    has_record:   whether `family` was on record, and not found.
-    language_blocks: a vision-language model's, which follow its `blocks`.
+    Attributes:
+        embedding: The layer that cuts the pixels into patches, or else the first layer with weights.
+        blocks: The blocks. Each holds one of the `attentions`.
+        junctions: The modules in whose own `forward` a `+` is a residual addition.
+        last_branch: If the network adds branches to the residual stream outside its blocks, the last such branch. The
+            head follows it.
+        has_record: Whether `family` was registered, and not discovered by running the network.
+        language_blocks: A vision-language model's language blocks, which follow its `blocks`.
     """
 
     family: Family
@@ -39,8 +41,8 @@ class Parts:
     language_blocks: tuple[str, ...] = ()
 
 
-def on_record(module: nn.Module) -> Parts | None:
-    """None unless exactly one backbone in `module` has a record that fits it."""
+def registered_parts(module: nn.Module) -> Parts | None:
+    """Return the parts if exactly one backbone in `module` fits a registered family, and otherwise None."""
     paths = {layer: path for path, layer in module.named_modules()}
     try:
         family, backbone = find_backbone(module)
@@ -55,18 +57,18 @@ def on_record(module: nn.Module) -> Parts | None:
 
 
 def first_layer(backbone: nn.Module) -> nn.Module:
-    """The one that most likely reads the pixels, judged without a pass."""
+    """Return the layer that most likely reads the pixels, without running the network."""
     layers = [(name, layer) for name, layer in backbone.named_modules() if isinstance(layer, Convolution | nn.Linear)]
     if not layers:
         raise InputError(
-            f"{type(backbone).__name__} has no linear layer or convolution, so it is no Vision Transformer."
+            f"{type(backbone).__name__} has no linear layer or convolution, so it is not a Vision Transformer."
         )
     convolutions: list[nn.Module] = [layer for _, layer in layers if isinstance(layer, Convolution)]
     return (convolutions or [layer for name, layer in layers if "patch" in name] or [layers[0][1]])[0]
 
 
 def patch_size(embedding: nn.Module, channels: int) -> tuple[int, int] | None:
-    """The height and width of the patches, if this layer reads each pixel once."""
+    """Return the height and width of the patches, or None unless this layer reads each pixel once."""
     if isinstance(embedding, Convolution):
         cuts = embedding.stride == embedding.kernel_size and embedding.stride[-1] > 1
         return (embedding.stride[-2], embedding.stride[-1]) if cuts else None
@@ -75,10 +77,12 @@ def patch_size(embedding: nn.Module, channels: int) -> tuple[int, int] | None:
     return (side, side) if side and not rest else None
 
 
-def found_in(recording: Recording, name: str) -> Parts:
-    """1. An attention module is the innermost one with weights around an attention.
-    2. A last one that alone has fewer queries than keys is a pooler.
-    3. A block is the module around one attention and its residual additions, or if there is none, around the branch.
+def discovered_parts(recording: Recording, name: str) -> Parts:
+    """Find the parts of an unknown network in a recording of one pass.
+
+    1. An attention module is the innermost module with weights that contains an attention operation.
+    2. The last one is a pooler if it alone has fewer queries than keys.
+    3. A block is the module around one attention and its residual additions. If no module holds both, it is the branch.
     """
     attentions = _attention_calls(recording)
     if not attentions or not recording.additions:
@@ -101,7 +105,7 @@ def found_in(recording: Recording, name: str) -> Parts:
         name=type(recording.module).__name__,
         backbone=type(recording.module),
         blocks=partial(_submodules, tuple(pairs)),
-        attention=_within(blocks[0], trunk[0]),
+        attention=_relative_path(blocks[0], trunk[0]),
         mlp=_mlp(blocks[0], trunk[0]),
         projection=_projection(trunk[0], recording.attentions),
     )
@@ -127,12 +131,15 @@ def _has_matrix(call: ModuleCall) -> bool:
     return any(weight.ndim > 1 for weight in call.module.parameters())
 
 
-def _within(outer: ModuleCall, inner: ModuleCall) -> str:
+def _relative_path(outer: ModuleCall, inner: ModuleCall) -> str:
     return inner.path.removeprefix(outer.path).lstrip(".")
 
 
 def _attention_calls(recording: Recording) -> dict[ModuleCall, Event]:
-    """Each with its last attention. A product in a head, with no softmax and no addition after it, is none."""
+    """Map each attention module's call to its last attention event.
+
+    A product with no softmax and no residual addition after it belongs to the head, and is not attention.
+    """
     last_addition = recording.additions[-1].time if recording.additions else math.inf
     calls = {
         next(filter(_has_matrix, event.call.lineage()), recording.root): event
@@ -143,8 +150,8 @@ def _attention_calls(recording: Recording) -> dict[ModuleCall, Event]:
     return {call: event for call, event in calls.items() if call not in outer}
 
 
-def _alone(call: ModuleCall, attentions: Sequence[ModuleCall]) -> list[ModuleCall]:
-    """The call, and its callers for as long as they run no other attention. The root is left out."""
+def _exclusive_callers(call: ModuleCall, attentions: Sequence[ModuleCall]) -> list[ModuleCall]:
+    """Return the call, and those of its callers that run no other attention. The root is left out."""
     return [call] + [
         caller
         for caller in list(call.lineage())[1:-1]
@@ -155,7 +162,7 @@ def _alone(call: ModuleCall, attentions: Sequence[ModuleCall]) -> list[ModuleCal
 def _pooler(attentions: dict[ModuleCall, Event]) -> ModuleCall | None:
     *before, last = (event.shape for event in attentions.values())
     if before and all(shape and shape[0] == shape[-1] for shape in before) and last and last[0] < last[-1]:
-        return _alone(list(attentions)[-1], list(attentions))[:2][-1]
+        return _exclusive_callers(list(attentions)[-1], list(attentions))[:2][-1]
     return None
 
 
@@ -163,7 +170,7 @@ def _block(attention: ModuleCall, attentions: Sequence[ModuleCall], additions: S
     def count(call: ModuleCall) -> int:
         return sum(call.spans(event.time) for event in additions)
 
-    candidates = _alone(attention, attentions)
+    candidates = _exclusive_callers(attention, attentions)
     keeping_shape = [call for call in candidates if call.shape == call.result_shape] or candidates[:1]
     inner = next((call for call in keeping_shape if count(call)), None)
     if inner is None:
@@ -172,7 +179,7 @@ def _block(attention: ModuleCall, attentions: Sequence[ModuleCall], additions: S
 
 
 def _last_branch(blocks: Sequence[ModuleCall], additions: Sequence[Event]) -> str | None:
-    """None if every addition to the blocks' stream lies in one of them."""
+    """Return None if every addition to the residual stream happens inside a block."""
     ends = [later.start for _, later in pairwise(blocks)] + [math.inf]
     outside = [
         event
@@ -195,7 +202,7 @@ def _mlp(block: ModuleCall, attention: ModuleCall) -> str | None:
 
     layers = [call for call in linears(block) if call.start > attention.end]
     common = next(call for call in layers[0].lineage() if call.spans(layers[-1].start)) if len(layers) > 1 else block
-    return None if common.spans(attention.start) else _within(block, common)
+    return None if common.spans(attention.start) else _relative_path(block, common)
 
 
 def _projection(attention: ModuleCall, events: Sequence[Event]) -> tuple[str, ...]:
@@ -203,4 +210,4 @@ def _projection(attention: ModuleCall, events: Sequence[Event]) -> tuple[str, ..
         return ("out_proj",)
     mixed = max(event.time for event in events if attention.spans(event.time))
     after = [call for call in attention.children if call.start > mixed and list(call.module.parameters())]
-    return tuple(_within(attention, call) for call in after)
+    return tuple(_relative_path(attention, call) for call in after)

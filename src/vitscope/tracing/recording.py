@@ -1,7 +1,8 @@
-"""One pass of an unknown network, as a tree of module calls with the attention and the residual additions in it.
+"""One pass of an unknown network, as a tree of module calls with its attention operations and residual additions.
 
-attention:          a fused kernel, any product of two tensors that both depend on the input, or a softmax that weights.
-residual addition:  a + b, where b was computed from a by at least one matrix product or convolution.
+- Attention is a fused kernel, a matrix product of two tensors that both depend on the input, or a product with softmax
+  weights.
+- A residual addition is a + b, where b was computed from a by at least one matrix product or convolution.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,8 +24,13 @@ _MIXING = "Addmm", "Mm", "Mv", "Bmm", "Baddbmm", "Convolution", "ScaledDotProduc
 
 @dataclass(eq=False)
 class ModuleCall:
-    """start, end:  times on a clock that ticks at every event.
-    shape:       that of its first tensor argument.
+    """One call of a module.
+
+    Attributes:
+        shape: The shape of its first tensor argument.
+        is_live: Whether any argument depends on the input.
+        start: When it began, on a clock that ticks at every event.
+        end: When it returned.
     """
 
     module: nn.Module
@@ -41,14 +47,14 @@ class ModuleCall:
         return self.start <= time <= self.end
 
     def lineage(self) -> Iterator["ModuleCall"]:
-        """Itself, and then its callers."""
+        """Yield this call, and then its callers from the inside out."""
         yield self
         if self.parent:
             yield from self.parent.lineage()
 
 
 class Event(NamedTuple):
-    """shape:  of a sum; or of the attention weights, if they are a softmax's."""
+    """An addition or an attention. `shape` is that of the sum, or of the attention weights if a softmax made them."""
 
     call: ModuleCall
     time: int
@@ -65,7 +71,7 @@ class Recording(Watcher):
         self.attentions: list[Event] = []
         self.additions: list[Event] = []
         self._time, self._depths = 0, Depths()
-        # A library may enter by another method than `forward`, so the root is not left to a hook.
+        # A library may be entered through a method other than `forward`, so a hook cannot record the root.
         self._running = self.root = ModuleCall(module, "", None, None, True, 0, end=2**62)
 
     def attach(self, hooks: Hooks) -> None:
@@ -125,7 +131,7 @@ class Depths:
         return self._known[node] if node else 0
 
     def is_branch_of(self, branch: Tensor, skip: Tensor) -> bool:
-        """Whether `branch` was mixed from `skip`, or from what `skip` is a rearranged or rescaled copy of."""
+        """Whether `branch` was computed from `skip`, or from a tensor that `skip` merely rearranges or rescales."""
         if branch.grad_fn is None or skip.grad_fn is None or self(branch.grad_fn) <= self(skip.grad_fn):
             return False
         fork = skip.grad_fn
@@ -149,7 +155,7 @@ def _mixes(node: Node) -> bool:
 
 
 def _is_softmax(tensor: Tensor) -> bool:
-    """Of its own, or rearranged, cast or masked."""
+    """Whether the tensor is a softmax's result, possibly rearranged, cast or masked."""
     node = tensor.grad_fn
     while node and not _mixes(node):
         if node.name().startswith("Softmax"):

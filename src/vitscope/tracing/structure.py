@@ -12,7 +12,7 @@ Methods make assumptions about a network. Each is checked when the model is load
 | "modules"    | each block is a module that runs once, and returns the residual stream                 |
 | "read-out"   | the outputs can be computed from any one block's tokens                                |
 
-A pixel map by LRP needs only the first.
+An LRP heatmap of the pixels needs only the first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ Pooling = Literal["class", "mean", "attention"]
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """It holds paths and numbers, but no modules, so it also describes every twin of the network.
+    """It holds paths and numbers, but no modules, so it also describes every shallow copy of the network.
 
     Attributes:
         parts: Where the network keeps its blocks, attentions and embedding.
@@ -45,7 +45,7 @@ class Structure:
         block_result: The form of what a block returns; see `hooks.result_form`.
         runs_on_others: Whether the blocks also run on something other than the input, as in a siamese network.
         takes_batches: Whether the network can be given several images at once.
-        follows_twins: Whether a shallow copy of the network runs that copy's own blocks.
+        copy_runs_own_blocks: Whether a shallow copy of the network runs that copy's own blocks.
         looks_back_until: The last block that reads more from earlier blocks than their residual stream.
         task: The shape of the outputs.
         num_outputs: The network's own number of classes or features, before any head that is put on it.
@@ -68,7 +68,7 @@ class Structure:
     block_result: Any = None
     runs_on_others: bool = False
     takes_batches: bool = True
-    follows_twins: bool = True
+    copy_runs_own_blocks: bool = True
     looks_back_until: int = -1
 
     task: Task = "classes"

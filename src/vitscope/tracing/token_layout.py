@@ -1,8 +1,8 @@
-"""Which token belongs to which patch, measured on the graph of one pass.
+"""Which token belongs to which patch, measured on the autograd graph of one pass.
 
-Send one gradient back from the tokens to the pixels, and then the same with the sign turned for some tokens. Where a
-patch feeds one token, its gradient turns with that token's. So one choice of signs tests a guess, and a sign for each
-bit of a token's index reads the index off. The same holds between the tokens of two blocks.
+Send a gradient back from the tokens to the pixels, and then send it again with the sign flipped for some tokens. If a
+patch feeds a single token, its gradient flips when that token's does. So one random choice of signs tests a guessed
+layout, and one choice for each bit of the token's index reveals that index. The same works between two blocks.
 """
 
 from collections.abc import Callable
@@ -22,13 +22,13 @@ from vitscope.tracing.network import Network
 from vitscope.tracing.structure import Structure
 from vitscope.tracing.trace import Trace
 
-CLEAR = 0.5  # a cell's gradient must turn by more than this share of itself
+MIN_AGREEMENT = 0.5  # a cell's gradient must follow its token's sign by more than this share of its size
 
 
-class Feeding:
-    """How the cells of `source` feed `tokens`, which are (1, tokens, width).
+class Dependence:
+    """How `tokens`, of shape (1, tokens, width), depend on the cells of `source`.
 
-    by_cell:  sums a tensor of the shape of `source` for each cell, in reading order.
+    `by_cell` sums a tensor with the shape of `source` over each cell, in reading order.
     """
 
     def __init__(self, tokens: Tensor, source: Tensor, by_cell: Callable[[Tensor], Tensor]) -> None:
@@ -38,25 +38,25 @@ class Feeding:
         self._plain = self._gradient(torch.ones(tokens.shape[1]))
 
     @classmethod
-    def from_pixels(cls, tokens: Tensor, pixels: Tensor, patch: Size) -> "Feeding":
+    def from_pixels(cls, tokens: Tensor, pixels: Tensor, patch: Size) -> "Dependence":
         return cls(tokens, pixels, partial(_by_patch, patch))
 
-    def follows(self, expected: Tensor) -> bool:
+    def matches(self, expected: Tensor) -> bool:
         """Whether each cell feeds the `expected` token."""
         signs = torch.randint(2, self.tokens.shape[1:2], generator=self._generator) * 2.0 - 1
-        return bool((self._turns(signs) * signs[expected] > CLEAR).all())
+        return bool((self._sign_agreement(signs) * signs[expected] > MIN_AGREEMENT).all())
 
     def read(self) -> Tensor | None:
         """The token that each cell feeds, or None if some feed several or none."""
         numbers, order = torch.arange(self.tokens.shape[1]), torch.tensor(0)
         for bit in range(int(numbers[-1]).bit_length()):
-            turns = self._turns((numbers >> bit & 1) * 2.0 - 1)
-            if not (turns.abs() > CLEAR).all():
+            agreement = self._sign_agreement((numbers >> bit & 1) * 2.0 - 1)
+            if not (agreement.abs() > MIN_AGREEMENT).all():
                 return None
-            order = order + ((turns > 0).long() << bit)
-        return order if order.ndim and order.max() < len(numbers) and self.follows(order) else None
+            order = order + ((agreement > 0).long() << bit)
+        return order if order.ndim and order.max() < len(numbers) and self.matches(order) else None
 
-    def _turns(self, signs: Tensor) -> Tensor:
+    def _sign_agreement(self, signs: Tensor) -> Tensor:
         return (self.by_cell(self._gradient(signs) * self._plain) / self.by_cell(self._plain.square())).cpu()
 
     def _gradient(self, signs: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _by_patch(patch: Size, pixels: Tensor) -> Tensor:
     return patch_sums(pixels.sum((0, 1)), patch).flatten()
 
 
-def merged(grid: Size) -> tuple[Size, Tensor]:
+def _merged_grid(grid: Size) -> tuple[Size, Tensor]:
     """The grid after each 2×2 tokens have become one, and the new token of each old one."""
     rows, columns = torch.arange(grid[0]) // 2, torch.arange(grid[1]) // 2
     halved = int(rows[-1]) + 1, int(columns[-1]) + 1
@@ -88,7 +88,7 @@ def _measure_layout(network: Network, trace: Trace, pixels: Tensor, has_patches:
     if len(trace.calls) > len(network.blocks):
         return structure, "its blocks run more than once on an image"
     if not has_patches:
-        return structure, "its stem does not cut the image into separate patches"
+        return structure, "its first layers do not cut the image into separate patches"
     grid = structure.grid(pixels.shape)
     first, cells = trace.inputs[0], grid[0] * grid[1]
     structure = replace(structure, tokens_first=first.ndim == 3 and len(first) > 1 == first.shape[1])
@@ -96,19 +96,19 @@ def _measure_layout(network: Network, trace: Trace, pixels: Tensor, has_patches:
         return structure, "its blocks take an image in several parts"
     tokens = structure.tokens_of(first)
     structure = replace(structure, num_prefix_tokens=max(tokens.shape[1] - cells, 0))
-    if "gradient" in structure.limits:  # nothing can be measured, so the record is trusted
+    if "gradient" in structure.limits:  # nothing can be measured, so the usual layout is assumed
         return structure, None if tokens.shape[1] >= cells else "it has fewer tokens than patches"
-    feeding = Feeding.from_pixels(tokens, pixels, structure.patch)
-    if tokens.shape[1] < cells or not feeding.follows(torch.arange(cells) + structure.num_prefix_tokens):
-        if (order := feeding.read()) is None:
+    dependence = Dependence.from_pixels(tokens, pixels, structure.patch)
+    if tokens.shape[1] < cells or not dependence.matches(torch.arange(cells) + structure.num_prefix_tokens):
+        if (order := dependence.read()) is None:
             return structure, "its patches do not each feed one token"
-        if not _repeats(network, pixels, first):
+        if not _is_deterministic(network, pixels, first):
             return structure, "it shuffles its tokens on every pass"
         structure = replace(structure, token_order=order.view(grid), num_prefix_tokens=int(order.min()))
     return _follow_through_blocks(structure, trace, grid)
 
 
-def _repeats(network: Network, pixels: Tensor, first_input: Tensor) -> bool:
+def _is_deterministic(network: Network, pixels: Tensor, first_input: Tensor) -> bool:
     """Whether a second pass gives the first block the same tokens."""
     inputs = []
 
@@ -123,7 +123,7 @@ def _repeats(network: Network, pixels: Tensor, first_input: Tensor) -> bool:
 
 
 def _follow_through_blocks(structure: Structure, trace: Trace, grid: Size) -> tuple[Structure, str | None]:
-    """Between blocks, tokens may stay as they are, or merge as in Swin. Anything else is a reason to have no grid."""
+    """Check that between blocks the tokens stay in place, or merge as in Swin. Otherwise there is no grid."""
     tokens_of, windowed = structure.tokens_of, False
     for given, returned, following in zip(trace.inputs, trace.outputs, [*trace.inputs[1:], None], strict=True):
         count = tokens_of(returned).shape[1]
@@ -133,10 +133,10 @@ def _follow_through_blocks(structure: Structure, trace: Trace, grid: Size) -> tu
             continue
         tokens, expected = tokens_of(following), torch.arange(count)
         if tokens.shape[1] != count:
-            (grid, expected), windowed = merged(grid), True
+            (grid, expected), windowed = _merged_grid(grid), True
             if structure.token_order is not None or (len(expected), int(expected[-1]) + 1) != (count, tokens.shape[1]):
                 return structure, "its tokens are dropped or pooled between blocks"
-        if not Feeding(tokens, returned, lambda stream: tokens_of(stream)[0].sum(-1)).follows(expected):
+        if not Dependence(tokens, returned, lambda stream: tokens_of(stream)[0].sum(-1)).matches(expected):
             return structure, "its tokens are mixed or reordered between blocks"
     if windowed:
         parts = replace(structure.parts, family=replace(structure.family, windowed=True))

@@ -45,8 +45,8 @@ class Trace(Watcher):
         self.pooling: Attention | None = None
         self.attention_result: Any = None  # the form of what an attention module returns: see `result_form`
         self.block_result: Any = None  # the same for a block
-        self.additions_seen = 0  # residual ones
-        self.ignored_runs = 0  # of a block on something other than the input, such as a siamese network's reference
+        self.additions_seen = 0  # residual additions only
+        self.ignored_runs = 0  # runs of a block on something other than the input, as in a siamese network
         self._running: list[bool] = []  # for each watched module that is running, whether it is a junction
         self._ignoring = self._in_pooler = False
         self._weights: Tensor | None = None
@@ -88,15 +88,15 @@ class Trace(Watcher):
             hooks.after(network.pooler, partial(self._pool, False))
         junctions = {*network.junctions, *network.language_blocks}
         for module in junctions | {child for junction in junctions for child in _called_children(junction)}:
-            hooks.before(module, partial(self._descend, module in junctions))
-            hooks.after(module, self._ascend)
+            hooks.before(module, partial(self._enter_module, module in junctions))
+            hooks.after(module, self._leave_module)
 
     def start_targets(self, outputs: Tensor) -> None:
-        """The pass is over. From now on, only what is computed from its `outputs` counts as depending on the input."""
+        """Mark the pass as over. After this, only what is computed from `outputs` counts as depending on the input."""
         self.place, self.in_target, self._running = "head", True, []
         self._from_outputs = {outputs.grad_fn: True}
 
-    def _descends(self, node: Node | None) -> bool:
+    def _comes_from_outputs(self, node: Node | None) -> bool:
         waiting, known = [node], self._from_outputs
         while waiting:
             last = waiting[-1]
@@ -112,7 +112,7 @@ class Trace(Watcher):
 
     def watch(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.in_target:  # a reference embedding may still carry the graph that made it
-            args = tuple(x.detach() if live(x) and not self._descends(x.grad_fn) else x for x in args)
+            args = tuple(x.detach() if live(x) and not self._comes_from_outputs(x.grad_fn) else x for x in args)
         is_residual = func in ADDITIONS and self.at_junction and sum(map(live, operands(args, kwargs))) == 2
         result = self.call(func, args, kwargs)
         if is_residual:
@@ -169,10 +169,10 @@ class Trace(Watcher):
     def _pool(self, running: bool, *_: Any) -> None:
         self._in_pooler = running
 
-    def _descend(self, is_junction: bool, *_: Any) -> None:
+    def _enter_module(self, is_junction: bool, *_: Any) -> None:
         self._running.append(is_junction)
 
-    def _ascend(self, _: Any) -> None:
+    def _leave_module(self, _: Any) -> None:
         self._running.pop()
 
 

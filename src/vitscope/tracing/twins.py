@@ -1,4 +1,4 @@
-"""Changed copies of a network. They share its weights and hooks, and the user's own network stays as it is."""
+"""Twins: shallow copies of a network that share its weights and hooks. Changing a twin leaves the original as it is."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -14,9 +14,9 @@ Rewiring = Callable[..., Any]  # (the class's own forward, the module, *args, **
 
 
 def twin_of(module: nn.Module, kind: type[nn.Module] | None = None) -> Any:
-    """A shallow copy, of the class `kind` if one is given.
+    """Return a shallow copy, whose class is `kind` if that is given.
 
-    accelerate, and some users, put a `forward` on the instance that is bound to it. The twin's is bound to the twin.
+    accelerate, and some users, set a bound `forward` on the instance. In the copy, it is bound to the copy.
     """
     twin = copy.copy(module)
     twin.__class__ = kind or type(module)
@@ -35,7 +35,7 @@ def _rebound(forward: Any, module: nn.Module, twin: nn.Module) -> Any:
 
 
 def replaced(module: nn.Module, others: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """A twin of `module` in which some submodules are other ones. Only the containers on the way to them are copied."""
+    """Return a twin of `module` with some submodules swapped for `others`. Only their containers are copied."""
     if module in others:
         return others[module]
     children = {name: child if child is None else replaced(child, others) for name, child in module._modules.items()}
@@ -53,12 +53,12 @@ def with_replaced_forwards(module: nn.Module, forwards: Mapping[nn.Module, Calla
     """
     twins = {part: twin_of(part) for part in forwards}
     for part, twin in twins.items():
-        vars(twin)["forward"] = forwards[part]  # not setattr: it would file a module in a dict that the twins share
+        vars(twin)["forward"] = forwards[part]  # setattr would register a module in a shared dict
     return replaced(module, twins)
 
 
 def rewired(module: nn.Module, forward: Rewiring) -> Any:
-    """A twin of a subclass that runs `forward`. Unlike a hook, that holds wherever the module is copied or skipped."""
+    """Return a twin whose class runs `forward`. Unlike a hook, that survives when the module is copied or stubbed."""
     return twin_of(module, _subclass(module.__class__, forward))  # type: ignore[arg-type]
 
 

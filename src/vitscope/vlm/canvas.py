@@ -1,4 +1,4 @@
-"""From each family's tiles and flattened patches to one picture, the canvas, and back.
+"""Converting between each family's tiles or flattened patches and one picture, the canvas.
 
 `pack` is differentiable, so input × gradient on the canvas is a heatmap of the whole photo, and hiding a part of
 the canvas hides it in every tile that shows it.
@@ -21,9 +21,9 @@ QWEN_TOKENS = 256  # Qwen has no tiles, so asking for one tile caps its image to
 @dataclass(frozen=True)
 class Canvas:
     pixels: Tensor  # (3, H, W), exactly the processor's values
-    cell: int  # the side of the square that one image token of the language model stands for
+    cell: int  # the side, in pixels, of the square that one image token of the language model covers
     pack: Callable[[Tensor], Tensor]  # from pixels to the model's `pixel_values`
-    order: Tensor | None = None  # of one tile: the tower's token for each patch, if they are not in reading order
+    order: Tensor | None = None  # the vision tower's token for each patch of a tile, if not in reading order
 
 
 @dataclass(frozen=True)

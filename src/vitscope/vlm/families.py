@@ -13,12 +13,14 @@ from vitscope.vlm import canvas
 
 @dataclass(frozen=True)
 class LanguageFamily:
-    """Paths start at the `...ForConditionalGeneration` module, and the record's key is its config's `model_type`.
+    """Where a vision-language model keeps its parts. Paths start at the `...ForConditionalGeneration` module.
 
-    tower:    the vision tower's record; `tower_at` is its path.
-    layers:   the path of the language model's blocks.
-    options:  the image processor's arguments, with tiles or without.
-    layout:   how the processor's output lies on the photo.
+    Attributes:
+        tower: The vision tower's family. Its name is the `model_type` in the model's config.
+        tower_at: The path of the vision tower.
+        layers: The path of the language model's blocks.
+        options: Returns the image processor's arguments, with or without tiles.
+        layout: Assembles the processor's output into a canvas.
     """
 
     tower: Family
@@ -59,7 +61,7 @@ LANGUAGE_FAMILIES = {record.tower.name: record for record in (_IDEFICS, _SMOLVLM
 
 
 def writes_text(config: Any) -> bool:
-    """Whether a transformers config is that of a vision-language model. One of another family is refused."""
+    """Whether a transformers config describes a vision-language model. Raise if its family is not supported."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
 
     kind = getattr(config, "model_type", None)

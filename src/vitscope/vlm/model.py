@@ -43,7 +43,7 @@ class VisionLanguageModel(Model):
         processor = processor or _find_processor(module)
         if not getattr(processor, "chat_template", None):
             raise InputError(f"The processor of {name} has no chat template. Use the instruction-tuned checkpoint.")
-        structure = _structure_on_record(module)
+        structure = _registered_structure(module)
         preprocess = _one_tile(module, processor.image_processor, structure)
         return cls(
             module=module,
@@ -65,14 +65,15 @@ class VisionLanguageModel(Model):
 
     def __call__(self, pixels: Tensor, trace: Trace | None = None, all_tokens: bool = False) -> Tensor:
         raise InputError(
-            f"{self.name} is a vision-language model, which explain, evaluate and diagnose take with a --prompt. "
+            f"{self.name} is a vision-language model, which only explain, evaluate and diagnose accept, with a "
+            "--prompt. "
             "For anything else, pass its vision tower or another ViT."
         )
 
     def ask(
         self, seen: Input, prompt: str, answer: str | None = None, tiles: bool = True, max_tokens: int = MAX_TOKENS
     ) -> "Dialogue":
-        """Put the prompt to the model. Without an `answer` it gives its own, greedily."""
+        """Ask the model about an image, and return the dialogue. With no `answer`, the model generates one greedily."""
         tokenizer = self.processor.tokenizer
         question = [{"type": "image"}, {"type": "text", "text": as_plain_text(prompt, "prompt", tokenizer)}]
         text = self.processor.apply_chat_template(
@@ -138,19 +139,18 @@ class VisionLanguageModel(Model):
             )
         ids: list[int] = written[0, inputs["input_ids"].shape[1] :].tolist()
         ends = module.generation_config.eos_token_id
-        silent = {*self.processor.tokenizer.all_special_ids, *(ends if isinstance(ends, list) else [ends])}
-        while ids and (ids[-1] in silent or not self.processor.tokenizer.decode(ids[-1:]).strip()):
+        invisible = {*self.processor.tokenizer.all_special_ids, *(ends if isinstance(ends, list) else [ends])}
+        while ids and (ids[-1] in invisible or not self.processor.tokenizer.decode(ids[-1:]).strip()):
             ids.pop()
         if not ids:
             raise InputError(f"{self.name} gave an empty answer. Change the prompt, or give your own --answer.")
         return ids
 
     def _tokenise(self, before: str, answer: str) -> list[int]:
-        """The answer's tokens as the model would write them after `before`, with the space that it would leave."""
+        """Return the answer's tokens as the model would write them after `before`, including a leading space."""
         answer = answer if before[-1].isspace() else f" {answer}"
-        head, joined, alone = self.processor.tokenizer([before, before + answer, answer], add_special_tokens=False)[
-            "input_ids"
-        ]
+        encoded = self.processor.tokenizer([before, before + answer, answer], add_special_tokens=False)
+        head, joined, alone = encoded["input_ids"]
         return list(joined[len(head) :] if joined[: len(head)] == head else alone)
 
 
@@ -184,7 +184,7 @@ class Dialogue(VisionLanguageModel):
 
     @property
     def is_image(self) -> Tensor:
-        """For each token that the language model reads, whether it stands for a part of the photo."""
+        """For each token that the language model reads, whether it is an image token."""
         return self.inputs["input_ids"][0] == self.module.config.image_token_id
 
     @property
@@ -216,8 +216,8 @@ class Dialogue(VisionLanguageModel):
         return self.origin.on_grid(scores if order is None else scores[:, order], size)
 
 
-def _structure_on_record(module: Any) -> Structure:
-    """The parts of the vision tower and of the language model, as the family's record names them."""
+def _registered_structure(module: Any) -> Structure:
+    """The parts of the vision tower and of the language model, as registered for the family."""
     record = LANGUAGE_FAMILIES[module.config.model_type]
     paths = {layer: path for path, layer in module.named_modules()}
     tower = module.get_submodule(record.tower_at)
@@ -257,7 +257,7 @@ def _followed_by(inputs: dict[str, Tensor], answer_ids: Tensor) -> dict[str, Ten
 
 
 def _greedy(module: Any) -> Any:
-    """A twin without the checkpoint's penalties, bans and sampling, under which an answer would not be the argmax."""
+    """Return a shallow copy without the checkpoint's penalties, bans and sampling, so that it generates the argmax."""
     from transformers import GenerationConfig
 
     tokens = {

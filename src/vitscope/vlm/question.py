@@ -7,7 +7,7 @@ MAX_TOKENS = 32  # of a generated answer, by default
 
 @dataclass(frozen=True)
 class Question:
-    """See `vitscope.explain` for the fields. A model that writes no text takes only one without prompt and answer."""
+    """`vitscope.explain` documents the fields. For a model that writes no text, `prompt` and `answer` must be None."""
 
     prompt: str | None = None
     answer: str | None = None

@@ -1,4 +1,4 @@
-"""Between text and tokens: what each token reads as, and which tokens make up a word or a span."""
+"""Converting between text and tokens: the text of each token, and which tokens make up a word or a span."""
 
 import re
 from collections.abc import Sequence
@@ -39,14 +39,14 @@ def pieces(ids: Sequence[int], tokenizer: Any) -> list[str]:
         before, after = (
             tokenizer.decode(ids[context:end], clean_up_tokenization_spaces=False) for end in (start, stop)
         )
-        whole = not after.endswith("\ufffd") or stop - start > 3 or stop == len(ids)
-        texts.append(after[len(before) :].replace(_BREAK, "") if whole else "")
-        start = stop if whole else start
+        is_complete = not after.endswith("\ufffd") or stop - start > 3 or stop == len(ids)
+        texts.append(after[len(before) :].replace(_BREAK, "") if is_complete else "")
+        start = stop if is_complete else start
     return texts
 
 
 def words(tokens: Sequence[str]) -> list[Span]:
-    """Runs of tokens that make one word or one mark. Together they cover the answer."""
+    """Split the answer into spans of tokens, each of which is one word or one punctuation mark."""
     text, letter = "".join(tokens), rf"[^\W{_UNSPACED}]"
     word = rf"\s*(?:{letter}+(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){letter}+)*|\S)"  # don't and 3.5 are one each
     inside = {place for match in re.finditer(word, text) for place in range(match.start() + 1, match.end())}
@@ -56,7 +56,7 @@ def words(tokens: Sequence[str]) -> list[Span]:
 
 
 def find_span(tokens: Sequence[str], wanted: Any) -> Span:
-    """From None (all), a token's index, a slice of tokens, or text: its first place as whole words."""
+    """Return the span for None (all tokens), a token's index, a slice, or text (its first match as whole words)."""
     count = len(tokens)
     if wanted is None:
         return Span(0, count)
@@ -76,7 +76,7 @@ def find_span(tokens: Sequence[str], wanted: Any) -> Span:
         return Span(int(wanted) % count, int(wanted) % count + 1)
     if isinstance(wanted, slice) and wanted.step in (None, 1) and range(count)[wanted]:
         return Span(*wanted.indices(count)[:2])
-    raise InputError(f"{wanted!r} is no part of this answer. Give words from it, or tokens from 0 to {count - 1}.")
+    raise InputError(f"{wanted!r} is not a part of this answer. Give words from it, or tokens from 0 to {count - 1}.")
 
 
 def _find_text(tokens: Sequence[str], wanted: str) -> Span | None:

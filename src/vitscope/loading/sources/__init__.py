@@ -45,7 +45,7 @@ def build(
     revision: str | None = None,
     base_model: str | None = None,
 ) -> nn.Module:
-    """The network, on the CPU. The arguments are those of `load`."""
+    """Return the network, on the CPU. The arguments are those of `load`."""
     if weights_key is not None and weights is None:
         raise InputError("--weights-key names a part of a checkpoint. Give that file as --weights.")
     library, identifier = parse(name, revision)
@@ -53,7 +53,7 @@ def build(
     if library == "peft":
         return _adapted(source, base_model)
     if base_model is not None:
-        raise InputError(f"{name} stands on no other model. Leave out --base-model.")
+        raise InputError(f"{name} is not based on another model. Leave out --base-model.")
     return _BUILDERS[library](source)
 
 
@@ -62,10 +62,16 @@ def _adapted(source: Source, base_model: str | None) -> nn.Module:
     adapter = Adapter.read(source.name, source.revision)
     base = base_model or adapter.base_model()
     if is_code(base) and not base_model:
-        raise InputError(f"The adapter {source.name} names the code {base}. To run it, give it as --base-model.")
+        raise InputError(
+            f"The adapter {source.name} names the code {base} as its base model. "
+            "To run that code, give it as --base-model."
+        )
     revision = None if base_model or Path(base).is_dir() else adapter.config.revision
     library, identifier = parse(base, revision)
     if library == "peft":
-        raise InputError(f"The base model {base} is an adapter too. Merge that one, and give it as --base-model.")
+        raise InputError(
+            f"The base model {base} is also an adapter. "
+            "Merge it into its own base model, and give the result as --base-model."
+        )
     source = replace(source, name=identifier, revision=revision, adapter=adapter)
     return adapter.merged_into(_BUILDERS[library](source))

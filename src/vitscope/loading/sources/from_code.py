@@ -34,7 +34,7 @@ def build(source: Source) -> nn.Module:
     with _running(path):
         module = function if isinstance(function, nn.Module) else function(**source.model_args)  # type: ignore[operator]
     if not isinstance(module, nn.Module):
-        raise InputError(f"{source.name} returned a {type(module).__name__}. Let it return an nn.Module.")
+        raise InputError(f"{source.name} returned a {type(module).__name__}. Make it return an nn.Module.")
     module = plain(module)
     if source.file:
         source.file.fill(module, source.name)
@@ -42,18 +42,18 @@ def build(source: Source) -> nn.Module:
 
 
 def _imported(path: Path) -> ModuleType:
-    name = f"_vitscope_model_{digest(str(path))}"  # its own could hide an installed package
+    name = f"_vitscope_model_{digest(str(path))}"  # the file's own name could hide an installed package
     spec = spec_from_file_location(name, path)
     assert spec is not None
     script = sys.modules[name] = module_from_spec(spec)
-    # Not the loader, whose cached bytecode misses a change made within the same second.
+    # The module's loader is not used, because its cached bytecode misses a change made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(script))
     return script
 
 
 @contextmanager
 def _running(path: Path) -> Iterator[None]:
-    """The file imports its neighbours, as a script does, and what it prints stays out of --json's output."""
+    """Let the file import modules from its folder, as a script can. What it prints goes to stderr, not into --json."""
     sys.path.insert(0, str(path.parent))
     try:
         with redirect_stdout(sys.stderr):
@@ -62,7 +62,8 @@ def _running(path: Path) -> Iterator[None]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise InputError(
-            f"{place}: {type(error).__name__}: {first_line(error)}. Mend it, or give its arguments as --model-args."
+            f"{place}: {type(error).__name__}: {first_line(error)}. "
+            "Fix the code, or give its arguments as --model-args."
         ) from error
     finally:
         sys.path.remove(str(path.parent))

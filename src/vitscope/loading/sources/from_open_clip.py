@@ -21,13 +21,13 @@ def build(source: Source) -> nn.Module:
         raise InputError("open_clip is not installed. Run: pip install open_clip_torch") from error
     source.refuse_model_args("weights_only", "cache_dir", *(name for name in source.model_args if "pretrained" in name))
     if source.name.startswith(("hf-hub:", "local-dir:")):
-        name, options = _stored(source), dict[str, Any]()
+        name, options = _with_own_config(source), dict[str, Any]()
     else:
-        name, options = _listed(source, open_clip)
+        name, options = _registered(source, open_clip)
     if source.file:
         options |= {"pretrained": None, "load_weights": False, "pretrained_text": False}
     try:
-        with _unlogged():
+        with _without_warnings():
             module: Any = open_clip.create_model(
                 name,
                 require_pretrained=not source.file,
@@ -44,15 +44,15 @@ def build(source: Source) -> nn.Module:
     return module
 
 
-def _stored(source: Source) -> str:
-    """The name of a model that brings its own config."""
+def _with_own_config(source: Source) -> str:
+    """Return open_clip's name for a hub model or a folder, which brings its own config."""
     from huggingface_hub import snapshot_download
 
     schema, _, repository = source.name.partition(":")
     repository, _, revision = repository.partition("@")
     if schema == "local-dir":
         return source.name
-    check_obtainable(repository, source.name)
+    check_obtainable(repository, source.revision or revision, source.name)
     if not (source.revision or revision):
         return source.name
     try:  # open_clip takes no revision
@@ -63,8 +63,8 @@ def _stored(source: Source) -> str:
         raise InputError(f"Cannot download {repository}: {first_line(error)}. Check the name.") from error
 
 
-def _listed(source: Source, open_clip: Any) -> tuple[str, dict[str, Any]]:
-    """An architecture, and the options that give it its tag's activation and preprocessing, with any weights."""
+def _registered(source: Source, open_clip: Any) -> tuple[str, dict[str, Any]]:
+    """Return the architecture, and the options that select its tag's weights, activation and preprocessing."""
     architecture, _, tag = source.name.partition("/")
     if architecture not in open_clip.list_models():
         advice = did_you_mean(architecture, open_clip.list_models(), "See open_clip.list_models().")
@@ -75,10 +75,10 @@ def _listed(source: Source, open_clip: Any) -> tuple[str, dict[str, Any]]:
         return architecture, {}
     if not (release := open_clip.get_pretrained_cfg(architecture, tag)):
         if not (tags := open_clip.list_pretrained_tags_by_model(architecture)):
-            raise InputError(f"open_clip has no tags for {architecture}. Leave it out, and give --weights FILE.")
+            raise InputError(f"open_clip has no tags for {architecture}. Leave out the tag, and give --weights FILE.")
         check_choice(f"{architecture} tag", tag, tags)
     if not source.file:
-        check_obtainable(release.get("hf_hub"), f"open_clip/{source.name}")
+        check_obtainable(release.get("hf_hub"), None, f"open_clip/{source.name}")
     return architecture, {
         "pretrained": tag,
         "force_quick_gelu": release.get("quick_gelu", False),
@@ -102,8 +102,8 @@ def _fill(module: Any, source: Source) -> None:
 
 
 @contextmanager
-def _unlogged() -> Iterator[None]:
-    """It warns that a model whose weights are yet to come has none."""
+def _without_warnings() -> Iterator[None]:
+    """open_clip would warn that the model has no weights, although they are loaded right afterwards."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

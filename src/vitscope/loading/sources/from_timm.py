@@ -9,9 +9,9 @@ from torch import nn
 
 from vitscope.errors import InputError, did_you_mean, first_line
 from vitscope.loading.sources.names import read_config
-from vitscope.loading.sources.source import Source, outline
+from vitscope.loading.sources.source import Source, build_on_meta
 from vitscope.loading.weights import State, class_count
-from vitscope.models.hub import check_access, check_obtainable, from_cache_if_unreachable
+from vitscope.models.hub import check_access, check_obtainable
 
 _CHUNKED = re.compile(r"\bblocks\.\d+\.(?=\d+\.(norm|attn|ls|mlp))")  # as DINOv2's training groups its blocks
 
@@ -36,40 +36,37 @@ def _pretrained(source: Source, options: dict[str, Any]) -> Any:
     import timm
 
     name, pin = source.name, f"@{source.revision}" if source.revision else ""
-    repository: str | None = None
     if name.startswith("hf-hub:"):
-        repository = name.partition(":")[2]
-        check_obtainable(repository, name)
+        check_obtainable(name.partition(":")[2], source.revision, name)
     elif ":" not in name:
         with suppress(RuntimeError):  # an unknown tag, which create_model reports
             repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
-            check_obtainable(repository, f"timm/{name}")
+            check_obtainable(repository, source.revision, f"timm/{name}")
             if pin and repository:
                 options = options | {"pretrained_cfg_overlay": {"hf_hub_id": repository + pin}}
     if source.adapter:
-        heads = _classifiers(outline(lambda: _create(source, options)))
+        heads = _classifiers(build_on_meta(lambda: _create(source, options)))
         options = options | {"num_classes": class_count(source.adapter.state, heads) or None}
-    with from_cache_if_unreachable(repository):
-        return _create(source, options, pretrained=True)
+    return _create(source, options, pretrained=True)
 
 
 def _from_file(source: Source, options: dict[str, Any]) -> Any:
     from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 
     assert source.file is not None
-    empty = outline(lambda: _create(source, options))
+    empty = build_on_meta(lambda: _create(source, options))
     is_vit = isinstance(empty, VisionTransformer)
     file = source.file.renamed(lambda key: _CHUNKED.sub("blocks.", key)) if is_vit else source.file
     state = file.state_for(empty)
-    module = _create(source, options | _options_shown_by(state, empty))
+    module = _create(source, options | _options_from_weights(state, empty))
     if is_vit and ("register_tokens" in state or "blocks.0.mlp.w12.weight" in state) and "mask_token" in state:
         state = checkpoint_filter_fn(state, module)  # DINOv2's own layout
     file.fill(module, f"timm/{source.name}", state)
     return module
 
 
-def _options_shown_by(state: State, empty: Any) -> dict[str, Any]:
-    """What the weights themselves say about how the architecture was set up."""
+def _options_from_weights(state: State, empty: Any) -> dict[str, Any]:
+    """Infer from the weights how the architecture was set up."""
     options: dict[str, Any] = {"num_classes": class_count(state, _classifiers(empty))}
     first, usual = f"{empty.pretrained_cfg.get('first_conv')}.weight", empty.state_dict()
     if first in state and first in usual and state[first].ndim == 4 and state[first].shape[1] != usual[first].shape[1]:
@@ -85,7 +82,7 @@ def _classifiers(module: Any) -> list[str]:
 
 
 def _create(source: Source, options: dict[str, Any], pretrained: bool = False) -> Any:
-    """The user's own options win over those that were worked out."""
+    """The user's --model-args override the inferred `options`."""
     import timm
 
     pinned = source.revision and source.name.startswith("hf-hub:")
@@ -96,7 +93,7 @@ def _create(source: Source, options: dict[str, Any], pretrained: bool = False) -
         if isinstance(error, TypeError) and "img_size" in str(error) and "img_size" in options:  # it takes any size
             return _create(source, {key: value for key, value in options.items() if key != "img_size"}, pretrained)
         if isinstance(error, NotImplementedError | RuntimeError) and "meta" in str(error).lower():
-            raise  # for `outline`
+            raise  # `build_on_meta` then builds it on the CPU
         check_access(error, name)
         remedy = "Check the name and --model-args." if source.model_args else "Check the name, or give --weights FILE."
         raise InputError(f"Cannot load timm/{source.name}: {first_line(error)}. {remedy}") from error

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from vitscope.errors import InputError, check_choice, did_you_mean, first_line
-from vitscope.loading.sources.source import Source, outline
+from vitscope.loading.sources.source import Source, build_on_meta
 
 _SIZED = {"vit_": "image_size", "maxvit_": "input_size"}  # these are built for one size, under this argument
 
@@ -36,12 +36,12 @@ def _from_file(source: Source, name: str, released: Any) -> Any:
         if argument == "image_size" and height != width:
             raise InputError("torchvision's ViT takes only square images. Give --image-size one number.")
         options[argument] = height if argument == "image_size" else (height, width)
-    empty = outline(lambda: _create(source, name, **options))
+    empty = build_on_meta(lambda: _create(source, name, **options))
     head = [path for path, layer in empty.named_modules() if isinstance(layer, nn.Linear)][-1:]
     state = source.file.state_for(empty)
     if head == ["heads.head"]:  # fine-tuning recipes replace either `heads.head` or all of `heads`
-        whole = {"heads.weight": "heads.head.weight", "heads.bias": "heads.head.bias"}
-        state = {whole.get(key, key): value for key, value in state.items()}
+        renames = {"heads.weight": "heads.head.weight", "heads.bias": "heads.head.bias"}
+        state = {renames.get(key, key): value for key, value in state.items()}
     module = _create(source, name, **options)
     for path in head:
         weight = state.get(f"{path}.weight")

@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 
 from vitscope.errors import InputError, did_you_mean, first_line
-from vitscope.loading.sources.source import Source, outline
+from vitscope.loading.sources.source import Source, build_on_meta
 from vitscope.loading.weights import State, WeightsFile
 from vitscope.models.hub import Repository, check_access, quiet_transformers
 from vitscope.vlm.families import writes_text
 
 SUGGESTED = ("google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip2-base-patch16-224")
 _TASKS = "ImageClassification", "SemanticSegmentation", "DepthEstimation", "ObjectDetection", "VideoClassification"
-_NO_TASK = re.compile("MaskedImageModeling|PreTraining|Backbone$")  # such a checkpoint gives its base model
+_NO_TASK = re.compile("MaskedImageModeling|PreTraining|Backbone$")  # for these checkpoints, the base model is loaded
 _UNREAD = "pooler.dense", "mask_token"  # checkpoints may lack these
 
 
@@ -46,11 +46,12 @@ def _config(repository: Repository, model_args: dict[str, Any]) -> Any:
         if isinstance(error, ValueError) and re.search("custom code|does not recognize", str(error)):
             raise InputError(
                 f"transformers has no class for {repository.name}, and a checkpoint's own code is never run. "
-                "Build it in a function of yours, and give --model FILE.py:FUNCTION."
+                "Build it in your own function, and give --model FILE.py:FUNCTION."
             ) from error
         advice = did_you_mean(repository.name, SUGGESTED, "Give a hub id, a folder, timm/NAME or torchvision/NAME.")
         raise InputError(
-            f"Cannot load the model {repository.name!r}: it is unknown, private or out of reach. {advice}"
+            f"Cannot load the model {repository.name!r}: it does not exist, is private, or the hub is out of reach. "
+            f"{advice}"
         ) from error
     if getattr(config, "quantization_config", None):
         raise InputError(
@@ -75,7 +76,7 @@ def _saved_as(config: Any) -> str:
 
 
 def _auto_class(task: str, config: Any) -> Any:
-    """The class that transformers has for this task and config, or None. With no task, the base model's."""
+    """Return transformers' class for this task and config, or None. With no task, return the base model's class."""
     import transformers
 
     kinds = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")._model_mapping.get(type(config), None)
@@ -83,7 +84,7 @@ def _auto_class(task: str, config: Any) -> Any:
 
 
 def _saved_class(config: Any) -> Any:
-    """The checkpoint's own, with its task's head. A pretraining head, as for masked images, is left behind."""
+    """Return the checkpoint's own class, with its task's head. A pretraining head, as for masked images, is dropped."""
     import transformers
 
     saved_as = _saved_as(config)
@@ -94,7 +95,9 @@ def _saved_class(config: Any) -> Any:
     task = next((task for task in _TASKS if task in saved_as), "")
     if kind := _auto_class(task, config) or _auto_class("", config) or getattr(transformers, saved_as, None):
         return kind
-    raise InputError(f"transformers has no plain class for {config.model_type}. Pass the live module to vitscope.load.")
+    raise InputError(
+        f"transformers has no base model class for {config.model_type}. Pass the live module to vitscope.load."
+    )
 
 
 def _pretrained(source: Source, repository: Repository, config: Any, kind: Any) -> Any:
@@ -106,14 +109,14 @@ def _pretrained(source: Source, repository: Repository, config: Any, kind: Any) 
         named = getattr(transformers, source.adapter.base_class, None)
         has_head = None if writes_text(config) else _class_with_head(config, kind, WeightsFile(name, replaced))
         kind = named or has_head or kind
-        _fit_labels(config, _outline(kind, config), replaced)
+        _fit_labels(config, _on_meta(kind, config), replaced)
     try:
-        module, report = kind.from_pretrained(name, config=config, **_loading(source), **repository.options)
+        module, report = kind.from_pretrained(name, config=config, **_loading_options(source), **repository.options)
     except Exception as error:  # each weight format fails with an error class of its own
         check_access(error, name)
         remedy = "Check --model-args." if source.model_args else "Download or save it again."
         raise InputError(f"Cannot load the weights of {name}: {first_line(error)}. {remedy}") from error
-    if missing := [key for key in _unfilled(module, report) if key not in replaced]:
+    if missing := [key for key in _missing_weights(module, report) if key not in replaced]:
         remedy = "Check --model-args." if source.model_args else "Save the whole model again."
         remedy = "Train the adapter with its head in modules_to_save." if source.adapter else remedy
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {remedy}")
@@ -126,31 +129,31 @@ def _pretrained(source: Source, repository: Repository, config: Any, kind: Any) 
 
 
 def _from_file(source: Source, config: Any, kind: Any) -> Any:
-    """The name gives the config and the processor. transformers itself renames the weights of its older versions."""
+    """Take the config and processor from the name, and the weights from the file. transformers renames old keys."""
     file = source.file
     assert file is not None
     if not writes_text(config):
         kind = _class_with_head(config, kind, file) or _auto_class("", config) or kind
-    empty = _outline(kind, config)
+    empty = _on_meta(kind, config)
     state = file.state_for(empty)
     _fit_labels(config, empty, state)
-    module, report = kind.from_pretrained(None, config=config, state_dict=dict(state), **_loading(source))
+    module, report = kind.from_pretrained(None, config=config, state_dict=dict(state), **_loading_options(source))
     for key, stored, wanted in sorted(report["mismatched_keys"])[:1]:
         raise InputError(
-            f"In {file.name}, {key} is {tuple(stored)} and {source.name} needs {tuple(wanted)}. "
+            f"In {file.name}, {key} has the shape {tuple(stored)}, but {source.name} needs {tuple(wanted)}. "
             "Name the model that it was trained from, or change its config with --model-args."
         )
-    file.check_fit(empty, source.name, _unfilled(module, report), sorted(report["unexpected_keys"]))
+    file.check_fit(empty, source.name, _missing_weights(module, report), sorted(report["unexpected_keys"]))
     return module
 
 
-def _loading(source: Source) -> dict[str, Any]:
-    """Weights of the wrong shape are reported, and refused by the caller."""
+def _loading_options(source: Source) -> dict[str, Any]:
+    """With these options, transformers reports weights of the wrong shape, and the caller refuses them."""
     return {"dtype": source.dtype, "use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
-def _unfilled(module: Any, report: dict[str, Any]) -> list[str]:
-    """The weights that the checkpoint did not give. A pooler that it never had, as after pretraining, is removed."""
+def _missing_weights(module: Any, report: dict[str, Any]) -> list[str]:
+    """Return the weights that the checkpoint lacks. If only a pooler is missing, as after pretraining, remove it."""
     keys = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     keys = {key for key in keys if not any(part in key for part in _UNREAD)}
     if keys and all(key.startswith("pooler.layernorm.") for key in keys):
@@ -159,16 +162,16 @@ def _unfilled(module: Any, report: dict[str, Any]) -> list[str]:
     return sorted(keys)
 
 
-def _outline(kind: Any, config: Any) -> Any:
-    return outline(lambda: kind(copy.deepcopy(config)))
+def _on_meta(kind: Any, config: Any) -> Any:
+    return build_on_meta(lambda: kind(copy.deepcopy(config)))
 
 
 def _class_with_head(config: Any, saved: Any, file: WeightsFile) -> Any:
-    """Of the classes for this config whose head is in the file, the one that takes the most of it; or None."""
+    """Among the classes for this config whose head is in the file, return the one that uses the most weights."""
     counts = {}
     for kind in filter(None, dict.fromkeys([saved, *(_auto_class(task, config) for task in _TASKS)])):
         with suppress(ValueError, TypeError, AttributeError, IndexError, ImportError):  # the config does not suit it
-            empty = _outline(kind, config)
+            empty = _on_meta(kind, config)
             given = file.keys_for(empty)
             if any(not key.startswith(f"{empty.base_model_prefix}.") for key in given):
                 counts[kind] = len(given)
@@ -176,7 +179,7 @@ def _class_with_head(config: Any, saved: Any, file: WeightsFile) -> Any:
 
 
 def _fit_labels(config: Any, empty: Any, state: State) -> None:
-    """Give the config as many labels as these weights have. A detector has one more output, for no object."""
+    """Set the config's number of labels to match these weights. A detector has one more output, for "no object"."""
     outputs = config.num_labels, config.num_labels + 1
     for key, usual in reversed(empty.state_dict().items()):
         if key in state and usual.ndim and len(usual) in outputs and len(state[key]) != len(usual):

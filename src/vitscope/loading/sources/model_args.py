@@ -14,7 +14,7 @@ _EXAMPLE = "Give NAME=VALUE pairs, as in global_pool=avg,fc_norm=false."
 
 
 def read_model_args(given: str | Mapping[str, Any]) -> dict[str, Any]:
-    """From a mapping, a JSON object, or NAME=VALUE pairs. They are stored, so the values must be JSON's."""
+    """Read a mapping, a JSON object, or NAME=VALUE pairs. The values must be valid JSON, because they are stored."""
     if isinstance(given, str):
         parsed = _value(given)
         given = parsed if isinstance(parsed, dict) else dict(map(_pair, _BEFORE_A_NAME.split(given.strip())))
@@ -29,7 +29,7 @@ def read_model_args(given: str | Mapping[str, Any]) -> dict[str, Any]:
 def _pair(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name.isidentifier():
-        raise InputError(f"{text!r} is no option of an architecture. {_EXAMPLE}")
+        raise InputError(f"{text!r} is not a valid entry for --model-args. {_EXAMPLE}")
     return name, _value(value)
 
 

@@ -16,7 +16,7 @@ _OPEN_CLIP_CONFIG = "open_clip_config.json"
 
 
 def absolute(name: str) -> str:
-    """With any local path in it made absolute, so that a stored name works from any folder."""
+    """Make any local path in the name absolute, so that a stored name works from any folder."""
     if code := CODE_NAME.fullmatch(name):
         return f"{os.path.abspath(code[1])}:{code[2]}"
     if local := _LOCAL.fullmatch(name):
@@ -26,12 +26,12 @@ def absolute(name: str) -> str:
 
 
 def parse(name: str, revision: str | None) -> tuple[str, str]:
-    """The library, and the name by which that library knows the model."""
+    """Return the library, and the name by which that library knows the model."""
     name = absolute(name) if _LOCAL.fullmatch(name) else name
     library, identifier = _parse(name, revision)
     on_hub = identifier.startswith("hf-hub:") or (library in ("transformers", "peft") and not os.path.isdir(name))
     if revision and not (on_hub or (library == "timm" and ":" not in identifier)):
-        raise InputError(f"{name} is no hub id, so it has no revisions. Leave out --revision.")
+        raise InputError(f"{name} is not a hub id, so it has no revisions. Leave out --revision.")
     return library, identifier
 
 
@@ -39,7 +39,7 @@ def _parse(name: str, revision: str | None) -> tuple[str, str]:
     if is_code(name):
         return "code", name
     if os.path.isdir(name):
-        return _of_folder(name)
+        return _parse_folder(name)
     if name.endswith(".py"):
         raise InputError(f"Say which function of {name} builds the model, as in {name}:build_model.")
     if os.path.isfile(name):
@@ -55,29 +55,29 @@ def _parse(name: str, revision: str | None) -> tuple[str, str]:
         return "open_clip" if is_open_clip else "timm", f"hf-hub:{name.partition(':')[2]}"
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"The model folder {name} does not exist. Check the path.")
-    return _of_hub_id(name, revision)
+    return _parse_hub_id(name, revision)
 
 
-def _of_folder(name: str) -> tuple[str, str]:
+def _parse_folder(name: str) -> tuple[str, str]:
     folder = Path(name)
     if is_adapter_folder(folder):
         return "peft", name
     if (folder / _OPEN_CLIP_CONFIG).is_file() and not (folder / "config.json").is_file():
         return "open_clip", f"local-dir:{name}"
-    return ("timm", f"local-dir:{name}") if _is_timms(read_config(folder)) else ("transformers", name)
+    return ("timm", f"local-dir:{name}") if _is_timm_config(read_config(folder)) else ("transformers", name)
 
 
-def _of_hub_id(name: str, revision: str | None) -> tuple[str, str]:
+def _parse_hub_id(name: str, revision: str | None) -> tuple[str, str]:
     if config := hub_file(name, "config.json", revision):
-        return ("timm", f"hf-hub:{name}") if _is_timms(read_config(config.parent)) else ("transformers", name)
+        return ("timm", f"hf-hub:{name}") if _is_timm_config(read_config(config.parent)) else ("transformers", name)
     if hub_file(name, ADAPTER_CONFIG, revision):
         return "peft", name
     if hub_file(name, _OPEN_CLIP_CONFIG, revision):
         return "open_clip", f"hf-hub:{name}"
-    return "transformers", name  # which says why it cannot be had
+    return "transformers", name  # its loader then reports why the model is unavailable
 
 
-def _is_timms(config: dict[str, Any]) -> bool:
+def _is_timm_config(config: dict[str, Any]) -> bool:
     return "architecture" in config and not config.get("architectures")
 
 

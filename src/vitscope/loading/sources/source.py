@@ -33,13 +33,16 @@ class Source:
         return WeightsFile.read(self.weights, self.weights_key) if self.weights else None
 
     def refuse_model_args(self, *names: str) -> None:
-        """These choose what is loaded, and how. A stored folder holds `model_args` too, and must have no such say."""
+        """Raise if `model_args` holds any of these options, which choose what is loaded and how.
+
+        A stored folder holds `model_args` too, and must not be able to control that.
+        """
         if refused := [name for name in names if name in self.model_args]:
-            raise InputError(f"{refused[0]} is no option of the architecture. Take it out of --model-args.")
+            raise InputError(f"{refused[0]} is not an option of the architecture. Take it out of --model-args.")
 
 
-def outline(create: Callable[[], nn.Module]) -> Any:
-    """The network with its weights' names and shapes. Where it can be built with no values, that costs nothing."""
+def build_on_meta(create: Callable[[], nn.Module]) -> Any:
+    """Build the network only for its weights' names and shapes. Where possible, no memory is allocated."""
     try:
         with torch.device("meta"):
             return create()
