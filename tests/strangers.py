@@ -132,14 +132,15 @@ def volume(frames_first=False):
     return model
 
 
-def check(module, x=None, target=1, method=None, own=None, source=None, **options):
+def check(module, x=None, target=1, method=None, own=None, source=None, with_check=True, **options):
     """A finite, non-zero map of the input's shape; the model's own score; the model as it was."""
     x = pixels() if x is None else x
     with torch.no_grad():
         outputs = (own or module)(x[None])
     expected = float(target(outputs) if callable(target) else outputs.flatten()[target])
     before = zoo.state(module)
-    e = vitscope.explain(vitscope.load(module if source is None else source, **options), x, target, method)
+    model = vitscope.load(module if source is None else source, **options)
+    e = vitscope.explain(model, x, target, method, check=with_check)
     assert zoo.state(module) == before
     assert e.relevance.shape == x.shape[1:] and e.relevance.isfinite().all() and e.relevance.abs().max() > 0
     assert abs(e.score - expected) <= 1e-3 * max(1, abs(expected))

@@ -48,7 +48,7 @@ def test_numbers_are_judged_on_the_whole_table(tiny, photos, seed):
 def test_a_name_wins_over_an_index(tiny, photos):
     probe = vitscope.fit_probe(tiny, numbered(photos, [1, 2]), progress=False).model
     assert classes_of(probe, read_data(numbered(photos, ["01", "2"]))).tolist() == [0, 1] * 6
-    with pytest.raises(InputError, match=r"label 0, and the classes .* are named 1, 2"):
+    with pytest.raises(InputError, match=r"label 0, but the classes .* are named 1, 2"):
         classes_of(probe, read_data(numbered(photos, [0, 1])))
 
 
@@ -144,11 +144,11 @@ def test_a_command_says_what_it_read(run, tiny_folder, photos):
     assert code == 0 and json.loads(out)["labels"] == ["goldfish", "teapot"]
     assert err.splitlines()[0] == (
         "Read table.csv: 12 images in 2 classes: goldfish (6), teapot (6). Columns: key (images), kind (labels), "
-        "label (group). Columns passed over: notes. A random sample of 10 is used."
+        "label (group). Ignored columns: notes. A random sample of 10 is used."
     )
     (photos / "teapot/labels.csv").write_text("")
     err = run("explain", photos / "teapot", "--model", tiny_folder, "--method", "random", "--limit", 1)[2]
-    assert "6 images, with no labels. Passed over, as no images: labels.csv" in err
+    assert "6 images, with no labels. Ignored files that are not images: labels.csv" in err
     assert run("explain", "--split", "test")[0] == 2
 
 

@@ -15,7 +15,6 @@ from vitscope.data.example import IGNORE, INSIDE, OUTSIDE, Region, plain_mask, p
 from vitscope.data.images import SAMPLE, read_image
 from vitscope.data.preprocess import Preprocess
 from vitscope.data.tables import write_table
-from vitscope.runs.journal import Journal
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 CLEAN = 'image,label\nsub/é.png,cat\nb.png,"dog, big"\n'
@@ -143,16 +142,6 @@ def test_imagenet_s(tmp_path):
     for synset in synsets[:3]:
         (tmp_path / "validation" / synset).mkdir()
     assert mask(tmp_path) == [[OUTSIDE, INSIDE, IGNORE, OUTSIDE]]  # without the list, the folders are counted
-
-
-def test_a_journal_survives_a_cut_off_line(tmp_path):
-    path = tmp_path / "journal.jsonl"
-    first = Journal(path)
-    first.get("a", lambda: 1)
-    first.get("b", lambda: [2, 3])
-    path.write_bytes(path.read_bytes()[:-3])
-    assert Journal(path).get("b", lambda: 4) == 4
-    assert [Journal(path).get(key, lambda: None) for key in "ab"] == [1, 4]
 
 
 def test_written_cells_are_never_formulas(tmp_path):

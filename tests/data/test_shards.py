@@ -102,7 +102,7 @@ def test_a_hub_name(repository, monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset_builder", builder)
     assert numbers("someone/pets:small") == [9, 10, 11]
-    with pytest.raises(InputError, match="does not exist here, and the hub does not give it"):
+    with pytest.raises(InputError, match="does not exist here, and could not be read from the hub"):
         read_data("someone/pest")
 
 

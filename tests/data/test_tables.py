@@ -130,7 +130,7 @@ def test_going_without_labels_is_said(home):
     examples = read_data(Data(path, label_column="First", group_column="second"))
     assert [(example.label, example.group) for example in examples[:2]] == [("cat", "0"), ("dog", "1")]
     assert {label for _, label in read(home / "clean.csv", label_column="none")} == {None}
-    with pytest.warns(UserWarning, match="give that in place of the folder: .*clean.csv"):
+    with pytest.warns(UserWarning, match="give that table in place of the folder: .*clean.csv"):
         read(home)
     with pytest.warns(UserWarning, match="--label-column cannot apply"):
         read(home / "images", label_column="first")
@@ -167,15 +167,15 @@ def test_whole_numbers_written_as_floats(home, ending):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("conflicting-labels.csv", None, {}, "line 3: images/0000.jpg has the label 'dog', and in line 2 'cat'"),
+        ("conflicting-labels.csv", None, {}, "line 3: images/0000.jpg has the label 'dog', but line 2 gives it 'cat'"),
         ("clean.csv", None, {"label_column": "lable"}, "Did you mean 'label'"),
         ("clean.csv", None, {"split": "test"}, "no split 'test'"),
         ("clean.csv", None, {"root": "/nowhere"}, "not a folder"),
         ("a.csv", "images/0000.jpg,cat\nimages/0001.jpg,dog", {}, "no header"),
         ("a.csv", "file,label\nelsewhere.jpg,cat", {}, "--root"),
-        ("a.jsonl", '{"image": "images/0000.jpg", "labels": ["cat", "dog"]}', {}, "line 1: .* is not one label"),
+        ("a.jsonl", '{"image": "images/0000.jpg", "labels": ["cat", "dog"]}', {}, "line 1: .* is not a single label"),
         ("a.jsonl", '{"image": "images/0000.jpg"}\n{"image"', {}, "line 2 is not JSON"),
-        ("a.json", "3", {}, "no object"),
+        ("a.json", "3", {}, "not an object"),
         ("a.xlsx", "image,label", {}, "not an Excel workbook"),
         ("a.xls", "", {}, "Save it as .xlsx or CSV"),
         ("a.csv", "", {}, "no images"),

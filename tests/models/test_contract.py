@@ -1,6 +1,7 @@
 """What must hold for every family."""
 
 import re
+from functools import cache, partial
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ every_family = pytest.mark.parametrize("name", ZOO)
 SLOW = ("rise", "integrated-gradients", "reslrp+")  # they only repeat passes that other methods make
 
 
+explain = partial(vitscope.explain, check=False, progress=False)
+shared_model = cache(zoo.model)  # for the tests that leave the module as it is
+
+
 def applicable(model):
     return [info.name for info in vitscope.methods(model) if not info.why_not and info.name not in SLOW]
 
@@ -33,17 +38,14 @@ def test_the_zoo_has_every_family():
 
 @every_family
 def test_the_parts_are_found(name):
-    model, entry = zoo.model(name), ZOO[name]
-    assert (model.structure.family.name, model.structure.pooling, model.num_prefix_tokens) == (
-        entry.family,
-        entry.pooling,
-        entry.prefix,
-    )
+    structure, entry = shared_model(name).structure, ZOO[name]
+    found = structure.family.name, structure.pooling, structure.num_prefix_tokens
+    assert found == (entry.family, entry.pooling, entry.prefix)
 
 
 @every_family
 def test_the_output_is_unchanged_and_every_residual_is_seen(name):
-    model, pixels = zoo.model(name), zoo.pixels(2).requires_grad_()
+    model, pixels = shared_model(name), zoo.pixels(2).requires_grad_()
     plain = call_module(model.module, pixels).values
     for recipe in (RESLRP, RESLRP_GAMMA):
         rules = Rules(model, recipe)
@@ -56,35 +58,35 @@ def test_the_output_is_unchanged_and_every_residual_is_seen(name):
 
 @every_family
 def test_the_read_out_is_the_models_own_head(name):
-    model, pixels = zoo.model(name), zoo.pixels(2)
+    model, pixels = shared_model(name), zoo.pixels(2)
     trace = Trace(model.network)
     outputs = model(pixels, trace, all_tokens=True)
     assert_same(model.read_out(trace.outputs[-1], pixels.shape), outputs, 1e-5)
 
 
-@every_family
-def test_eager_equals_sdpa(name):
-    model, pixels = zoo.model(name), zoo.pixels()[0]
-    maps = []
-    for fused in (True, False):
-        if not zoo.set_fused(model.module, fused):
-            assert "swinv2" in name  # which has no fused form
-            return
-        maps.append({method: vitscope.explain(model, pixels, 1, method).relevance for method in applicable(model)})
-    for method in maps[0]:
-        assert torch.allclose(maps[0][method], maps[1][method], atol=2e-3 * maps[0][method].abs().max()), method
+def heatmaps(model, method, images):
+    """Grad-CAM keeps only positive evidence, and may find none. So its map for the negated score is subtracted."""
+
+    def for_targets(targets):
+        found = explain(model, zoo.pixels(2)[images], targets[images], method)
+        return torch.stack([e.relevance for e in found])
+
+    negated = [lambda y: -y[:, 3], lambda y: -y[:, 0]]
+    return for_targets([3, 0]) - (for_targets(negated) if method == "grad-cam" else 0)
 
 
 @every_family
-def test_a_batch_equals_one_image_at_a_time(name):
-    model, pixels, targets = zoo.model(name), zoo.pixels(2), [3, 0]
-    for method in applicable(model):
-        together = vitscope.explain(model, pixels, targets, method)
-        for image, target, batched in zip(pixels, targets, together, strict=True):
-            alone = vitscope.explain(model, image, target, method)
-            assert alone.relevance.shape == (32, 32)
-            assert alone.relevance.any() or method == "grad-cam"
-            assert torch.allclose(batched.relevance, alone.relevance, atol=2e-3 * alone.relevance.abs().max()), method
+def test_every_method_gives_the_same_map_in_a_batch_alone_and_without_fused_attention(name):
+    """A batch of two is compared with its first image alone, and with its second alone under written-out attention."""
+    model = zoo.model(name)
+    assert zoo.set_fused(model.module, True) or "swinv2" in name  # which has no fused form
+    batches = {method: heatmaps(model, method, slice(2)) for method in applicable(model)}
+    for image, fused in enumerate((True, False)):
+        zoo.set_fused(model.module, fused)
+        for method, batch in batches.items():
+            (alone,) = heatmaps(model, method, slice(image, image + 1))
+            assert alone.shape == (32, 32) and alone.any(), method
+            assert torch.allclose(batch[image], alone, atol=2e-3 * alone.abs().max()), (method, fused)
 
 
 @every_family
@@ -95,8 +97,8 @@ def test_nothing_is_left_on_the_model(name):
     next(module.parameters()).requires_grad_(False)
     before = zoo.state(module)
     model = vitscope.load(module)
-    first, second = (vitscope.explain(model, zoo.pixels()[0], 0).relevance for _ in range(2))
-    assert torch.equal(first, second)  # dropout was off
+    checked, again = vitscope.explain(model, zoo.pixels()[0], 0), explain(model, zoo.pixels()[0], 0)
+    assert checked.check is not None and torch.equal(checked.relevance, again.relevance)  # dropout was off
 
     def fail(*_):
         raise KeyboardInterrupt
@@ -109,7 +111,7 @@ def test_nothing_is_left_on_the_model(name):
 
 @pytest.mark.parametrize("name", [name for name in ZOO if "swin" not in name])
 def test_libra_relevance_adds_up_to_the_logit(name):
-    model = zoo.model(name)
+    model = shared_model(name)
     request = zoo.request(model, zoo.pixels(2), 1, 4)
     with torch.enable_grad():
         blocks, on_tokens, pooled, outputs = libra_terms(request)
@@ -124,7 +126,7 @@ def test_half_precision_gives_no_nan(name, dtype):
     pixels = zoo.pixels()[0]
     pixels[:, :8] = 0
     for method in (None, "reslrp"):
-        relevance = vitscope.explain(model, pixels, 0, method).relevance
+        relevance = explain(model, pixels, 0, method, check=name == "vit").relevance
         assert relevance.dtype == torch.float32 and relevance.isfinite().all() and relevance.any()
 
 
@@ -143,7 +145,7 @@ def test_a_signal_comes_back_where_it_was_planted(name):
     with model.network.embedding.register_forward_hook(
         lambda _, __, y: y * (cells if y.ndim == 4 else cells.reshape(-1, 1))
     ):
-        found = [vitscope.explain(model, pixels, 0, recipe) for recipe in (conserving, ATTNLRP)]
+        found = [explain(model, pixels, 0, recipe) for recipe in (conserving, ATTNLRP)]
     for e in found:
         assert torch.equal(e.relevance != 0, square.bool()) and torch.equal(e.patches != 0, cells.bool())
         assert e.patches.sum() == pytest.approx(e.relevance.sum().item(), abs=1e-4)
@@ -152,20 +154,20 @@ def test_a_signal_comes_back_where_it_was_planted(name):
 
 @pytest.mark.parametrize("name", ["vit", "deit", "beit", "dinov2", "dinov3", "clip", "siglip", "siglip2", "swin"])
 def test_non_square_input(name):
-    model = zoo.model(name)
+    model = shared_model(name)
     for method in (None, "attnlrp", "grad-cam"):
-        e = vitscope.explain(model, zoo.pixels(size=(32, 64))[0], 0, method)
+        e = explain(model, zoo.pixels(size=(32, 64))[0], 0, method, check=method is None)
         assert e.relevance.shape == (32, 64) and e.patches.shape == model.grid((32, 64))
 
 
 @pytest.mark.parametrize("name", ["timm-vit", "torchvision"])
 def test_a_size_the_model_refuses(name):
     with pytest.raises(vitscope.InputError, match="does not run on a 32×64 input"):
-        vitscope.explain(zoo.model(name), zoo.pixels(size=(32, 64))[0])
+        vitscope.explain(shared_model(name), zoo.pixels(size=(32, 64))[0])
 
 
 def test_swin_says_why_a_method_is_undefined():
-    model = zoo.model("swin")
+    model = shared_model("swin")
     assert METHODS["gated-reslrp"].why_not(model) is None
     with pytest.raises(vitscope.InputError, match=r"rollout is undefined .* Swin windows"):
         vitscope.explain(model, zoo.pixels()[0], method="rollout")

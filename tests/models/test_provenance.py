@@ -3,12 +3,13 @@
 import copy
 import json
 import shutil
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import MethodType
 
 import pytest
 import torch
 import zoo
+from helpers import draw_photos
 from torch import nn
 from zoo import assert_same
 
@@ -21,17 +22,26 @@ from vitscope.tracing.twins import rewired
 PIXELS = zoo.pixels(2)
 
 
-@pytest.fixture
-def project(tiny_folder, photos, tmp_path):
-    """One folder with a model, and a probe, features, an edit and a replacement that stand on it."""
-    home = tmp_path / "project"
+@pytest.fixture(scope="module")
+def project_archive(tiny_folder, tmp_path_factory):
+    """One folder with a model, and a probe, features, an edit and a replacement that are based on it."""
+    scratch = tmp_path_factory.mktemp("project")
+    home, photos = scratch / "home/project", draw_photos(scratch)
     shutil.copytree(tiny_folder, home / "model")
     vitscope.fit_probe(home / "model", photos, home / "probe")
     vitscope.train_features(home / "probe", photos, home / "features", features=16, k=4, steps=2)
     vitscope.edit(home / "features", [f"L1#{number}" for number in range(16)], home / "edit")
     vitscope.train_transcoder(home / "probe", photos, home / "transcoder", features=16, k=4, steps=2)
     vitscope.replace_mlps(home / "transcoder", home / "replacement")
-    return home
+    return home.rename(scratch / "archive"), home
+
+
+@pytest.fixture
+def project(project_archive):
+    """A fresh copy of the project at the path where it was made, which its indexes name."""
+    archive, home = project_archive
+    shutil.rmtree(home, ignore_errors=True)
+    return shutil.copytree(archive, home)
 
 
 def outputs(folder, **options):
@@ -65,6 +75,7 @@ def test_features_refuse_one_changed_neuron_and_accept_another_head(tiny, tiny_f
         tiny_features.on(other)
 
 
+@pytest.mark.real_weights
 def test_a_hub_models_revision_is_stored(vit_base, tmp_path):
     stored = vit_base.snapshot().to_json(tmp_path)
     assert len(stored["revision"]) == 40 and json.dumps(stored)
@@ -161,20 +172,30 @@ def as_device_map_leaves_it(module):
         layer.forward = update_wrapper(partial(hooked, layer), layer._old_forward)
 
 
-@pytest.mark.parametrize("prepare", [as_trainer_leaves_it, as_device_map_leaves_it, nn.Module.compile])
-def test_a_forward_that_is_bound_to_the_users_module_gives_the_plain_results(tiny, tiny_features, photos, prepare):
+@pytest.fixture(scope="module")
+def results_of(tiny, tiny_features, tmp_path_factory):
+    """Gives a model's heatmaps, and the outputs of an edit, a replacement and a probe of it."""
+    photos = draw_photos(tmp_path_factory.mktemp("bound"))
     transcoder = vitscope.train_transcoder(tiny, photos, features=16, k=4, steps=2)
 
+    @cache
     def results(model):
         edited = vitscope.edit(tiny_features, [f"L1#{number}" for number in range(48)], model=model)
-        maps = [vitscope.explain(model, PIXELS[0], 1, method).relevance for method in (None, "gated-reslrp")]
+        maps = [
+            vitscope.explain(model, PIXELS[0], 1, method, check=False).relevance for method in (None, "gated-reslrp")
+        ]
         changed = edited, transcoder.replacement(model), vitscope.fit_probe(model, photos).model
         return [*maps, *(each.predict(PIXELS) for each in changed)]
 
+    return results
+
+
+@pytest.mark.parametrize("prepare", [as_trainer_leaves_it, as_device_map_leaves_it, nn.Module.compile])
+def test_a_forward_that_is_bound_to_the_users_module_gives_the_plain_results(tiny, results_of, prepare):
     module = copy.deepcopy(tiny.module)
     prepare(module)
     before = zoo.state(module)
-    for ours, plain in zip(results(vitscope.load(module)), results(tiny), strict=True):
+    for ours, plain in zip(results_of(vitscope.load(module)), results_of(tiny), strict=True):
         assert_same(ours, plain)
     assert zoo.state(module) == before
 
@@ -208,7 +229,9 @@ def test_a_compiled_model_inside_a_wrapper_works_and_is_untouched():
     wrapper.encoder = torch.compile(wrapper.encoder, backend="eager")
     before = zoo.state(wrapper)
     for method in (None, "gated-reslrp"):
-        assert_same(*(vitscope.explain(module, PIXELS[0], 1, method).relevance for module in (wrapper, plain)))
+        assert_same(
+            *(vitscope.explain(module, PIXELS[0], 1, method, check=False).relevance for module in (wrapper, plain))
+        )
     assert zoo.state(wrapper) == before and torch.allclose(wrapper(PIXELS), plain(PIXELS), atol=1e-5)
 
 

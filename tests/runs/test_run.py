@@ -3,6 +3,7 @@
 import pytest
 
 import vitscope
+from vitscope.runs.journal import Journal
 from vitscope.runs.run import Run
 
 
@@ -54,3 +55,13 @@ def test_a_tilde_is_the_home_folder(tiny_folder, photos, tmp_path, monkeypatch):
     vitscope.explain("~/edit", photos / "teapot/0.png").save("~/picture.png")
     vitscope.sample_data("~/sample", count=1)
     assert len(list((tmp_path / "home").iterdir())) == 8 and not (tmp_path / "~").exists()
+
+
+def test_a_journal_survives_a_cut_off_line(tmp_path):
+    path = tmp_path / "journal.jsonl"
+    first = Journal(path)
+    first.get("a", lambda: 1)
+    first.get("b", lambda: [2, 3])
+    path.write_bytes(path.read_bytes()[:-3])
+    assert Journal(path).get("b", lambda: 4) == 4
+    assert [Journal(path).get(key, lambda: None) for key in "ab"] == [1, 4]

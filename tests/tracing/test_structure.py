@@ -1,7 +1,7 @@
 """Networks with no record, and wrappers that break an assumption. Many follow public bug reports."""
 
 import json
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import strangers
@@ -23,7 +23,7 @@ NEED_READ_OUT = {"gated-reslrp", "legrad"}
 NEED_ORDER = {*NEED_READ_OUT, "libra-fullgrad+", "chefer-lrp"}
 NEED_GRID = {*NEED_ORDER, *ROLLOUTS, "grad-cam"}
 BY_COLUMN = torch.cat([torch.zeros(1).long(), torch.arange(1, 17).view(4, 4).T.flatten()])
-TWINS = {
+EQUIVALENTS = {
     "matmul": (strangers.research, set()),
     "einsum": (partial(strangers.research, "einsum"), set()),
     "fused": (partial(strangers.research, "fused"), set()),
@@ -48,21 +48,25 @@ def photos(count=30):
     return list(torch.randint(256, (count, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte().numpy())
 
 
-@pytest.mark.parametrize("name", TWINS)
-def test_a_network_with_no_record_gives_its_listed_twins_maps(name):
-    build, lacking = TWINS[name]
-    model, twin, images = vitscope.load(build()), vitscope.load(vit()), zoo.pixels(2)
-    assert (model.preprocess.size, model.structure.patch, len(model.blocks), model.structure.pooling) == (
-        (32, 32),
-        (8, 8),
-        5,
-        "class",
-    )
+def heatmaps(model, method, layer):
+    return torch.stack([e.relevance for e in explain(model, zoo.pixels(2), 1, method, layer=layer)])
+
+
+@cache
+def heatmaps_of_vit(method, layer):
+    return heatmaps(vitscope.load(vit()), method, layer)
+
+
+@pytest.mark.parametrize("name", EQUIVALENTS)
+def test_an_unregistered_network_gives_the_maps_of_its_registered_equivalent(name):
+    build, lacking = EQUIVALENTS[name]
+    model = vitscope.load(build())
+    assert (model.preprocess.size, len(model.blocks)) == ((32, 32), 5)
+    assert (model.structure.patch, model.structure.pooling) == ((8, 8), "class")
     assert refused(model) == lacking
     methods = {"contrastive-reslrp", "reslrp", "reslrp-gamma", *NEED_GRID} - lacking
     for method, layer in [*((method, None) for method in sorted(methods)), (None, 2)]:
-        ours, theirs = (explain(each, images, 1, method, layer=layer) for each in (model, twin))
-        zoo.assert_same(*(torch.stack([e.relevance for e in maps]) for maps in (ours, theirs)))
+        zoo.assert_same(heatmaps(model, method, layer), heatmaps_of_vit(method, layer))
 
 
 @pytest.mark.parametrize("name", ["bare pairs", "tokens first", "by column"])
@@ -73,18 +77,19 @@ def test_sinks_are_mended_at_their_own_patch(name, monkeypatch):
         return source
 
     monkeypatch.setattr(strangers, "vit", with_sink)
-    found, twin = (explain(module, pixels(), 1).relevance for module in (TWINS[name][0](), with_sink()))
+    found, twin = (explain(module, pixels(), 1).relevance for module in (EQUIVALENTS[name][0](), with_sink()))
     zoo.assert_same(found, twin)
     assert found[2:6, 10:14].std() < 0.05 * found.std()
 
 
 def test_a_found_pooler_and_a_found_swin_agree_with_their_records(monkeypatch):
     modules = [vit(global_pool="map"), zoo.module("timm-swin"), zoo.module("swin"), zoo.module("siglip")]
-    on_record = [vitscope.load(module) for module in modules]
+    registered = [vitscope.load(module) for module in modules]
     monkeypatch.setattr("vitscope.tracing.families._families", [])
-    for module, listed in zip(modules, on_record, strict=True):
+    for module, listed in zip(modules, registered, strict=True):
         found, image = vitscope.load(module), listed.network.noise()[0]
-        assert not found.parts.has_record and (found.pooling, found.limits) == (listed.pooling, listed.limits | {})
+        ours, theirs = found.structure, listed.structure
+        assert not ours.parts.has_record and (ours.pooling, ours.limits) == (theirs.pooling, theirs.limits)
         for method in ("contrastive-reslrp", "gated-reslrp", "grad-cam"):
             zoo.assert_same(*(explain(model, image, 1, method).relevance for model in (found, listed)))
 
@@ -115,8 +120,8 @@ def two_crops():
 @pytest.mark.parametrize(
     "build, reason",
     [
-        (lambda: zoo.shaken(timm.create_model("mobilevit_xxs", num_classes=5)).eval(), "does not cut the image"),
-        (lambda: Net(lambda s, x: s.net(x).logits.mean((2, 3)), net=segformer()), "does not cut the image"),
+        (lambda: zoo.shaken(timm.create_model("mobilevit_xxs", num_classes=5)).eval(), "do not cut the image"),
+        (lambda: Net(lambda s, x: s.net(x).logits.mean((2, 3)), net=segformer()), "do not cut the image"),
         (shuffling_mae, "shuffles its tokens"),
         (two_crops, "run more than once"),
         (lambda: Net(lambda s, x: s.vit(F.pad(x[..., 4:, 4:], (0, 4, 0, 4))), vit=vit()), "do not each feed one token"),
@@ -126,7 +131,9 @@ def test_without_a_grid_there_is_a_pixel_map_and_nothing_that_needs_one(build, r
     module = build()
     model = vitscope.load(module, image_size=32)
     assert refused(model) == NEED_GRID and reason in model.structure.why_not("grid")
-    zoo.assert_same(*(check(module, image_size=32).relevance for _ in range(2)))
+    zoo.assert_same(
+        check(module, source=model).relevance, explain(vitscope.load(module, image_size=32), pixels(), 1).relevance
+    )
     x = pixels()[None].requires_grad_()
     zoo.assert_same(
         explain(model, x[0], 1, "input-x-grad").relevance, (x * torch.autograd.grad(module(x)[0, 1], x)[0])[0].sum(0)
@@ -147,7 +154,9 @@ def test_a_siamese_backbone_is_explained_on_the_query(query_first):
     siamese, once = Net(twice, vit=backbone, other=other), Net(lambda s, x: (s.vit(x) * s.z).sum(1), vit=backbone)
     once.z = backbone(other).detach()
     for method in (None, "rollout", "chefer-rollout", "grad-cam"):
-        zoo.assert_same(*(check(module, target=0, method=method).relevance for module in (siamese, once)))
+        zoo.assert_same(
+            *(check(module, target=0, method=method, with_check=method is None).relevance for module in (siamese, once))
+        )
     assert refused(vitscope.load(siamese)) == NEED_READ_OUT
 
 
@@ -160,11 +169,12 @@ def test_a_table_row_is_an_argument_or_fixed_for_one_image(pooling):
     parts, row = {"vit": vit(num_classes=0, global_pool=pooling), "fc": zoo.shaken(nn.Linear(36, 5))}, pixels(1, 4)
     fixed, taking = Net(lambda s, x: with_row(s, x, row), **parts), Net(with_row, **parts)
     for method in (None, "gated-reslrp"):
-        expected = check(fixed, method=method)
+        expected = check(fixed, method=method, with_check=method is None)
         for inputs in (row,), {"row": row.numpy()}, f"row={row.tolist()}":
-            given = check(taking, method=method, own=fixed, inputs=inputs)
+            given = check(taking, method=method, own=fixed, inputs=inputs, with_check=method is None)
             zoo.assert_same(given.relevance, expected.relevance)
-            assert given.check.random_hidden == pytest.approx(expected.check.random_hidden, abs=1e-4)
+            if method is None:
+                assert given.check.random_hidden == pytest.approx(expected.check.random_hidden, abs=1e-4)
     assert len(explain(fixed, zoo.pixels(3), 1)) == 3
     model = vitscope.load(taking, inputs={"row": row})
     other = vitscope.load(model, inputs={"row": -row})

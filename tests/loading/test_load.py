@@ -167,7 +167,7 @@ def test_a_user_registers_a_family(monkeypatch):
     vitscope.register_family(vitscope.Family("own", OwnViT, blocks="stack", attention="mix"))
     e = vitscope.explain(module, zoo.pixels()[0])
     assert (e.method, e.label, e.probability) == ("contrastive-reslrp", "output", None)
-    assert vitscope.load(module).family.name == "own"
+    assert vitscope.load(module).structure.family.name == "own"
     zoo.assert_same(found.relevance, e.relevance)
     assert e.score == pytest.approx(module(zoo.pixels()).item(), abs=1e-5)
     assert len(vitscope.diagnose(module, list(zoo.pixels())).models[0]["additions"]) == 4

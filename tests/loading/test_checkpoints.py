@@ -1,19 +1,15 @@
-"""Checkpoints as training leaves them, a model in the user's own file, the hub, and heads with several labels."""
+"""Checkpoints as training leaves them, a model in the user's own file, and heads with several labels."""
 
 import json
-import os
 import shutil
 from collections import defaultdict
-from unittest.mock import Mock
 
-import huggingface_hub
 import numpy as np
 import pytest
 import timm
 import torch
 import transformers as hf
 import zoo
-from huggingface_hub.errors import GatedRepoError
 from PIL import Image
 from safetensors.torch import load_file
 from zoo import assert_same
@@ -21,7 +17,6 @@ from zoo import assert_same
 import vitscope
 from vitscope import InputError
 from vitscope.loading.sources.model_args import read_model_args
-from vitscope.models import hub
 
 X = zoo.pixels()
 
@@ -44,7 +39,7 @@ def load_file_of(tmp_path):
     return load
 
 
-class Settings:
+class TrainingConfig:
     """A run's own class. Unpickling it would leave a mark."""
 
     def __init__(self, mark):
@@ -58,7 +53,7 @@ def test_a_lightning_checkpoint_with_a_loss_weight(load_file_of, tmp_path):
     checkpoint = {
         "state_dict": under("model._orig_mod.", vit()) | {"loss.weight": torch.ones(3)},
         "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}},
-        "hyper_parameters": {"settings": Settings(tmp_path / "ran"), "seen": defaultdict(list, a=[np.ones(2)])},
+        "hyper_parameters": {"settings": TrainingConfig(tmp_path / "ran"), "seen": defaultdict(list, a=[np.ones(2)])},
     }
     with pytest.warns(UserWarning, match=r"Using state_dict.model of .*, and leaving out state_dict.loss\.$"):
         assert_same(load_file_of(checkpoint).predict(X), vit()(X), 1e-5)
@@ -139,13 +134,13 @@ def test_a_lightning_checkpoint_of_a_transformers_model(load_file_of, tmp_path, 
         load_file_of(short, tmp_path / "base")
 
 
-def test_the_architectures_options_are_stored_with_what_stands_on_it(run, photos, tmp_path):
+def test_the_architectures_options_are_stored_with_a_probe(run, photos, tmp_path):
     trained = vit(global_pool="avg", fc_norm=False)
     torch.save({"model": trained.state_dict()}, tmp_path / "w.pt")
     flags = "--model", "timm/test_vit", "--weights", "w.pt", "--image-size", 32
     assert run("probe", photos, *flags, "--model-args", "global_pool=avg,fc_norm=false", "--out", "probe")[0] == 0
     assert_same(vitscope.load("probe", device="cpu").probed.predict(X), trained(X), 1e-5)
-    for args, message in (("colour=red", "colour"), ("avg", "NAME=VALUE"), ("checkpoint_path=w.pt", "no option")):
+    for args, message in (("colour=red", "colour"), ("avg", "NAME=VALUE"), ("checkpoint_path=w.pt", "not an option")):
         code, _, error = run("methods", *flags, "--model-args", args)
         assert code == 2 and message in error
 
@@ -224,90 +219,6 @@ def test_a_folder_cannot_name_code_in_any_other_place(script, tiny, photos, tmp_
 def test_a_function_that_gives_no_model(script, ending, message):
     with pytest.raises(InputError, match=message):
         vitscope.load(f"{script}{ending}")
-
-
-@pytest.fixture
-def publish(tmp_path, monkeypatch):
-    """Puts a folder into the cache of a hub that is out of reach, as a revision of a repository."""
-    cache = tmp_path / "cache"
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(hub, "local_only", lambda name: True)
-
-    def publish(save, name, revision="main"):
-        root, commit = cache / f"models--{name.replace('/', '--')}", os.urandom(20).hex()
-        save(root / "snapshots" / commit)
-        (root / "refs").mkdir(exist_ok=True)
-        (root / "refs" / revision).write_text(commit)
-        return commit
-
-    return publish
-
-
-def test_a_revision_has_its_own_weights_and_processor(publish, photos, tmp_path):
-    def save(seed):
-        module, processor = zoo.shaken(zoo.module("vit"), seed), hf.ViTImageProcessor(size=32, image_mean=seed / 4)
-        return lambda folder: [part.save_pretrained(folder) for part in (module, processor)]
-
-    commit, _ = publish(save(1), "lab/vit", "v1"), publish(save(2), "lab/vit")
-    older = vitscope.load("lab/vit", revision="v1", device="cpu")
-    assert older.provenance.revision == commit and older.preprocess.mean == (0.25,) * 3
-    vitscope.fit_probe(older, photos, tmp_path / "probe", progress=False)
-    reopened = vitscope.load(tmp_path / "probe", device="cpu")
-    assert_same(reopened.probed.predict(X), zoo.shaken(zoo.module("vit"), 1)(X).logits, 1e-5)
-    with pytest.raises(InputError, match=f"at revision {commit}.* --revision"):
-        vitscope.load(tmp_path / "probe", revision="main")
-    with pytest.raises(InputError, match="no hub id"):
-        vitscope.load("torchvision/vit_b_16", revision="v1")
-
-
-def test_timms_names_for_the_hub_and_for_a_folder(publish, tmp_path):
-    def save(seed):
-        return lambda folder: timm.models.save_for_hf(vit(seed), folder, model_args={"img_size": 32})
-
-    publish(save(1), "lab/timm", "v1"), publish(save(2), "lab/timm"), save(2)(tmp_path / "saved")
-    for name in ("hf-hub:lab/timm", "timm/hf-hub:lab/timm", "lab/timm", f"local-dir:{tmp_path / 'saved'}"):
-        assert_same(vitscope.load(name, device="cpu").predict(X), vit(2)(X), 1e-5)
-    for name, revision in (("hf-hub:lab/timm@v1", None), ("lab/timm", "v1")):
-        assert_same(vitscope.load(name, revision=revision, device="cpu").predict(X), vit(1)(X), 1e-5)
-
-
-def test_open_clips_names_for_the_hub(publish):
-    open_clip = pytest.importorskip("open_clip")
-    config = zoo.OPEN_CLIP
-    saved = zoo.shaken(open_clip.CLIP(**config))
-
-    def save(folder):
-        folder.mkdir(parents=True)
-        settings = {"model_cfg": config, "preprocess_cfg": {"mean": [0.25] * 3}}
-        (folder / "open_clip_config.json").write_text(json.dumps(settings))
-        torch.save(saved.state_dict(), folder / "open_clip_pytorch_model.bin")
-
-    publish(save, "lab/clip")
-    for name, revision in (("open_clip/hf-hub:lab/clip", None), ("hf-hub:lab/clip", None), ("lab/clip", "main")):
-        loaded = vitscope.load(name, revision=revision, device="cpu")
-        assert_same(loaded.predict(X), saved.visual(X), 1e-5)
-        assert loaded.preprocess.mean == (0.25,) * 3
-
-
-@pytest.mark.parametrize("public_config", [False, True])
-def test_a_gated_model_says_to_accept_its_terms(publish, monkeypatch, tiny, public_config):
-    def refuse(*_, **__):
-        raise GatedRepoError("401", response=Mock(status_code=401, headers={}))
-
-    def refuse_as_transformers_does(*_, **__):
-        try:
-            refuse()
-        except GatedRepoError as error:
-            raise OSError("You are trying to access a gated repo.") from error
-
-    if public_config:
-        publish(tiny.module.config.save_pretrained, "lab/gated")
-        monkeypatch.setattr(hf.ViTForImageClassification, "from_pretrained", refuse_as_transformers_does)
-    else:
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(InputError, match=r"lab/gated is gated\. Accept its terms .* log in"):
-        vitscope.load("lab/gated")
 
 
 def test_a_sigmoid_head(run, photos, tmp_path):

@@ -1,5 +1,7 @@
 """What must hold for every family of vision-language models."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import talkers
@@ -20,6 +22,7 @@ from vitscope.vlm.families import LANGUAGE_FAMILIES
 
 every_family = pytest.mark.parametrize("name", TALKERS)
 ASK = {"prompt": "Who?", "answer": "a cat", "progress": False, "check": False}
+shared_model = cache(talkers.model)  # for the tests that leave the module as it is
 
 
 def ask(model, photo=None, tiles=True):
@@ -33,7 +36,7 @@ def test_every_family_has_a_tiny_model():
 @every_family
 @pytest.mark.parametrize("tiles", [True, False])
 def test_the_logits_are_those_of_the_model_and_its_processor(name, tiles):
-    model = talkers.model(name)
+    model = shared_model(name)
     dialogue, processor = ask(model, tiles=tiles), model.processor
     text = processor.chat_template.replace("{{ messages[0]['content'][1]['text'] }}", "Who?") + " a cat dog"
     options = model.record.options(processor.image_processor, tiles)
@@ -53,7 +56,7 @@ def test_the_logits_are_those_of_the_model_and_its_processor(name, tiles):
 
 @every_family
 def test_the_language_model_gets_attnlrp_whatever_the_tower_gets(name):
-    model = talkers.model(name)
+    model = shared_model(name)
     plain, ruled = (vitscope.explain(model, talkers.photo(), method=m, **ASK) for m in (ATTNLRP, RESLRP_GAMMA))
     assert [value for _, value in ruled.context] == pytest.approx([value for _, value in plain.context], abs=1e-5)
     assert not torch.allclose(plain.relevance, ruled.relevance, atol=0.05 * plain.relevance.abs().max())
@@ -62,7 +65,7 @@ def test_the_language_model_gets_attnlrp_whatever_the_tower_gets(name):
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl"])
 def test_under_cp_the_tokens_add_up_to_the_logit(name):
     """The language model has no biases. For Qwen3-VL this fails unless DeepStack's additions are counted."""
-    e = vitscope.explain(talkers.model(name), talkers.photo(), "cat", "cp-lrp", **ASK)
+    e = vitscope.explain(shared_model(name), talkers.photo(), "cat", "cp-lrp", **ASK)
     assert sum(value for _, value in e.context) == pytest.approx(e.score, abs=1e-4)
     assert 0 < e.image_share < 1
 
@@ -74,7 +77,7 @@ def test_a_signal_comes_back_where_it_was_planted(name, tiles, size):
     colours = np.full((size[1], size[0], 3), 128, np.uint8)
     x, y = size[0] * 5 // 8, size[1] // 3
     colours[y - 8 : y + 8, x - 8 : x + 8] = 255, 0, 60
-    e = vitscope.explain(talkers.model(name), colours, method="attnlrp", tiles=tiles, **ASK)
+    e = vitscope.explain(shared_model(name), colours, method="attnlrp", tiles=tiles, **ASK)
     left, top, right, bottom = e.box
     weights = e.relevance.abs() / e.relevance.abs().sum()
     rows, columns = ((torch.arange(count) + 0.5) / count for count in weights.shape)
@@ -84,7 +87,7 @@ def test_a_signal_comes_back_where_it_was_planted(name, tiles, size):
 
 @every_family
 def test_the_towers_tokens_are_put_back_in_place(name):
-    dialogue = ask(talkers.model(name), tiles=False)
+    dialogue = ask(shared_model(name), tiles=False)
     changed = dialogue.pixels.clone()
     changed[:, 20:24, 8:12] += 1
     traces = Trace(dialogue.network), Trace(dialogue.network)
@@ -97,7 +100,7 @@ def test_the_towers_tokens_are_put_back_in_place(name):
 @every_family
 @pytest.mark.parametrize("method", [None, "reslrp", "input-x-grad"])
 def test_checkpointed_and_plain_maps_agree(name, method):
-    model, calls = talkers.model(name), []
+    model, calls = shared_model(name), []
     plain = vitscope.explain(model, talkers.photo(), method=method, checkpoint=False, **ASK)
     with Hooks() as hooks:
         hooks.after(model.blocks[0], lambda _: calls.append(1))
@@ -133,7 +136,7 @@ def test_nothing_is_left_on_the_model(name):
 
 @every_family
 def test_the_generated_answer_is_the_likeliest_one(name):
-    model = talkers.model(name)
+    model = shared_model(name)
     dialogue = model.ask(prepare(talkers.photo(), model.preprocess), "Who?", max_tokens=4)
     logits = dialogue.logits(dialogue.pixels)
     logits[:, [4, 5] if "qwen" in name else [3]] = -torch.inf  # image and video tokens are never written
@@ -147,7 +150,7 @@ def test_bfloat16(name):
 
 
 def test_idefics3_keeps_a_tile_of_zeros():
-    dialogue = ask(talkers.model("idefics3"), Image.new("RGB", (90, 60)))
+    dialogue = ask(shared_model("idefics3"), Image.new("RGB", (90, 60)))
     assert dialogue.predict(torch.zeros_like(dialogue.pixels)[None]).isfinite().all()
 
 
