@@ -22,7 +22,9 @@ def main() -> None:
     for number, example in enumerate(read_data(args.data / "imagenette/val", limit=30)):
         layer = LAYERS[number % len(LAYERS)]
         x = model.hidden_states(example.read(model.preprocess).pixels[None], [layer])[layer][0]
-        above = (features[layer].encode(x) - features[layer].baseline.codes)[model.num_prefix_tokens :]
+        baseline = features[layer].baseline
+        assert baseline is not None
+        above = (features[layer].encode(x) - baseline.codes)[model.num_prefix_tokens :]
         target = f"L{layer}#{above.sum(0).argmax()}"
         result = vitscope.evaluate(
             model, [example], METHODS, "srg", target=target, features=features, steps=5, progress=False

@@ -1,7 +1,7 @@
 """Training speed against sparsify and SAELens, on DINOv2-S activations. Run it with .venv-peers/bin/python.
 
 All three get the same batches of standardised tokens, fused Adam and the same learning rates. Ours runs as in
-`features train`, with its auxiliary loss and its upkeep of dead features; the peers are spared both.
+`features train`, with its auxiliary loss and its tracking of dead features. The other two run without either.
 """
 
 import os
@@ -21,7 +21,7 @@ from vitscope.features.autoencoder import Autoencoder, geometric_median, standar
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer
 from vitscope.models.precision import lowered
 from vitscope.sparse.activations import Activations
-from vitscope.sparse.trainer import BATCH
+from vitscope.sparse.base_trainer import BATCH
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "0" if torch.cuda.is_available() else "1"
 SIZES = (3072, 32), (1536, 96)
@@ -65,9 +65,9 @@ def update(optimiser: torch.optim.Optimizer, rate: float) -> None:
     optimiser.zero_grad()
 
 
-def race(fitting: Tensor, held_out: Tensor, features: int, k: int, steps: int, dtype: torch.dtype | None) -> None:
+def race(train: Tensor, held_out: Tensor, features: int, k: int, steps: int, dtype: torch.dtype | None) -> None:
     torch.manual_seed(0)
-    start = fitting[torch.randperm(len(fitting))[:4096]]
+    start = train[torch.randperm(len(train))[:4096]]
     our_trainer = AutoencoderTrainer(Autoencoder.initial(start, features, k, 0), steps)
     ours = our_trainer.coder
 
@@ -82,7 +82,7 @@ def race(fitting: Tensor, held_out: Tensor, features: int, k: int, steps: int, d
     }
     seconds: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(steps):
-        batch, rate = fitting[torch.randint(len(fitting), (BATCH,))], our_trainer.optimiser.param_groups[0]["lr"]
+        batch, rate = train[torch.randint(len(train), (BATCH,))], our_trainer.optimiser.param_groups[0]["lr"]
         jobs = {name: partial(step, batch, rate) for name, (step, _) in trainers.items()}
         for name, taken in in_turns(jobs, 1, warm_up=False).items():
             seconds[name] += taken
@@ -105,7 +105,7 @@ def main() -> None:
         source = Activations(model, read_data(args.photos or crops(Path(folder), 100), 100), [6])
         tokens = standardise(source.read(range(100))[6].unpack(model.device)).tokens
     held = torch.arange(len(tokens)) % 10 == 0
-    print("| F, k | Trainer | Tokens a second | Time, over ours | Held-out FVU |\n|---|---|---|---|---|")
+    print("| F, k | Trainer | Tokens a second | Time relative to vitscope | Held-out FVU |\n|---|---|---|---|---|")
     for features, k in SIZES:
         race(
             tokens[~held].flatten(0, 1),

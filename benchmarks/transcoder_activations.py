@@ -1,12 +1,13 @@
 """The three activations and the diagonal control on DINOv2-S, with equal and short budgets."""
 
 from statistics import fmean
+from typing import Any
 
 from suites import MODELS, arguments
 
 import vitscope
 
-VARIANTS = {
+VARIANTS: dict[str, dict[str, Any]] = {
     "relu-topk": {},
     "abs-topk": {"activation": "abs-topk"},
     "jumprelu": {"activation": "jumprelu"},

@@ -17,21 +17,22 @@ import torch.nn.functional as F
 from timing import options
 from torch import Tensor
 
-from vitscope.transcoders.trainer import BATCH, TranscoderTrainer
+from vitscope.transcoders.config import TranscoderTrainingConfig
+from vitscope.transcoders.transcoder_trainer import BATCH, TranscoderTrainer
 
 DEPTH, WIDTH = 12, 384
 
 
 def dense_step(trainer: TranscoderTrainer) -> Callable[[Tensor], None]:
     def step(pairs: Tensor) -> None:
-        inputs, targets = trainer.units(pairs)
+        inputs, targets = trainer.normalisation(pairs)
         codes, loss = [], pairs.new_zeros(())
         for layer, x, y in zip(trainer.layers, inputs, targets, strict=True):
             scores = F.linear(x, layer.encoder, layer.bias)
             values, indices = scores.topk(layer.k, sorted=False)
             codes.append(torch.zeros_like(scores).scatter(1, indices, values.relu()))
-            guess = sum(z @ rows for z, rows in zip(codes, layer.decoders, strict=True)) + layer.decoder_bias
-            loss = loss + (guess - y).square().sum() / 2
+            prediction = sum(z @ rows for z, rows in zip(codes, layer.decoders, strict=True)) + layer.decoder_bias
+            loss = loss + (prediction - y).square().sum() / 2
         loss.backward()
         trainer.optimiser.step()
         trainer.optimiser.zero_grad()
@@ -41,7 +42,7 @@ def dense_step(trainer: TranscoderTrainer) -> Callable[[Tensor], None]:
 
 def serve(name: str, args: argparse.Namespace, pipe: Connection) -> None:
     pairs = torch.randn(DEPTH, BATCH, 2 * WIDTH, generator=torch.Generator().manual_seed(0)).to(args.device)
-    trainer = TranscoderTrainer(pairs, args.features, args.k, "relu-topk", 500)
+    trainer = TranscoderTrainer(pairs, TranscoderTrainingConfig(features=args.features, k=args.k, steps=500))
     step = dense_step(trainer) if name == "dense" else trainer.step
     while pipe.recv():
         started = time.perf_counter()
@@ -68,7 +69,7 @@ def main() -> None:
             results[name].append(ours.recv())
     # The first step warms up.
     seconds = {name: median(taken for taken, _ in steps[1:]) for name, steps in results.items()}
-    print("| Step | Seconds | Time, over ours | Peak memory, GB |\n|---|---|---|---|")
+    print("| Step | Seconds | Time relative to vitscope | Peak memory, GB |\n|---|---|---|---|")
     for name, (ours, _) in pipes.items():
         ours.send(False)
         ratio, peak = seconds[name] / seconds["vitscope"], results[name][-1][1] / 1e9

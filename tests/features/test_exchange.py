@@ -13,7 +13,7 @@ from zoo import assert_same
 import vitscope
 from vitscope import export_features, import_features
 from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.exchange import read_foreign, write_saelens
+from vitscope.features.file_formats import read_foreign, write_saelens
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 X = 3 * zoo.pixels(size=(5, 32))[0] + 1
@@ -104,7 +104,7 @@ def test_prisma_and_what_is_refused(tiny, tmp_path):
     assert [folder.name for folder in export_features(features, tmp_path / "out")] == ["blocks.1.hook_resid_post"]
 
     for change, message in (
-        ({"layer_subtype": "hook_mlp_out"}, "no block's output"),
+        ({"layer_subtype": "hook_mlp_out"}, "not a block's output"),
         ({"architecture": "gated"}, "TopK or a ReLU"),
         ({"cls_token_only": True}, "class token alone"),
         ({"use_patches_only": True}, "without the class token"),
@@ -159,7 +159,7 @@ def test_a_score_that_equals_its_threshold_does_not_fire(tmp_path):
 
 
 def test_an_older_hook_is_read_and_a_missing_threshold_is_refused(tiny, tmp_path):
-    with pytest.raises(vitscope.InputError, match="no block's output"):
+    with pytest.raises(vitscope.InputError, match="not a block's output"):
         import_features(save_saelens(tmp_path, {}, hook_point="blocks.1.hook_mlp_out"), tiny, layer=1)
     with pytest.raises(vitscope.InputError, match="depend on the batch"):
         import_features(save_saelens(tmp_path, {}, architecture="batchtopk", k=4), tiny, layer=1)

@@ -1,34 +1,25 @@
 import json
 
-import numpy as np
 import pytest
 import torch
-from helpers import same_weights, torchrun
+from helpers import same_weights
 
 import vitscope
 from vitscope.features.autoencoder import Autoencoder
-from vitscope.features.nested import PARTS, NestedTrainer, Place
+from vitscope.features.nested_trainer import SUBSET_SIZES, NestedTrainer
 from vitscope.runs.processes import ProcessGroup
-from vitscope.sparse.buffer import Runs
-
-
-def test_a_run_has_other_class_tokens_then_its_own_and_then_its_patches():
-    runs = Runs.of(ProcessGroup(), has_class_token=True)
-    image, token = np.divmod(runs.rows(np.random.default_rng(0), 5, 17, 10).reshape(20, 128), 17)
-    assert not token[:, :32].any() and token[:, 32:].all()
-    assert (image[:, 16:] == image[:, 16:17]).all() and np.bincount(image[:, 16]).tolist() == [4] * 5
-    assert (image[:, :16] != image[:, 16:17]).mean() > 0.5
+from vitscope.sparse.buffer import TokenGroups
 
 
 @pytest.mark.parametrize("step", [0, 1])
 def test_an_image_is_reconstructed_from_its_strongest_features(step):
     tokens = torch.randn(4 * 50, 24, generator=torch.Generator().manual_seed(0))
     coder = Autoencoder.initial(tokens, 200, 12, 0)
-    trainers = [NestedTrainer(coder, 9, ProcessGroup(), Place(0, last), Runs(50, 2, 0)) for last in (False, True)]
+    trainers = [NestedTrainer(coder, 9, ProcessGroup(), 0, last, TokenGroups(50, 2, 0)) for last in (False, True)]
     trainers[0].done, codes = step, coder.codes(tokens)
     used, whole = (part.dense().view(4, 50, 200) for part in (trainers[0].used(codes), codes))
     for image in range(4):
-        strongest = whole[image].norm(dim=0).topk(PARTS[2 * step + image % 2] or 200).indices
+        strongest = whole[image].norm(dim=0).topk(SUBSET_SIZES[2 * step + image % 2] or 200).indices
         assert torch.equal(used[image], whole[image] * torch.zeros(200).index_fill(0, strongest, 1))
     assert trainers[1].used(codes) is codes
 
@@ -46,7 +37,7 @@ def test_nesting_is_the_default_unless_k_or_an_fvu_is_asked_for(run, tiny_folder
     assert "--max-fvu" in run("features", "train", photos, "--nested", "--max-fvu", 0.15, "--model", tiny_folder)[2]
 
 
-def test_two_processes_nest_as_one_does(tiny_folder, photos, tmp_path):
+def test_two_processes_nest_as_one_does(torchrun, tiny_folder, photos, tmp_path):
     options = "--model", tiny_folder, "--layers", 1, "--features", 48, "--steps", 4, "--out", tmp_path / "two"
     torchrun("features", "train", photos, *options)
     alone = vitscope.train_features(tiny_folder, photos, layers=1, features=48, steps=4, progress=False)

@@ -1,5 +1,6 @@
 import errno
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -7,20 +8,16 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from helpers import same_weights, torchrun
+from helpers import same_weights
 from zoo import assert_same
 
 import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.drawing.tables import number
-from vitscope.models.passes import data_key
-from vitscope.runs.keys import digest
-from vitscope.runs.processes import ProcessGroup
-from vitscope.sparse import activations, buffer
-from vitscope.sparse.trainer import BATCH, Trainer
-from vitscope.sparse.training_loop import first_release_key
+from vitscope.sparse import activations
+from vitscope.sparse.base_trainer import Trainer
 
-SMALL = {"features": 48, "k": 4, "steps": 12, "progress": False}
+SMALL = {"features": 48, "k": 4, "steps": 4, "progress": False}
 
 
 def test_saved_features_give_the_same_codes_and_the_baselines_are_medians(tiny, photos, tmp_path):
@@ -43,13 +40,13 @@ def test_streaming_equals_the_store(tiny, photos, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The held-out FVU")
 def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
-    options = {"features": 48, "steps": 30, "max_fvu": 0.5, "progress": False}
+    options = {"features": 48, "steps": 12, "max_fvu": 0.5, "progress": False}
     unbroken = vitscope.train_features(tiny, photos, **options)
     step, steps = Trainer.step, []
 
     def counted(trainer, tokens):
         steps.append(trainer.done)
-        if len(steps) == 50:
+        if len(steps) == 20:
             raise KeyboardInterrupt
         step(trainer, tokens)
 
@@ -58,7 +55,7 @@ def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, m
     with pytest.raises(KeyboardInterrupt):
         vitscope.train_features(tiny, photos, tmp_path, **options)
     same_weights(vitscope.train_features(tiny, photos, tmp_path, **options), unbroken)
-    assert steps[50] == 16
+    assert steps[20] == 6
 
 
 def stop_at_step(step, monkeypatch, *args, **options):
@@ -77,13 +74,13 @@ def stop_at_step(step, monkeypatch, *args, **options):
 
 
 def forbid_collecting(monkeypatch):
-    compute = activations.Store.compute
+    compute = activations.StoredActivations.compute
 
     def only_for_shapes(source, images, layers):
         assert list(images) == [0], "activations were collected again"
         return compute(source, images, layers)
 
-    monkeypatch.setattr(activations.Store, "compute", only_for_shapes)
+    monkeypatch.setattr(activations.StoredActivations, "compute", only_for_shapes)
 
 
 def test_the_shards_of_a_stopped_run_on_other_images_are_removed(tiny, photos, tmp_path, monkeypatch):
@@ -102,28 +99,18 @@ def test_kept_activations_serve_later_runs_until_one_does_not_keep_them(tiny, ph
         assert (tmp_path / "f/vitscope-work").exists() == keep
 
 
-def test_the_first_releases_key_stays_what_that_release_computed():
-    module = zoo.timm_vit()
-    for parameter in module.parameters():
-        parameter.data.copy_(torch.arange(parameter.numel()).view_as(parameter) % 13 / 64)
-    assert (
-        first_release_key(vitscope.load(module, device="cpu"), {1: torch.Size([17, 32])}, "images")
-        == "c451cc80d6165585"
-    )
-
-
-def test_a_run_that_the_first_release_left_unfinished_resumes(tiny, photos, tmp_path, monkeypatch, capsys):
-    options, work = SMALL | {"layers": 1}, tmp_path / "f/vitscope-work"
-    unbroken = vitscope.train_features(tiny, photos, **options)
-    stop_at_step(5, monkeypatch, tiny, photos, tmp_path / "f", **options)
-    (shard,), (checkpoint,) = work.rglob("*.npy"), work.rglob("*.pt")
-    key = first_release_key(tiny, {1: torch.Size([17, 32])}, data_key(read_data(photos), tiny))
-    formerly = shard.parent.rename(work / key)
-    checkpoint.rename(formerly / f".checkpoint-{digest((48, 4, 12, 0.15), 0)}.pt")
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
+def test_a_run_that_an_older_version_left_unfinished_resumes(tmp_path, monkeypatch, capsys):
+    script = runpy.run_path(str(Path(__file__).with_name("unfinished_run.py")))
+    (model, images), options = script["model_and_images"](), script["OPTIONS"]
+    unbroken = vitscope.train_features(model, images, nested=False, progress=False, **options)
+    shutil.unpack_archive(Path(__file__).with_name("unfinished-run.zip"), tmp_path)
 
     forbid_collecting(monkeypatch)
-    same_weights(vitscope.train_features(tiny, photos, tmp_path / "f", **options | {"progress": True}), unbroken)
-    assert "Resumed at step 5 of 12" in capsys.readouterr().err and not work.exists()
+    resumed = vitscope.train_features(model, images, tmp_path, **options)
+    assert "Resumed at step 5 of 12" in capsys.readouterr().err and not (tmp_path / "vitscope-work").exists()
+    assert not resumed.details["nested"]  # that version had no nesting
+    same_weights(resumed, unbroken, 0.01)
 
 
 def test_one_rank_of_a_users_own_process_group_trains_alone(tiny, photos, tmp_path, monkeypatch):
@@ -142,90 +129,35 @@ def test_one_rank_of_a_users_own_process_group_trains_alone(tiny, photos, tmp_pa
         vitscope.train_features(tiny, photos, tmp_path / "g", shared=True, **SMALL)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_limit_that_is_met_gives_no_warning(tiny, photos):
+    features = vitscope.train_features(tiny, photos, layers=0, steps=2, max_fvu=0.99, progress=False)
+    assert features.scores[0]["fvu"] < 0.99
+
+
 def test_a_layer_may_be_a_numpy_integer(tiny, photos, tmp_path):
     vitscope.train_features(tiny, photos, tmp_path / "f", layers=np.int64(1), **SMALL)
     assert list(vitscope.load_features(tmp_path / "f")) == [1]
 
 
 def test_results_have_fields_save_their_json_and_show_themselves(tiny, tiny_features, photos, tmp_path):
-    sweep = vitscope.sweep_features(tiny, photos, steps=2, progress=False)
+    sweep = vitscope.sweep_features(tiny, photos, features=[32], k=[4], steps=2, progress=False)
     detectors = vitscope.find_detectors(tiny_features, photos, layers=1, progress=False)
     for name, result in (("sweep", sweep), ("detectors", detectors)):
         result.save(tmp_path)
         assert json.loads((tmp_path / f"{name}.json").read_text()) == result
     assert f"<td>{number(sweep.layers['1'].runs[0].fvu)}</td>" in sweep._repr_html_()
     assert f"{detectors.layers['1'].coverage:.0%}" in detectors._repr_html_()
+    assert sweep.format_version == detectors["format_version"] == 1 and "No scaling law" in sweep._repr_html_()
     assert f"| 1 | 48 | 6 | {tiny_features.scores[1]['fvu']:.3f} |" in tiny_features._repr_markdown_()
 
 
-def test_two_processes_match_one(tiny_folder, photos, tmp_path):
-    options = ["--features=48", "--k=4", "--steps=12", "--device=cpu", "--json"]
-    out = torchrun("features", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options)
-    assert json.loads(out)["steps"] == 12  # one value, from one process
+def test_two_processes_match_one(torchrun, tiny_folder, photos, tmp_path):
+    options = ["--features=48", "--k=4", "--steps=4", "--device=cpu", "--json"]
+    out = torchrun("features", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options).stdout
+    assert json.loads(out)["steps"] == 4  # one value, from one process
     alone = vitscope.train_features(vitscope.load(tiny_folder, device="cpu"), photos, **SMALL)
     same_weights(vitscope.load_features(tmp_path / "two"), alone, 2e-3)
-
-
-def test_the_buffer_stays_one_size_and_serves_every_image(tiny, monkeypatch):
-    monkeypatch.setattr(buffer, "BUFFER_BYTES", 1)
-    source, asked = activations.Activations(tiny, read_data(list(zoo.pixels(200))), [0], 64), []
-    read = source.read
-    monkeypatch.setattr(source, "read", lambda images: asked.append(images) or read(images))
-    batches = buffer.ActivationBuffer(source, range(200), 0, ProcessGroup()).batches(0)
-    assert {len(next(batches)[0].values) for _ in range(4)} == {BATCH}
-    assert {len(images) for images in asked} == {64} and set().union(*asked) == set(range(200))
-
-
-def test_half_precision_storage_survives_outliers():
-    x = torch.tensor([[1e6, -3e5, 2e4], [1e-9, 0, 2e-9]])
-    assert torch.allclose(activations.Packed.of(x).unpack(), x, rtol=1e-3, atol=0)
-
-
-@pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip2", "dinov2-registers", "torchvision", "open-clip"])
-def test_other_families_train_and_their_features_can_be_explained(name):
-    model, pixels = zoo.model(name), zoo.pixels(6)
-    features = vitscope.train_features(model, list(pixels), **SMALL | {"steps": 2})
-    for layer in (0, len(model.blocks) - 1):
-        totals = features[layer].encode(model.hidden_states(pixels[:1], [layer])[layer]).sum(1)[0]
-        for method in (None, "reslrp", "activation-map"):
-            e = vitscope.explain(model, pixels[0], f"L{layer}#{totals.argmax()}", method, features=features)
-            assert e.score == pytest.approx(totals.max().item(), rel=1e-3) and e.relevance.isfinite().all()
-
-
-def test_a_features_heatmaps(tiny, tiny_features):
-    pixels = zoo.pixels()[0]
-    z = tiny_features[1].encode(tiny.hidden_states(pixels[None], [1])[1])[0]
-    unit = int(z[1:].sum(0).argmax())
-    fires = vitscope.explain(tiny, pixels, f"L1#{unit}", "activation-map", features=tiny_features)
-    assert_same(fires.patches.flatten(), z[1:, unit])
-
-    x, outputs = pixels[None].clone().requires_grad_(), []
-    with tiny.blocks[1].register_forward_hook(lambda *call: outputs.append(call[2])):
-        tiny.module(x)
-    (gradient,) = torch.autograd.grad(tiny_features[1].encode(outputs[0])[..., unit].sum(), x)
-    mixed = vitscope.explain(tiny, pixels, ["L0#1", f"l1#{unit}", "teapot"], "input-x-grad", features=tiny_features)
-    assert [e.label for e in mixed] == ["L0#1", f"L1#{unit}", "teapot"]
-    assert_same(mixed[1].relevance, (x * gradient)[0].sum(0))
-
-    result = vitscope.evaluate(tiny, [pixels], target=f"L1#{unit}", features=tiny_features, steps=3, progress=False)
-    curves = [row.values["curves"] for row in result.scored]
-    assert "activation-map" in result.methods and max(max(c["most_first"] + c["least_first"]) for c in curves) == 1
-
-
-@pytest.mark.parametrize(
-    ("target", "given", "message"),
-    [("L1#48", True, "from 0 to 47"), ("L7#1", True, "no features for block 7"), ("L1#1", False, "--features DIR")],
-)
-def test_a_feature_that_does_not_exist(tiny, tiny_features, target, given, message):
-    with pytest.raises(vitscope.InputError, match=message):
-        vitscope.explain(tiny, zoo.pixels()[0], target, features=tiny_features if given else None)
-
-
-def test_features_of_another_model_are_refused_but_another_precision_is_not(tiny_folder, tiny_features):
-    other = vitscope.load(zoo.shaken(zoo.module("vit"), seed=1))
-    with pytest.raises(vitscope.InputError, match="has other weights"):
-        vitscope.explain(other, zoo.pixels()[0], "L1#1", features=tiny_features)
-    vitscope.explain(vitscope.load(tiny_folder, dtype="bfloat16"), zoo.pixels()[0], "L1#1", features=tiny_features)
 
 
 def test_damaged_and_newer_folders(tiny, tiny_features, photos, tmp_path):
@@ -240,7 +172,7 @@ def test_damaged_and_newer_folders(tiny, tiny_features, photos, tmp_path):
             attempt(folder)
 
 
-def test_faults_leave_earlier_features_whole(tiny, tiny_features, photos, tmp_path, monkeypatch):
+def test_faults_leave_earlier_features_intact(tiny, tiny_features, photos, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny_features.folder, tmp_path / "f")
     broken = vitscope.load(zoo.module("vit"))
     next(broken.blocks[1].parameters()).data[0] = torch.nan
@@ -283,24 +215,19 @@ def test_the_commands(run, tiny_folder, photos, tmp_path):
         "explain", photos / "teapot/0.png", "--features", "f", "--target", "L1#2", "--target", "teapot", "--json"
     )
     assert [e["label"] for e in json.loads(out)["written"][0]["explanations"]] == ["L1#2 stripes", "teapot"]
-    code, out, _ = run("features", "sweep", *common, "--json")
-    assert len(json.loads(out)["layers"]["1"]["runs"]) == 9 and (tmp_path / "vitscope-out/sweep/sweep.png").is_file()
+    assert "The scaling law fits" in run("features", "sweep", *common)[1]
+    assert len(json.loads(Path("vitscope-out/sweep/sweep.json").read_text())["layers"]["1"]["runs"]) == 9
+    assert (tmp_path / "vitscope-out/sweep/sweep.png").is_file()
+    assert "is not a file" in run("features", "rename", "f", "L1#2")[2]
+    assert json.loads(run("features", "rename", "f", "mine.json", "--json")[1]) == {"L1#2": "stripes"}
     code, out, _ = run("features", "detectors", "f", photos, "--json")
     assert list(json.loads(out)["layers"]) == ["0", "1"] and (tmp_path / "vitscope-out/detectors/curves.png").is_file()
     assert run("features", "export", "f", "--out", "lens")[0] == 0
+    assert len(json.loads(run("features", "export", "f", "--json")[1])) == 2
     assert run("features", "import", "lens", "--model", tiny_folder, "--data", photos, "--out", "back")[0] == 0
     same_weights(vitscope.load_features("back"), vitscope.load_features("f"))
     code, _, error = run("features", "train", *common, "--layers", "3")
     assert code == 2 and "no block 3" in error
-
-
-def test_a_change_to_attention_alone_makes_another_model_and_other_preprocessing_is_named(tiny_folder, tiny_features):
-    tuned = vitscope.load(tiny_folder, device="cpu")
-    tuned.blocks[1].attention.q_proj.weight.data += 0.01
-    with pytest.raises(vitscope.InputError, match="has other weights"):
-        tiny_features.on(tuned)
-    with pytest.warns(UserWarning, match="mean 0.1 0.1 0.1"):
-        tiny_features.on(vitscope.load(tiny_folder, device="cpu", mean=0.1))
 
 
 def test_names_move_with_the_features_and_other_runs_keep_their_work(tiny, photos, tmp_path):
@@ -311,3 +238,18 @@ def test_names_move_with_the_features_and_other_runs_keep_their_work(tiny, photo
     assert vitscope.load_features(tmp_path / "b").names.user_given == {"L0#1": "fur"}
     vitscope.train_features(tiny, photos, tmp_path / "a", layers=1, **SMALL)
     assert len(list((tmp_path / "a/vitscope-work").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        ("train_features", {"max_fvu": 1.5}, "between 0 and 1"),
+        ("train_features", {"features": 8, "k": 9}, "smaller --k"),
+        ("train_features", {"limit": 2}, "too few to train on"),
+        ("sweep_features", {"k": [4, 0]}, "1 or more"),
+        ("sweep_features", {"features": [8, 32], "k": [9]}, "smaller --k"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(tiny, photos, function, options, message):
+    with pytest.raises(vitscope.InputError, match=message):
+        getattr(vitscope, function)(tiny, photos, progress=False, **options)

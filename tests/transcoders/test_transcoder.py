@@ -13,9 +13,10 @@ from vitscope.models.mlps import mlp_gains, mlp_pairs, mlps_of
 from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import contributions
 from vitscope.transcoders.cascade import Replacement
-from vitscope.transcoders.layer import ACTIVATIONS, Layer
-from vitscope.transcoders.trainer import BANDWIDTH, TranscoderTrainer
+from vitscope.transcoders.config import ACTIVATIONS, TranscoderTrainingConfig
+from vitscope.transcoders.layer import Layer
 from vitscope.transcoders.transcoder import Transcoder
+from vitscope.transcoders.transcoder_trainer import BANDWIDTH, TranscoderTrainer
 
 PLAIN = [name for name in zoo.ZOO if "swin" not in name]
 
@@ -52,24 +53,24 @@ def dense_output(layer, codes):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_sparse_step_has_the_value_and_gradient_of_the_dense_loss(activation):
     pairs = random(3, 200, 64)
-    trainer = TranscoderTrainer(pairs, 150, 6, activation, 10)
+    trainer = TranscoderTrainer(pairs, TranscoderTrainingConfig(features=150, k=6, activation=activation, steps=10))
     with torch.no_grad():
         for number, weight in enumerate(trainer.coder.parameters()):
             weight += 0.05 * random(*weight.shape, seed=number)
-    twins, (x, y) = copy.deepcopy(trainer.layers), trainer.units(pairs)
+    copies, (x, y) = copy.deepcopy(trainer.layers), trainer.normalisation(pairs)
     fired = trainer.backward(pairs)
-    codes = [dense_codes(layer, inputs, BANDWIDTH) for layer, inputs in zip(twins, x, strict=True)]
-    loss = sum((dense_output(layer, codes) - y[layer.index]).square().sum() / 2 for layer in twins)
+    codes = [dense_codes(layer, inputs, BANDWIDTH) for layer, inputs in zip(copies, x, strict=True)]
+    loss = sum((dense_output(layer, codes) - y[layer.index]).square().sum() / 2 for layer in copies)
     if activation == "jumprelu":
         for i, z in enumerate(codes):
-            norms = torch.cat([layer.decoders[i] for layer in twins[i:]], dim=1).norm(dim=1)
+            norms = torch.cat([layer.decoders[i] for layer in copies[i:]], dim=1).norm(dim=1)
             loss = loss + trainer.log_penalties[i, 1].exp() * torch.tanh(4 * z * norms).sum()
     loss.backward()
     assert torch.equal(fired, torch.cat([z.ne(0).sum(0) for z in codes]).float())
     sparse = [layer.codes(inputs) for layer, inputs in zip(trainer.layers, x, strict=True)]
-    for layer, twin in zip(trainer.layers, twins, strict=True):
-        assert_same(layer.decode(sparse), dense_output(twin, codes), 1e-5)
-        for ours, theirs in zip(layer.parameters(), twin.parameters(), strict=True):
+    for layer, dense in zip(trainer.layers, copies, strict=True):
+        assert_same(layer.decode(sparse), dense_output(dense, codes), 1e-5)
+        for ours, theirs in zip(layer.parameters(), dense.parameters(), strict=True):
             assert_same(ours.grad, theirs.grad, 1e-4)
 
 
@@ -85,26 +86,28 @@ def test_no_layer_reads_a_later_one():
 def test_contributions_and_scores_equal_their_definitions():
     layers, x, y = random_layers(), random(3, 4, 6, 32), random(3, 4, 6, 32, seed=1) + 3
     sums = contributions.add_up(
-        contributions.measure(layers, {i: layers[i].codes(x[i, p]) for i in layers}, dict(enumerate(y[:, p])), True)
+        contributions.batch_sums(layers, {i: layers[i].codes(x[i, p]) for i in layers}, dict(enumerate(y[:, p])), True)
         for p in (slice(1), slice(1, 4))
     )
     z = [dense_codes(layers[i], x[i]) for i in layers]
-    guess = dense_output(layers[2], z)
-    assert_same(contributions.parts_of(layers[2], {i: layers[i].codes(x[i]) for i in layers}, 4).sum(0), guess, 1e-5)
+    prediction = dense_output(layers[2], z)
+    assert_same(
+        contributions.parts_of(layers[2], {i: layers[i].codes(x[i]) for i in layers}, 4).sum(0), prediction, 1e-5
+    )
     matrices = contributions.matrices(sums)
     for place, (kind, tokens) in enumerate({"class": slice(1), "patches": slice(1, 6)}.items()):
         raw, centred = (torch.tensor(matrices[kind][form]["matrix"]) for form in ("raw", "centred"))
         for matrix in (raw, centred):
             assert torch.allclose(matrix.sum(0), torch.ones(3), atol=1e-5) and not matrix[:3].tril(-1).any()
-        share = ((z[0] @ layers[2].decoders[0]) * guess).sum(-1) / guess.square().sum(-1)
+        share = ((z[0] @ layers[2].decoders[0]) * prediction).sum(-1) / prediction.square().sum(-1)
         assert raw[0, 2].item() == pytest.approx(share[:, tokens].mean().item(), abs=1e-5)
         parts = [(z[i] - layers[i].usual_codes[place]) @ layers[2].decoders[i] for i in layers]
         share = (parts[1] * sum(parts)).sum(-1) / sum(parts).square().sum(-1)
         assert centred[1, 2].item() == pytest.approx(share[:, tokens].mean().item(), abs=1e-5)
     expected = {
-        "mse": F.mse_loss(guess, y[2]).item(),
-        "r2": 1 - ((guess - y[2]).square().sum() / (y[2] - y[2].mean((0, 1))).square().sum()).item(),
-        "cosine": F.cosine_similarity(guess, y[2], dim=-1).mean().item(),
+        "mse": F.mse_loss(prediction, y[2]).item(),
+        "r2": 1 - ((prediction - y[2]).square().sum() / (y[2] - y[2].mean((0, 1))).square().sum()).item(),
+        "cosine": F.cosine_similarity(prediction, y[2], dim=-1).mean().item(),
         "active": z[2].ne(0).sum(-1).float().mean().item(),
     }
     assert contributions.fit_scores(sums)[2] == pytest.approx(expected, rel=1e-4)
@@ -121,13 +124,16 @@ def planted(count, seed):
 
 @pytest.mark.parametrize(("activation", "diagonal"), [*((name, False) for name in ACTIVATIONS), ("relu-topk", True)])
 def test_a_planted_dependence_across_layers_is_recovered(activation, diagonal):
-    trainer = TranscoderTrainer(planted(512, 0), 48, 8, activation, 250, diagonal)
+    config = TranscoderTrainingConfig(features=48, k=8, activation=activation, steps=250, diagonal=diagonal)
+    trainer = TranscoderTrainer(planted(512, 0), config)
     for step in range(250):
         trainer.step(planted(128, step + 1))
     layers, (x, y) = trainer.finished(), planted(400, 999).chunk(2, dim=-1)
     for i, layer in layers.items():
         layer.usual_codes[:] = layer.encode(x[i]).mean(0)
-    sums = contributions.measure(layers, {i: layers[i].codes(x[i]) for i in layers}, dict(enumerate(y[:, None])), False)
+    sums = contributions.batch_sums(
+        layers, {i: layers[i].codes(x[i]) for i in layers}, dict(enumerate(y[:, None])), False
+    )
     scores, centred = contributions.fit_scores(sums), contributions.matrices(sums)["patches"]["centred"]["matrix"]
     assert scores[0]["r2"] > 0.85 and scores[1]["r2"] > 0.85 and centred[1][1] > 0.9
     assert scores[2]["r2"] < 0.05 if diagonal else scores[2]["r2"] > 0.85 and centred[0][2] > 0.9
@@ -173,7 +179,7 @@ def test_every_family_is_replaced_as_the_equations_say_and_is_left_as_it_was(nam
         )
         assert_same(replaced.predict(pixels), expected, 1e-4)
         assert_same(*(torch.autograd.grad(y[:, 1].sum(), pixels)[0] for y in (replaced(pixels), expected)))
-    assert vitscope.explain(transcoder.replacement(model), pixels[0], 1).relevance.abs().sum() > 0
+    assert vitscope.explain(transcoder.replacement(model), pixels[0], 1, check=False).relevance.abs().sum() > 0
 
     first, bumped = model.hidden_states(pixels, [0])[0], random(32)
     with Hooks() as hooks:
@@ -198,7 +204,7 @@ def test_a_replacement_is_a_model_like_any_other(tiny, photos):
     replaced, pixels = Transcoder(random_layers(), tiny.snapshot()).replacement(tiny, "1-2"), zoo.pixels(2)
     for method in vitscope.methods(replaced):
         if not method.why_not and method.name != "rise":
-            both = vitscope.explain(replaced, pixels, 1, method.name, progress=False)
+            both = vitscope.explain(replaced, pixels, 1, method.name, check=False, progress=False)
             assert both[1].score == pytest.approx(replaced.predict(pixels)[1, 1].item(), abs=1e-4)
     assert_same(vitscope.explain(replaced, pixels[1], 1).relevance, vitscope.explain(replaced, pixels, 1)[1].relevance)
     with torch.no_grad():

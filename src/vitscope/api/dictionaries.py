@@ -1,4 +1,4 @@
-"""Opening stored features and transcoders, and finding their model."""
+"""Opening stored features and transcoders, and loading the model that they were trained on."""
 
 import os
 from pathlib import Path
@@ -19,23 +19,38 @@ D = TypeVar("D", bound=Dictionary)
 
 
 def load_features(folder: FeaturesLike) -> Features:
-    """Open a folder from `train_features`. `features[6]` is the autoencoder for the output of block 6.
+    """Open the sparse autoencoders that `train_features` or `import_features` saved.
 
-    folder: that folder, or features that are open already.
+    Args:
+        folder: Their folder, or features that are already open.
+
+    Returns:
+        The features. `features[6]` is the autoencoder for the output of block 6.
+
+    Example:
+        ```python
+        features = vitscope.load_features("features/")
+        for block, autoencoder in features.items():
+            print(block, autoencoder.features, features.scores[block]["fvu"])
+        ```
     """
     return _opened(folder, Features)
 
 
 def load_transcoder(folder: TranscoderLike) -> Transcoder:
-    """Open a folder from `train_transcoder`. `transcoder[6].encode(x)` reads the input of block 6's MLP.
+    """Open a transcoder that `train_transcoder` saved.
 
-    folder: that folder, or a transcoder that is open already.
+    Args:
+        folder: Its folder, or a transcoder that is already open.
+
+    Returns:
+        The transcoder. `transcoder[6].encode(x)` encodes the input of block 6's MLP.
     """
     return _opened(folder, Transcoder)
 
 
 def load_dictionary(folder: FeaturesLike) -> Dictionary:
-    """Either of them."""
+    """Open features or a transcoder, whichever the folder holds."""
     return _opened(folder, _kind(folder) or Features)
 
 
@@ -48,13 +63,14 @@ def _kind(given: FeaturesLike) -> type[Dictionary] | None:
 def _opened(given: FeaturesLike, kind: type[D]) -> D:
     if (actual := _kind(given)) and not issubclass(actual, kind):
         raise InputError(
-            f"{given} is from 'vitscope {actual.ARTEFACT.command}'. Give one from '{kind.ARTEFACT.command}'."
+            f"{given} was made by 'vitscope {actual.ARTEFACT.command}'. "
+            f"Give a folder from 'vitscope {kind.ARTEFACT.command}'."
         )
     return cast(D, given) if isinstance(given, Dictionary) else kind.read(Path(given).expanduser())
 
 
 def own_model(features: FeaturesLike, **options: Any) -> Model:
-    """The model that the features were made for, with its preprocessing then. `options` are those of `load`."""
+    """Load the model that the features were trained on, with the same preprocessing. `options` are those of `load`."""
     if not isinstance(features, Dictionary):
         folder = Path(features).expanduser()
         owner = (_kind(features) or Features).ARTEFACT.read(folder).index.model.provenance(folder)
@@ -63,18 +79,20 @@ def own_model(features: FeaturesLike, **options: Any) -> Model:
     else:
         owner, folder = features.owner, features.folder or Path(features.WHAT)
     if not owner.arguments:
-        raise InputError("These features were made for a live module, which has no name to load. Pass the model.")
+        raise InputError(
+            "These features were trained on a live module, which cannot be loaded by name. Pass that model as model=."
+        )
     return load_as_stored(owner, folder, **options)
 
 
 def with_model(features: FeaturesLike, model: ModelLike | None) -> tuple[Features, Model]:
-    """The autoencoders, and `model` or else their own."""
+    """Return the autoencoders, and `model` or else the model that they were trained on."""
     opened = load_features(features)
     return opened, model_for(opened, model)
 
 
 def model_for(features: Dictionary, model: ModelLike | None) -> Model:
-    """`model` or else the features' own, with the features moved to its device. One of other weights is refused."""
+    """Return `model`, or else the features' own, and move the features to its device. Other weights are refused."""
     loaded = own_model(features) if model is None else require_token_access(load(model))
     if model is None:
         features.model = loaded

@@ -1,4 +1,4 @@
-"""Cross-layer transcoders: training one, scoring it, reading one image through it, and running a model on it."""
+"""Cross-layer transcoders: training one, scoring it, inspecting an image with it, and replacing MLPs by it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,69 +6,77 @@ from typing import Any
 from vitscope.api.dictionaries import TranscoderLike, load_transcoder, model_for
 from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load
+from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import prepare
-from vitscope.errors import InputError, check_choice, check_counts
+from vitscope.errors import InputError
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
 from vitscope.models.requirements import require_token_access
 from vitscope.runs.run import Out, Run
-from vitscope.transcoders import evaluation, inspection, training
-from vitscope.transcoders.cascade import token_range
+from vitscope.transcoders.config import InspectionConfig, TranscoderEvaluationConfig, TranscoderTrainingConfig
+from vitscope.transcoders.evaluation import Evaluator
 from vitscope.transcoders.evaluation_result import TranscoderEvaluation
-from vitscope.transcoders.inspection_result import Pictures, TranscoderInspection
-from vitscope.transcoders.layer import check_activation
+from vitscope.transcoders.inspection import inspect_image
+from vitscope.transcoders.inspection_result import TranscoderInspection
 from vitscope.transcoders.stored import REPLACEMENT, save_replacement
+from vitscope.transcoders.training_pipeline import train_layers, with_default_size
 from vitscope.transcoders.transcoder import Transcoder
 
 
 def train_transcoder(
     model: ModelLike,
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
-    activation: str = "relu-topk",
-    features: int | None = None,
-    k: int | None = None,
-    steps: int | None = None,
-    class_weight: int = training.CLASS_WEIGHT,
-    diagonal: bool = False,
-    from_neurons: bool = True,
-    stream: bool = False,
-    keep_activations: bool = False,
-    batch_size: int = 8,
-    limit: int | None = None,
-    seed: int = 0,
+    activation: str = TranscoderTrainingConfig.activation,
+    features: int | None = TranscoderTrainingConfig.features,
+    k: int | None = TranscoderTrainingConfig.k,
+    steps: int | None = TranscoderTrainingConfig.steps,
+    class_weight: int = TranscoderTrainingConfig.class_weight,
+    diagonal: bool = TranscoderTrainingConfig.diagonal,
+    from_neurons: bool = TranscoderTrainingConfig.from_neurons,
+    stream: bool = TranscoderTrainingConfig.stream,
+    keep_activations: bool = TranscoderTrainingConfig.keep_activations,
+    batch_size: int = TranscoderTrainingConfig.batch_size,
+    limit: int | None = TranscoderTrainingConfig.limit,
+    seed: int = TranscoderTrainingConfig.seed,
     progress: bool = True,
     shared: bool | None = None,
 ) -> Transcoder:
-    """Train a cross-layer transcoder: sparse stand-ins for all of a model's MLPs.
+    """Train a cross-layer transcoder: sparse features that predict the outputs of all of a model's MLPs.
 
-    model:             anything that `load` takes.
-    data:              images; they need no labels. A tenth is held out.
-    out:               a folder, which `load_transcoder` opens. A run that is stopped resumes from it.
-    activation:        "relu-topk", "abs-topk" or "jumprelu".
-    features:          how many each layer has; by default eight times the width.
-    k:                 how many are active on a token, for JumpReLU on average; by default a third of the width, up
-                       to 128.
-    steps:             of 1,024 tokens each; by default 1.5 passes over the data.
-    class_weight:      how many times as often as a patch the class token is trained on.
-    diagonal:          leave out the decoders that cross layers, as a control.
-    from_neurons:      start up to half of the features from the MLP's own neurons, which fits far sooner.
-    stream:            store no activations, and run the model again on each pass. The result is the same.
-    keep_activations:  leave the stored activations in `out`, for another run.
-    batch_size:        images for each pass through the model.
-    limit:             use a random sample of this many images.
-    seed:              for that sample, the held-out images, the first weights and the order of the tokens.
-    progress:          whether to show progress.
-    shared:            whether the processes of torchrun share the work, so that all of them must make this call. By
-                       default they do, unless your script has set up a process group of its own.
+    Args:
+        model: Anything that `load` takes.
+        data: Images. They need no labels. A tenth of them are held out.
+        out: A folder that `load_transcoder` then opens. A run that is stopped resumes from it.
+        activation: The features' activation function: "relu-topk", "abs-topk" or "jumprelu".
+        features: The number of features in each block. By default, eight times the width.
+        k: The number of active features on each token, or for JumpReLU their mean number. By default, a third of the
+            width, up to 128.
+        steps: The number of training steps, of 1,024 tokens each. By default, 1.5 passes over the data.
+        class_weight: Train on the class token this many times as often as on a patch.
+        diagonal: Train a control without cross-layer decoders, in which a block's features predict only its own MLP.
+        from_neurons: Initialise up to half of the features from the MLP's own neurons, which fits much sooner.
+        stream: Store no activations, and run the model again on each pass over the images. The result is the same.
+        keep_activations: Leave the stored activations in `out`, so that another run there can reuse them.
+        batch_size: The number of images in each pass through the model.
+        limit: Use a random sample of this many images.
+        seed: The seed for that sample, the split of the images, the first weights and the order of the tokens.
+        progress: Whether to show progress.
+        shared: Whether the processes of torchrun share the work, in which case all of them must make this call. By
+            default they do, unless your script has set up a process group of its own.
+
+    Returns:
+        The transcoder, with each block's held-out scores in `.scores`.
+
+    Example:
+        ```python
+        transcoder = vitscope.train_transcoder("my-vit", "photos/", "transcoder/", steps=300)
+        print(transcoder.scores[0]["r2"])
+        ```
     """
-    check_activation(activation)
-    check_counts(features=features, k=k, steps=steps, class_weight=class_weight, batch_size=batch_size)
-    loaded = require_token_access(load(model))
-    features, k = training.choose_size(loaded, features, k)
-    settings = training.Settings(
+    config = TranscoderTrainingConfig(
         activation=activation,
         features=features,
         k=k,
@@ -79,131 +87,134 @@ def train_transcoder(
         stream=stream,
         keep_activations=keep_activations,
         batch_size=batch_size,
+        limit=limit,
         seed=seed,
     )
+    loaded = require_token_access(load(model))
+    config = with_default_size(config, loaded)
     with Run(out, "transcoder-train", progress, loaded.device, shared) as run:
         if run.folder:
             Transcoder.check_replaceable(run.folder)
-        transcoder = training.train(
-            run, loaded, read_data(data, limit, seed, split="train", progress=progress), settings
-        )
+        examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
+        transcoder = train_layers(run, loaded, examples, config)
         run.save(transcoder)
     return transcoder
 
 
 def evaluate_transcoder(
     transcoder: TranscoderLike,
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
     model: ModelLike | None = None,
-    windows: Sequence[Layers] | None = None,
-    tokens: Sequence[str] | None = None,
-    controls: Sequence[str] = evaluation.CONTROLS,
+    windows: Sequence[Layers] | None = TranscoderEvaluationConfig.windows,
+    tokens: Sequence[str] | None = TranscoderEvaluationConfig.tokens,
+    controls: Sequence[str] = TranscoderEvaluationConfig.controls,
     diagonal: TranscoderLike | None = None,
-    batch_size: int = 4,
-    limit: int | None = None,
-    seed: int = 0,
+    batch_size: int = TranscoderEvaluationConfig.batch_size,
+    limit: int | None = TranscoderEvaluationConfig.limit,
+    seed: int = TranscoderEvaluationConfig.seed,
     progress: bool = True,
 ) -> TranscoderEvaluation:
-    """The fit by layer, the replacement models, the contribution matrices, and ablations of source layers.
+    """Measure how well a transcoder can replace the MLPs, and which blocks contribute to each MLP's output.
 
-    transcoder:  the result of `train_transcoder`, or its folder.
-    data:        images. With labels, the accuracy is reported too.
-    out:         a folder for report.html and results.json. A run that is stopped resumes from it.
-    model:       another head on the same backbone, such as a probe, or CLIP or SigLIP with labels.
-    windows:     the blocks to replace, each as "7-11"; by default the last five, and all.
-    tokens:      some of "class", "patches" and "all"; by default each that the model has.
-    controls:    "mean" gives each MLP's mean output, and "diagonal" uses no decoder that crosses layers.
-    diagonal:    a transcoder that was trained that way. Without one, this one's crossing decoders give their means.
-    batch_size:  images for each pass through the model.
-    limit:       use a random sample of this many images.
-    seed:        for that sample, and for the ablations of random sources.
-    progress:    whether to show progress.
+    Args:
+        transcoder: The result of `train_transcoder`, or its folder.
+        data: Images. If they have labels, the accuracy is reported too.
+        out: A folder for report.html and results.json. A run that is stopped resumes from it.
+        model: Another head on the same backbone, such as a probe, or CLIP or SigLIP with labels.
+        windows: The ranges of blocks to replace, such as ["7-11"]. By default, the last five blocks, and all blocks.
+        tokens: The tokens on which to replace them: some of "class", "patches" and "all". By default, each of these
+            that the model has.
+        controls: What to compare with. "mean" replaces each MLP by its mean output, and "diagonal" uses no
+            cross-layer decoders.
+        diagonal: For the diagonal control, a transcoder that was trained with `diagonal=True`. Without one, the
+            control fixes the cross-layer decoders of `transcoder` at their mean outputs.
+        batch_size: The number of images in each pass through the model.
+        limit: Use a random sample of this many images.
+        seed: The seed for that sample, and for the ablations of random source blocks.
+        progress: Whether to show progress.
+
+    Returns:
+        The fit of each block, the scores of each replacement, the contribution matrices, and the ablations.
+
+    Example:
+        ```python
+        transcoder = vitscope.train_transcoder("my-vit", "photos/", steps=300)
+        report = vitscope.evaluate_transcoder(transcoder, "test.csv", "report/", tokens=["all"])
+        print(report.fit["all"].mean.r2, report.replacements[0].agreement)
+        ```
     """
-    check_counts(batch_size=batch_size)
-    controls = _several(controls)
-    for name in controls:
-        check_choice("control", name, evaluation.CONTROLS)
-    if diagonal is not None and "diagonal" not in controls:
-        raise InputError("--diagonal is for the diagonal control. Add that to --controls, or leave it out.")
+    config = TranscoderEvaluationConfig(
+        windows=_as_list(windows),
+        tokens=_as_list(tokens),
+        controls=_as_list(controls),
+        batch_size=batch_size,
+        limit=limit,
+        seed=seed,
+    )
+    if diagonal is not None and "diagonal" not in config.controls:
+        raise InputError("--diagonal is only for the diagonal control. Add diagonal to --controls, or drop --diagonal.")
     with Run(out, "transcoder-evaluate", progress) as run:
-        examples = read_data(data, limit, seed, progress=progress)
+        examples = read_data(data, config.limit, config.seed, progress=progress)
         transcoder = load_transcoder(transcoder)
         loaded = model_for(transcoder, model)
         trained_control = None if diagonal is None else load_transcoder(diagonal).on(loaded)
-        stand_ins = evaluation.stand_ins(transcoder, controls, trained_control)
-        evaluator = evaluation.Evaluator(loaded, stand_ins, _several(windows), _several(tokens))
+        evaluator = Evaluator(loaded, transcoder, trained_control, config)
         if progress:
             loaded.announce()
         check_files(examples, loaded.preprocess, masks=False, progress=progress)
-
-        scores = evaluator.evaluate(run, examples, batch_size, seed)
-        result = TranscoderEvaluation(
-            model=loaded.name,
-            images=len(examples),
-            transcoder={"features": transcoder[0].features, "k": transcoder[0].k, **transcoder.details},
-            diagonal_control="masked" if diagonal is None else "trained",
-            **scores._asdict(),
-        )
+        result = evaluator.evaluate(run, examples)
         run.save(result)
     return result
 
 
 def inspect_transcoder(
     transcoder: TranscoderLike,
-    image: Any,
+    image: ImageLike,
     out: Out = None,
     *,
-    data: Any = None,
+    data: DataLike | None = None,
     model: ModelLike | None = None,
-    tokens: str = "all",
-    top: int = 20,
-    neighbours: int = 5,
-    batch_size: int = 8,
-    limit: int | None = 500,
-    seed: int = 0,
+    tokens: str = InspectionConfig.tokens,
+    top: int = InspectionConfig.top,
+    neighbours: int = InspectionConfig.neighbours,
+    batch_size: int = InspectionConfig.batch_size,
+    limit: int | None = InspectionConfig.limit,
+    seed: int = InspectionConfig.seed,
     progress: bool = True,
 ) -> TranscoderInspection:
-    """Each source layer's and feature's share of one image's final representation, and the images coded most alike.
+    """Split one image's final representation among blocks and features, and find images with similar activations.
 
-    That representation, h, is the last block's output, averaged over the tokens that the head reads. A part's share is
-    ⟨part, h⟩/‖h‖², so the layers' shares and the rest sum to 1.
+    The final representation h is the last block's output, averaged over the tokens that the head reads. A part's
+    share of it is ⟨part, h⟩/‖h‖², so the shares of all parts sum to 1.
 
-    transcoder:  the result of `train_transcoder`, or its folder.
-    image:       one image, in any form that `explain` takes.
-    out:         a folder for image.html and image.json. A run that is stopped resumes from it.
-    data:        images among which to find the nearest, by the cosine of each layer's centred code.
-    model:       another head on the same backbone; by default the transcoder's own model.
-    tokens:      what that code is averaged over: "class", "patches" or "all".
-    top:         how many features to list.
-    neighbours:  how many nearest images to list for each layer.
-    batch_size:  images for each pass through the model.
-    limit:       use a random sample of this many images of `data`.
-    seed:        for that sample.
-    progress:    whether to show progress.
+    Args:
+        transcoder: The result of `train_transcoder`, or its folder.
+        image: One image, in any form that `explain` takes.
+        out: A folder for image.html and image.json. A run that is stopped resumes from it.
+        data: Images to search for the most similar ones, by the cosine of each block's centred activations.
+        model: Another head on the same backbone. By default, the model that the transcoder was trained on.
+        tokens: The tokens over which those activations are averaged: "class", "patches" or "all".
+        top: The number of features to list.
+        neighbours: The number of most similar images to list for each block.
+        batch_size: The number of images in each pass through the model.
+        limit: Use a random sample of this many images of `data`.
+        seed: The seed for that sample.
+        progress: Whether to show progress.
+
+    Returns:
+        The share of each block and of the top features, and each block's most similar images.
     """
-    check_counts(top=top, neighbours=neighbours)
+    config = InspectionConfig(
+        tokens=tokens, top=top, neighbours=neighbours, batch_size=batch_size, limit=limit, seed=seed
+    )
     with Run(out, "transcoder-inspect", progress) as run:
-        examples = [] if data is None else read_data(data, limit, seed, progress=progress)
+        examples = [] if data is None else read_data(data, config.limit, config.seed, progress=progress)
         transcoder = load_transcoder(transcoder)
         loaded = model_for(transcoder, model)
-        compared, pixels = token_range(loaded, tokens), prepare(image, loaded.preprocess).pixels
-        if progress:
-            loaded.announce()
-        coded = inspection.CodedImage(transcoder, loaded, pixels)
-        layers, rest, features = coded.shares(top)
-
-        check_files(examples, loaded.preprocess, masks=False, progress=progress)
-        nearest = coded.nearest(run, examples, compared, neighbours, batch_size)
-        result = TranscoderInspection(
-            model=loaded.name,
-            layers=layers,
-            rest=rest,
-            features=features,
-            nearest=nearest,
-            _pictures=Pictures(pixels, [coded.activation_map(row.id) for row in features], loaded.preprocess),
-        )
+        pixels = prepare(image, loaded.preprocess).pixels
+        result = inspect_image(run, transcoder, loaded, pixels, examples, config)
         run.save(result)
     return result
 
@@ -216,13 +227,17 @@ def replace_mlps(
     layers: Layers = None,
     tokens: str = "all",
 ) -> Model:
-    """A model that runs on its transcoder, in the place of some of its MLPs.
+    """Make a model in which the transcoder replaces some of the MLPs.
 
-    transcoder:  the result of `train_transcoder`, or its folder.
-    out:         a small folder that `load` and --model open. It refers to the transcoder's folder and to the model.
-    model:       another head on the same backbone; by default the transcoder's own model.
-    layers:      the window of blocks to replace, such as "7-11"; by default all.
-    tokens:      where they are replaced: on the "class" token, the "patches" or "all".
+    Args:
+        transcoder: The result of `train_transcoder`, or its folder.
+        out: A small folder that `load` and --model then open. It refers to the transcoder's folder and to the model.
+        model: Another head on the same backbone. By default, the model that the transcoder was trained on.
+        layers: The consecutive blocks to replace, such as "7-11". By default, all.
+        tokens: The tokens on which the MLPs are replaced: "class", "patches" or "all".
+
+    Returns:
+        The replacement model. The original model is not changed.
     """
     with Run(out, "transcoder-replace") as run:
         transcoder = load_transcoder(transcoder)
@@ -231,12 +246,14 @@ def replace_mlps(
         if run.folder is None:
             return replacement
         if not transcoder.folder:
-            raise InputError("The folder must name its transcoder, which is not saved. Call its save() first.")
+            raise InputError(
+                "A saved replacement model refers to its transcoder, which is not saved. Call transcoder.save() first."
+            )
         check_model_folder(run.folder, REPLACEMENT, loaded)
         save_replacement(run.folder, loaded, transcoder, replacement.window, tokens)
         return load(run.folder, device=loaded.device, dtype=loaded.dtype)
 
 
-def _several(given: Any) -> list[Any]:
-    """Of an argument that takes several values, and may be given one alone."""
+def _as_list(given: Any) -> list[Any]:
+    """For an argument that takes several values, but may be given a single one."""
     return [given] if isinstance(given, str | range) else list(given or ())

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,216 +9,145 @@ from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_json, print_line, print_result, print_view
 from vitscope.cli.reading import reads
 from vitscope.errors import InputError
+from vitscope.features.config import AtlasConfig, DetectorsConfig, FeatureTrainingConfig, ImportConfig, SweepConfig
 
 if TYPE_CHECKING:
     from vitscope.features.collection import Features
 
-app = typer.Typer(no_args_is_help=True, help="Learn and browse a model's concepts, with sparse autoencoders.")
-
-TrainingSteps = Annotated[int | None, typer.Option(min=1, help="Of 2,048 tokens. Default: five passes over the data.")]
+app = typer.Typer(
+    no_args_is_help=True, help="Find and browse the features that a model uses, with sparse autoencoders."
+)
 
 
 @app.command()
 @loads()
 @reads("data")
+@o.takes(FeatureTrainingConfig)
 def train(
     context: typer.Context,
+    options: o.Values,
     data: o.Data,
-    layers: o.Layers = None,
-    features: Annotated[int | None, typer.Option(min=1, help="For each layer. Default: four times its width.")] = None,
-    k: Annotated[int | None, typer.Option(min=1, help="Active on each token. Default: 32, or by --max-fvu.")] = None,
-    steps: TrainingSteps = None,
-    max_fvu: Annotated[
-        float, typer.Option(help="Without nesting: the unexplained variance that k is chosen for.")
-    ] = 0.15,
-    nested: Annotated[
-        bool | None, typer.Option(help="Train a few features to hold each image. Default: without --k and --max-fvu.")
-    ] = None,
-    stream: o.Stream = False,
-    keep_activations: o.KeepActivations = False,
     out: o.Out = Path("vitscope-out/features"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: o.Limit = None,
-    seed: o.Seed = 0,
     model: o.ModelName = o.DEFAULT_MODEL,
 ) -> None:
-    """Train a sparse autoencoder on each block's output. A run that is stopped resumes."""
+    """Train a sparse autoencoder on the output of each block. Run the same command again to resume."""
     from vitscope.data.dataset import read_data
 
-    examples = read_data(data, limit, seed, split="train", progress=True)
-    source = context.get_parameter_source("max_fvu")
-    limits: dict[str, Any] = {} if source and source.name == "DEFAULT" else {"max_fvu": max_fvu}
-    trained = vitscope.train_features(
-        load_model(context, model),
-        examples,
-        out,
-        layers=layers,
-        features=features,
-        k=k,
-        steps=steps,
-        nested=nested,
-        stream=stream,
-        keep_activations=keep_activations,
-        batch_size=batch_size,
-        seed=seed,
-        shared=True,
-        **limits,
-    )
-    if trained.folder:  # under torchrun, only the process that saved them
+    # Read the data first, so that a mistake in it is reported before the model is loaded.
+    examples = read_data(data, options.pop("limit"), options["seed"], split="train", progress=True)
+    trained = vitscope.train_features(load_model(context, model), examples, out, shared=True, **options)
+    if trained.folder:  # under torchrun, only the process that saved them prints
         _print_features(trained, json)
 
 
 @app.command()
 @loads(without="labels")
 @reads("data")
+@o.takes(SweepConfig, without=["keep_activations"])
 def sweep(
     context: typer.Context,
+    options: o.Values,
     data: o.Data,
-    layers: o.Layers = None,
-    features: Annotated[str | None, typer.Option(help="The sizes, as in 384,768,1536.")] = None,
-    k: Annotated[str | None, typer.Option(help="The values of k, as in 16,48,144.")] = None,
-    steps: TrainingSteps = None,
-    stream: o.Stream = False,
     out: o.Out = Path("vitscope-out/sweep"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: o.Limit = None,
-    seed: o.Seed = 0,
     model: o.ModelName = o.DEFAULT_MODEL,
 ) -> None:
-    """Plot the FVU against the number of features and k, and fit the scaling law. By default, on the middle block."""
+    """Plot the reconstruction error against the number of features and k, and fit a scaling law to it."""
     from vitscope.data.dataset import read_data
 
-    sizes, actives = o.numbers("--features", features), o.numbers("--k", k)
-    examples = read_data(data, limit, seed, split="train", progress=True)
-    result = vitscope.sweep_features(
-        load_model(context, model),
-        examples,
-        out,
-        layers=layers,
-        features=sizes,
-        k=actives,
-        steps=steps,
-        stream=stream,
-        batch_size=batch_size,
-        seed=seed,
-        shared=True,
-    )
+    examples = read_data(data, options.pop("limit"), options["seed"], split="train", progress=True)
+    result = vitscope.sweep_features(load_model(context, model), examples, out, shared=True, **options)
     print_result(result, json, f"Plot: {out / 'sweep.png'}")
 
 
 @app.command()
 @loads()
 @reads("data")
+@o.takes(AtlasConfig)
 def atlas(
     context: typer.Context,
+    options: o.Values,
     features: o.FeaturesFolder,
     data: o.Data,
-    layers: o.Layers = None,
     name_with: Annotated[str | None, typer.Option(help="A CLIP or SigLIP model that names the features.")] = None,
-    name_limit: Annotated[
-        int | None, typer.Option(min=1, help="Name a random sample of this many in each layer. Default on a CPU: 16.")
-    ] = None,
     out: o.Out = Path("vitscope-out/atlas"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: Annotated[int, typer.Option(min=1, help="Use a random sample of this many images.")] = 2000,
-    seed: o.Seed = 0,
     model: o.OwnModel = None,
 ) -> None:
     """Write pages for browsing the features and the raw neurons. They open offline, with no server."""
-
-    result = vitscope.build_atlas(
-        features,
-        data,
-        out,
-        model=load_model(context, model),
-        layers=layers,
-        name_with=name_with,
-        name_limit=name_limit,
-        batch_size=batch_size,
-        limit=limit,
-        seed=seed,
-    )
-    print_result(result, json)
+    loaded = load_model(context, model)
+    print_result(vitscope.build_atlas(features, data, out, model=loaded, name_with=name_with, **options), json)
 
 
 @app.command()
 @loads(without="labels")
 @reads("data")
+@o.takes(DetectorsConfig)
 def detectors(
     context: typer.Context,
+    options: o.Values,
     features: o.FeaturesFolder,
     data: o.Data,
-    layers: o.Layers = None,
     out: o.Out = Path("vitscope-out/detectors"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: Annotated[int, typer.Option(min=1, help="Use a random sample of this many images.")] = 200,
-    seed: o.Seed = 0,
     model: o.OwnModel = None,
 ) -> None:
     """Find the features that detect a position in the image, and those that detect curves."""
-
-    loaded = load_model(context, model)
-    result = vitscope.find_detectors(
-        features, data, out, model=loaded, layers=layers, batch_size=batch_size, limit=limit, seed=seed
-    )
+    result = vitscope.find_detectors(features, data, out, model=load_model(context, model), **options)
     print_result(result, json, f"Plots and JSON: {out}")
 
 
 @app.command()
 def rename(
     features: o.FeaturesFolder,
-    feature: Annotated[str, typer.Argument(help="An id such as L6#12, or a file of names that a page saved.")],
-    name: Annotated[str | None, typer.Argument(help="Its new name; '' removes it.")] = None,
+    feature: Annotated[str, typer.Argument(help="A feature id such as L6#12, or a file of names that a page saved.")],
+    name: Annotated[str | None, typer.Argument(help="The feature's new name. '' removes its name.")] = None,
     out: Annotated[Path | None, typer.Option(help="A new .json file for a copy of all your names.")] = None,
     json: o.Json = False,
 ) -> None:
-    """Keep your own names with the features."""
-
+    """Save your own names for features in the features' folder."""
     if name is None and not Path(feature).is_file():
-        raise InputError(f"{feature} is not a file. Give a file of names, or an id and then its name.")
+        raise InputError(f"{feature} is not a file. Give a file of names, or a feature id followed by its name.")
     names = vitscope.rename_features(features, feature if name is None else {feature: name}, out)
-    print_json(names) if json else print_line(f"{len(names)} features have a name of yours.")
+    if json:
+        return print_json(names)
+    print_line(f"Features that you have named: {len(names)}")
 
 
 @app.command("import")
 @loads()
 @reads("data")
+@o.takes(ImportConfig)
 def import_(
     context: typer.Context,
-    paths: Annotated[list[Path], typer.Argument(help="Files, or folders to search for them.", show_default=False)],
+    options: o.Values,
+    paths: Annotated[
+        list[Path], typer.Argument(help="The autoencoders' files, or folders that hold them.", show_default=False)
+    ],
     model: o.ModelName,
-    data: Annotated[str | None, typer.Option(help="Images for the baselines, which circuits and edits need.")] = None,
-    layer: Annotated[int | None, typer.Option(min=0, help="The block, for one file that does not say.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="Images on which to measure the baselines that circuits and edits need.")
+    ] = None,
     out: o.Out = Path("vitscope-out/imported"),
     json: o.Json = False,
-    batch_size: o.BatchSize = 8,
-    limit: Annotated[int, typer.Option(min=2, help="Use a random sample of this many images.")] = 200,
-    seed: o.Seed = 0,
 ) -> None:
-    """Read autoencoders from SAELens, sparsify, ViT-Prisma or the files of Kim et al."""
-
-    loaded = load_model(context, model)
-    imported = vitscope.import_features(
-        paths, loaded, out, data=data, layer=layer, batch_size=batch_size, limit=limit, seed=seed
-    )
-    _print_features(imported, json)
+    """Read autoencoders that were saved by SAELens, sparsify, ViT-Prisma, dictionary_learning or Kim et al."""
+    _print_features(vitscope.import_features(paths, load_model(context, model), out, data=data, **options), json)
 
 
 @app.command()
 def export(features: o.FeaturesFolder, out: o.Out = Path("vitscope-out/saelens"), json: o.Json = False) -> None:
-    """Write each layer as a folder that SAELens opens with SAE.load_from_disk."""
-
+    """Write each block's autoencoder as a folder that SAELens opens with SAE.load_from_disk."""
     folders = [str(folder) for folder in vitscope.export_features(features, out)]
-    print_json(folders) if json else print_line(f"{len(folders)} autoencoders are in {out}")
+    if json:
+        return print_json(folders)
+    print_line(f"Wrote {len(folders)} autoencoders to {out}")
 
 
 def _print_features(features: "Features", json: bool) -> None:
-    from vitscope.features.results import features_view
+    from vitscope.features.training_view import training_view
 
     if json:
         return print_json({"out": str(features.folder), **features.summary()})
-    print_view([*features_view(features), f"Features: {features.folder}"])
+    print_view([*training_view(features), f"Features: {features.folder}"])

@@ -1,4 +1,4 @@
-"""What an atlas shows of each unit, which is a feature or a raw neuron: its statistics, its name and its classes."""
+"""What an atlas shows of each unit: its statistics, its name and its classes. A unit is a feature or a raw neuron."""
 
 import random
 import warnings
@@ -18,9 +18,9 @@ from vitscope.data.example import Example
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
 from vitscope.features.autoencoder import standardise
+from vitscope.features.clip_naming import KINDS, Namer
 from vitscope.features.detector_scores import position_scores
-from vitscope.features.naming import KINDS, Namer
-from vitscope.features.promotion import head_slopes
+from vitscope.features.promoted_classes import head_slopes
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
 from vitscope.runs.checkpoints import Checkpoint
@@ -33,17 +33,17 @@ from vitscope.sparse.statistics import FeatureStats
 from vitscope.targets.labels import label_class
 
 UNITS = {"features": "#", "neurons": ":"}  # L6#12 is a feature, and L6:12 a channel of the same tokens
-HEAD_IMAGES = 16  # the head is linearised at their mean
+HEAD_IMAGES = 16  # the head's slopes are taken at the mean tokens of this many images
 NAMED_ON_A_CPU = 16
 
 
 def unit_id(layer: int, units: str, number: int | str = "") -> str:
-    """With no number, what the ids of these units start with."""
+    """The id of a unit. Without a number, it is the prefix that the ids of these units share."""
     return f"L{layer}{UNITS[units]}{number}"
 
 
 def label_in_words(model: Model, example: Example) -> str:
-    """A label that is a number or a synset has the name of its class."""
+    """An image's label as readable text. A class number or a WordNet id is replaced by the name of its class."""
     with suppress(InputError):
         if model.labels and str(example.label).isdecimal():
             return model.labels[label_class(model, str(example.label), example)]
@@ -58,23 +58,24 @@ class TokenActivations(NamedTuple):
 
 
 class Thumbnails(Protocol):
-    """Where the images are put as they are read, so that none need stay in memory."""
+    """Where small copies of the images are written as they are read, so that none has to stay in memory."""
 
     @property
     def name(self) -> str: ...
 
     def write_image(self, number: int, image: Image.Image, activations: Mapping[int, TokenActivations]) -> None:
-        """`activations` are by layer."""
+        """Store one image, with its activations in each block."""
 
     def image(self, number: int) -> Image.Image: ...
 
 
 @dataclass
 class AtlasContents:
-    """The stages fill it in: `read_images`, then `name_units` if there is a namer.
+    """Filled in by `read_images`, and then optionally by `name_units`.
 
-    stats:  for each layer, first of its "features" and then of its "neurons".
-    named:  by a unit's id, what the namer made of it.
+    Attributes:
+        stats: The statistics of (block, "features") and then of (block, "neurons"), for each block.
+        named: By a unit's id, its model-labelled name, kind and coherence.
     """
 
     features: Dictionary
@@ -85,13 +86,13 @@ class AtlasContents:
     named: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def resume(self, run: Run) -> tuple[Checkpoint, str | None]:
-        """Take over a stopped run's statistics. Returns the checkpoint, and the name of that run's thumbnails."""
+        """Load a stopped run's statistics. Return the checkpoint, and the name of that run's thumbnails."""
         checkpoint = checkpoint_for(run, self.model, self.examples, "atlas", self.features.key, self.layers)
         thumbnails_name, self.stats = checkpoint.read(self.model.device, [FeatureStats]) or (None, {})
         return checkpoint, thumbnails_name
 
     def read_images(self, run: Run, thumbnails: Thumbnails, checkpoint: Checkpoint, batch_size: int) -> None:
-        """The one pass over the images, from where `stats` has got to."""
+        """Add the images that `stats` does not cover yet."""
         stats = self.stats
         done = stats[self.layers[0], "features"].images if stats else 0
         rest = each_image(run, self.features, self.model, self.examples[done:], self.layers, batch_size)
@@ -114,7 +115,7 @@ class AtlasContents:
         checkpoint.keep(lambda: (thumbnails.name, self.stats), now=now)
 
     def name_units(self, run: Run, namer: Namer, thumbnails: Thumbnails, limit: int | None, seed: int) -> None:
-        """Name a random `limit` of each layer's features and of its neurons, and keep the features' names."""
+        """Name `limit` random features and as many neurons in each block, and store the features' names."""
         limit = limit or (NAMED_ON_A_CPU if namer.model.device.type == "cpu" else None)
         chosen, positions = {}, []
         for (layer, units), stats in self.stats.items():
@@ -137,7 +138,7 @@ class AtlasContents:
         self._keep_names()
 
     def class_slopes(self) -> Tensor | None:
-        """(width, classes) of the head, if it has classes."""
+        """The head's (width, classes) slopes, or None if the model is not a classifier."""
         model = self.model
         if not model.labels or model.structure.why_not("read-out"):
             return None
@@ -153,7 +154,7 @@ class AtlasContents:
         return [None if example.label is None else words[example.label] for example in self.examples]
 
     def by_depth(self) -> tuple[dict[str, dict[str, int]], dict[str, dict[str, float]]]:
-        """For each layer with named features and neurons: the features of each kind, and the mean coherence of both."""
+        """For each block with names: the number of features of each kind, and the units' mean coherence."""
         kinds, coherence = {}, {}
         for layer in self.layers:
             by_units = {units: self._named_among(layer, units) for units in UNITS}
@@ -166,7 +167,7 @@ class AtlasContents:
         return kinds, coherence
 
     def remember_examples(self) -> None:
-        """For other pages to show."""
+        """Store the top examples beside the features, for other pages to show."""
         by_layer = {layer: TopExamples.of(self.examples, self.stats[layer, "features"]) for layer in self.layers}
         remember(self.features, by_layer)
 
@@ -179,7 +180,7 @@ class AtlasContents:
             self.features.names.update(model_labelled=of_features)
         except (OSError, InputError):
             warnings.warn(
-                f"The names could not be kept in {self.features.folder}, so only this atlas has them. "
-                "To have them on other pages too, use a copy of that folder that you can write to.",
-                stacklevel=4,
+                f"The names could not be saved in {self.features.folder}, so only this atlas has them. "
+                "To have them on other pages too, use a writable copy of that folder.",
+                stacklevel=5,
             )

@@ -1,4 +1,5 @@
-"""A TopK sparse autoencoder (Gao et al., arXiv 2406.04093) on tokens that are standardised one by one.
+"""A TopK sparse autoencoder (Gao et al., arXiv 2406.04093). Each token x is standardised by its own mean μ and
+standard deviation s:
 
 n = (x − μ)/(s + ε)      z = TopK(ReLU((n − b_dec)·W_enc + b_enc))      x̂ = s·(z·W_dec + b_dec) + μ
 """
@@ -10,24 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.sparse import topk as sparse
+from vitscope.sparse import topk
 from vitscope.sparse.topk import Codes
 
 EPSILON = 1e-5
 
 
 class Standardised(NamedTuple):
-    tokens: Tensor
-    mean: Tensor
-    std: Tensor
+    tokens: Tensor  # (..., width)
+    mean: Tensor  # (..., 1)
+    std: Tensor  # (..., 1)
 
 
 class Baseline(NamedTuple):
-    """Medians over images, for each token position."""
+    """The medians over images, at each token position. Circuits and edits use them in place of a removed value."""
 
     codes: Tensor  # (tokens, features)
-    error: Tensor  # (tokens, width)
-    stream: Tensor  # (tokens, width), of the block's output itself
+    error: Tensor  # (tokens, width): what the reconstruction misses
+    stream: Tensor  # (tokens, width): the block's output itself
 
 
 def standardise(x: Tensor) -> Standardised:
@@ -38,11 +39,22 @@ def standardise(x: Tensor) -> Standardised:
 
 
 class Autoencoder(nn.Module):
-    """`encoder` and `decoder` both have a row for each feature. Its methods take (..., width) in the model's units.
+    """The sparse autoencoder of one block. `features[6]` is one.
 
-    An imported one may have no k, may not standardise its tokens, or may not subtract the decoder's bias first.
-    With a `threshold` for each feature it is a JumpReLU one (Rajamanoharan et al., arXiv 2407.14435), as a BatchTopK
-    one (Bussmann et al., arXiv 2412.06410) is after training: a feature is zero unless it exceeds its threshold.
+    An imported autoencoder may be a plain ReLU one, with no k, or a JumpReLU one (Rajamanoharan et al., arXiv
+    2407.14435), in which a feature is zero unless it exceeds its threshold. A trained BatchTopK autoencoder (Bussmann
+    et al., arXiv 2412.06410) is a JumpReLU one.
+
+    Attributes:
+        encoder: (features, width).
+        encoder_bias: (features,).
+        decoder: (features, width).
+        decoder_bias: (width,).
+        k: The number of active features on each token, or None if that is not fixed.
+        standardises: Whether each token is standardised first.
+        centres: Whether the decoder's bias is subtracted before encoding.
+        threshold: (features,) for JumpReLU, and otherwise None.
+        baseline: The median activations and errors that circuits and edits need, or None if they were not measured.
     """
 
     threshold: Tensor | None
@@ -62,7 +74,7 @@ class Autoencoder(nn.Module):
         self.features, self.width = decoder.shape
         shapes = encoder.shape, encoder_bias.shape, decoder_bias.shape
         if shapes != (decoder.shape, (self.features,), (self.width,)) or not 1 <= (k or 1) <= self.features:
-            raise InputError("The autoencoder's tensors and its k do not fit together. Check the file and its config.")
+            raise InputError("The autoencoder's tensor shapes and its k do not match. Check its file and its config.")
         if not all(tensor.isfinite().all() for tensor in (encoder, encoder_bias, decoder, decoder_bias)):
             raise InputError("The autoencoder's weights hold NaN or infinity. Use an earlier checkpoint of it.")
         self.encoder, self.encoder_bias, self.decoder, self.decoder_bias = (
@@ -77,12 +89,13 @@ class Autoencoder(nn.Module):
 
     @classmethod
     def initial(cls, tokens: Tensor, features: int, k: int, seed: int) -> "Autoencoder":
-        """A start for training on these standardised tokens: each feature leans towards one of them.
+        """Return an untrained autoencoder, in which each feature points roughly towards one of the given tokens.
 
-        tokens:    (tokens, width).
-        features:  how many it has.
-        k:         how many are active on a token.
-        seed:      for the choice of tokens, and the noise on them.
+        Args:
+            tokens: Standardised tokens, as (tokens, width).
+            features: The number of features.
+            k: The number of active features on each token.
+            seed: The seed for the choice of tokens, and for the noise that is added to them.
         """
         generator = torch.Generator().manual_seed(seed)
         centre = geometric_median(tokens)
@@ -91,24 +104,26 @@ class Autoencoder(nn.Module):
         rows = F.normalize(3 * F.normalize(tokens[chosen] - centre) + F.normalize(noise))
         coder = cls(rows.clone(), rows.new_zeros(features), rows, centre, k)
         # k overlapping features overshoot, so shrink the encoder by the factor that fits best.
-        guess = sparse.decode(coder.codes(tokens), rows)
-        coder.encoder.mul_((guess * (tokens - centre)).sum() / guess.square().sum().clamp_min(1e-12))
+        reconstruction = topk.decode(coder.codes(tokens), rows)
+        coder.encoder.mul_((reconstruction * (tokens - centre)).sum() / reconstruction.square().sum().clamp_min(1e-12))
         return coder
 
     def extra_repr(self) -> str:
         return f"width={self.width}, features={self.features}, k={self.k}"
 
     def encode(self, x: Tensor) -> Tensor:
-        """Every feature's activation, as (..., features).
+        """Return every feature's activation, as (..., features).
 
-        x: (..., width), in the model's units.
+        Args:
+            x: The block's output, as (..., width).
         """
         return self.codes(self.prepare(x).tokens).dense().view(*x.shape[:-1], -1).to(x.device)
 
     def reconstruct(self, x: Tensor) -> Tensor:
-        """What the active features add up to, in the shape and units of `x`.
+        """Return the reconstruction of `x` from its active features, in the same shape and scale.
 
-        x: (..., width), in the model's units.
+        Args:
+            x: The block's output, as (..., width).
         """
         tokens, mean, std = self.prepare(x)
         return (std * self.decode(self.codes(tokens)) + mean).view(x.shape).to(x)
@@ -116,13 +131,15 @@ class Autoencoder(nn.Module):
     forward = reconstruct
 
     def prepare(self, x: Tensor) -> Standardised:
-        """The rows that the coder itself works on.
+        """Return `x` flattened to (tokens, width) and standardised, with the mean and std that undo that.
 
-        x: (..., width), in the model's units.
+        Args:
+            x: The block's output, as (..., width).
         """
         if x.shape[-1] != self.width:
             raise InputError(
-                f"These features read tokens of width {self.width}, not {x.shape[-1]}. Use their own model."
+                f"These features read tokens of width {self.width}, not {x.shape[-1]}. "
+                "Use the model that they were trained on."
             )
         rows = x.reshape(-1, self.width).to(self.decoder)
         if self.standardises:
@@ -131,31 +148,33 @@ class Autoencoder(nn.Module):
 
     @property
     def bias(self) -> Tensor:
-        """The encoder's, with the subtraction of the decoder's bias folded in."""
+        """(features,): the encoder's bias, with the subtraction of the decoder's bias folded in."""
         return self.encoder_bias - self.encoder @ self.decoder_bias if self.centres else self.encoder_bias
 
     def codes(self, tokens: Tensor) -> Codes:
-        """Each token's active features and their values.
+        """Return each token's active features and their values, both as (tokens, k).
 
-        tokens: rows from `prepare`.
+        Args:
+            tokens: (tokens, width), from `prepare`.
         """
         if self.threshold is None:
-            return sparse.encode(tokens, self.encoder, self.bias, self.k)
-        # Not through `bias`, whose rounding could lift a score that equals its threshold over it.
+            return topk.encode(tokens, self.encoder, self.bias, self.k)
+        # `self.bias` is not used here: its rounding could make a score that equals its threshold fire.
         centred = tokens - self.decoder_bias if self.centres else tokens
-        excess, active = sparse.encode(centred, self.encoder, self.encoder_bias - self.threshold, None)
+        excess, active = topk.encode(centred, self.encoder, self.encoder_bias - self.threshold, None)
         return Codes(excess + active.pick(self.threshold) * (excess > 0), active)
 
     def decode(self, codes: Codes) -> Tensor:
-        """The rows that these stand for, in the units of `prepare`.
+        """Return the reconstruction of the prepared tokens, as (tokens, width).
 
-        codes: from `codes`.
+        Args:
+            codes: The result of `codes`.
         """
-        return sparse.decode(codes, self.decoder) + self.decoder_bias
+        return topk.decode(codes, self.decoder) + self.decoder_bias
 
 
 def geometric_median(points: Tensor, rounds: int = 20) -> Tensor:
-    """By Weiszfeld's iteration."""
+    """The (width,) point with the least total distance to (points, width), by Weiszfeld's iteration."""
     centre = points.mean(0)
     for _ in range(rounds):
         weights = 1 / (points - centre).norm(dim=1).clamp_min(1e-6)

@@ -1,4 +1,4 @@
-"""One autoencoder's training: its loss, and the search for its k."""
+"""`AutoencoderTrainer`: the loss of one plain TopK autoencoder, and the search for its k."""
 
 import math
 from collections.abc import Mapping
@@ -10,42 +10,44 @@ from torch import Tensor
 
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.runs.processes import ProcessGroup
-from vitscope.sparse import topk as sparse
+from vitscope.sparse import topk
 from vitscope.sparse.activations import Packed
-from vitscope.sparse.trainer import Trainer
+from vitscope.sparse.base_trainer import Trainer
 
 RATE = 0.1
-AUXILIARY = 1 / 32
-LEAST_K = 4
-MARGIN = 0.95  # the search aims this far under the limit, so that it also holds on images that it never saw
+AUXILIARY_WEIGHT = 1 / 32
+SMALLEST_K = 4
+MARGIN = 0.95  # the search aims at this fraction of the FVU limit, so that the limit also holds on unseen images
 
 
-def most_k(width: int, features: int) -> int:
-    """Beyond this a code is hardly sparse: 160 at a width of 384."""
+def largest_k(width: int, features: int) -> int:
+    """The upper bound of the search, 160 at a width of 384. Beyond it, the activations are hardly sparse."""
     return max(min(5 * width // 12, features // 2), 1)
 
 
 @dataclass(frozen=True)
-class Search:
-    """Steer k during the run, so that the FVU on these standardised tokens ends just under `max_fvu`."""
+class KSearch:
+    """Adjust k during training, so that the FVU on these standardised (tokens, width) ends just under `max_fvu`."""
 
     tokens: Tensor
     max_fvu: float
 
 
 def unexplained(coder: Autoencoder, tokens: Tensor) -> float:
-    """The fraction of variance unexplained, FVU, on standardised tokens."""
+    """The fraction of variance unexplained (FVU) on standardised (tokens, width)."""
     with torch.no_grad():
         error = (coder.decode(coder.codes(tokens)) - tokens).square().sum()
         return (error / (tokens - tokens.mean(0)).square().sum()).item()
 
 
 class AutoencoderTrainer(Trainer[Autoencoder]):
+    """Minimises the squared error on standardised (tokens, width), and keeps each decoder row at unit length."""
+
     def __init__(
         self,
         coder: Autoencoder,
         steps: int,
-        search: Search | None = None,
+        search: KSearch | None = None,
         group: ProcessGroup | None = None,
         layer: int = 0,
     ) -> None:
@@ -57,15 +59,15 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
     def read(self, batch: Mapping[int, Packed]) -> Tensor:
         return standardise(batch[self.layer].unpack(self.device)).tokens
 
-    def used(self, codes: sparse.Codes) -> sparse.Codes:
-        """The part of the codes that must reconstruct the tokens in this step."""
+    def used(self, codes: topk.Codes) -> topk.Codes:
+        """The codes that must reconstruct the tokens in this step. Nested training keeps only some."""
         return codes
 
     def backward(self, tokens: Tensor) -> Tensor:
         codes = self.coder.codes(tokens)
-        guess = self.coder.decode(self.used(codes))
-        error = guess.detach() - tokens
-        outputs, gradients = [guess], [error]  # the gradient of half the squared error
+        reconstruction = self.coder.decode(self.used(codes))
+        error = reconstruction.detach() - tokens
+        outputs, gradients = [reconstruction], [error]  # the gradient of half the squared error
         if self.dead.any():
             outputs.append(self.auxiliary_loss(tokens, error))
             gradients.append(torch.ones_like(outputs[1]))
@@ -75,34 +77,35 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
         return codes.active.totals(codes.values.detach())
 
     def auxiliary_loss(self, tokens: Tensor, error: Tensor, every: int = 8) -> Tensor:
-        """The top dead features reconstruct what the live ones miss. A sample of the tokens is enough for that."""
+        """Revive dead features: the top ones must reconstruct the live ones' error, on a sample of the tokens."""
         coder, dead = self.coder, self.dead.nonzero()[:, 0]
         centred = tokens[::every] - coder.decoder_bias.detach()
         scores = torch.addmm(coder.encoder_bias[dead], centred, coder.encoder.index_select(0, dead).T)
         values, indices = scores.topk(min(coder.width // 2, len(dead)), sorted=False)
         # No ReLU: a feature that is negative everywhere would get no gradient through it.
-        codes = sparse.Codes(values, sparse.Active(indices, len(dead)))
-        guess = sparse.decode(codes, coder.decoder.index_select(0, dead))
-        return AUXILIARY * every * (guess + error[::every]).square().sum() / 2
+        codes = topk.Codes(values, topk.Active(indices, len(dead)))
+        reconstruction = topk.decode(codes, coder.decoder.index_select(0, dead))
+        return AUXILIARY_WEIGHT * every * (reconstruction + error[::every]).square().sum() / 2
 
     def update(self, fired: Tensor) -> None:
         rows = self.coder.decoder
         assert rows.grad is not None
-        rows.grad.addcmul_(rows, torch.linalg.vecdot(rows.grad, rows)[:, None], value=-1)  # a row keeps unit length
+        # The rows keep unit length, so drop the part of each gradient that is parallel to its row.
+        rows.grad.addcmul_(rows, torch.linalg.vecdot(rows.grad, rows)[:, None], value=-1)
         super().update(fired)
         rows.div_(rows.norm(dim=1, keepdim=True))
         if self.search and self.done % self.checks_every == 0 and self.done > 0.1 * self.steps:
-            self._steer(self.search)
+            self._adjust_k(self.search)
 
-    def _steer(self, search: Search) -> None:
-        coder, left = self.coder, 1 - self.done / self.steps
+    def _adjust_k(self, search: KSearch) -> None:
+        coder, remaining = self.coder, 1 - self.done / self.steps
         assert coder.k is not None
-        goal = MARGIN * search.max_fvu * (1 + 0.4 * left**2)  # training alone will close this much of the gap
+        goal = MARGIN * search.max_fvu * (1 + 0.4 * remaining**2)  # further training will close this gap
         ratio = self.group.broadcast(unexplained(coder, search.tokens)) / goal
         # Late in the run the coder can no longer adapt to a smaller k.
-        factor = min(max(ratio, 0.8 if left > 0.15 else 1), 1.2)
+        factor = min(max(ratio, 0.8 if remaining > 0.15 else 1), 1.2)
         wanted = math.ceil(coder.k * factor)
-        coder.k = min(max(wanted, LEAST_K), most_k(coder.width, coder.features))
+        coder.k = min(max(wanted, SMALLEST_K), largest_k(coder.width, coder.features))
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"k": self.coder.k}

@@ -24,7 +24,14 @@ class AutoencoderIndex(LayerIndex):
 
 
 class Features(Dictionary[Autoencoder]):
-    """`features[6]` is the autoencoder for the output of block 6. `scores[6]` says how good it is."""
+    """A model's sparse autoencoders, one for each block. `features[6]` is the autoencoder for the output of block 6.
+
+    Attributes:
+        scores: For each block, its scores on held-out images, such as `scores[6]["fvu"]`.
+        details: How the features were made, such as the number of images and of steps.
+        names: The names that you, or a CLIP-like model, gave to features.
+        folder: Where they are saved, or None.
+    """
 
     ARTEFACT = Artefact("features.json", "features train", DictionaryIndex[AutoencoderIndex])
     WHAT = "features"
@@ -47,7 +54,7 @@ class Features(Dictionary[Autoencoder]):
         coder = self.on(model)[layer]
 
         def read(x: Tensor) -> Tensor:
-            # Written as a plain linear map times a constant mask, which the backward rules know.
+            # A linear map times a constant mask, because LRP has rules for those operations.
             with torch.no_grad():
                 fires = coder.encode(x.detach())[..., numbers] > 0
             tokens = coder.prepare(x).tokens.view(x.shape)
@@ -56,7 +63,7 @@ class Features(Dictionary[Autoencoder]):
         return InnerModel.of(model, layer, read, [self.names.label(feature) for feature in wanted], self.key)
 
     def digest(self) -> str:
-        """Unlike `key`, which names the features, this also changes with their encoders and baselines."""
+        """Return a hash that, unlike `key`, also changes with the encoders and the baselines."""
         baselines = (part for coder in self.values() for part in coder.baseline or ())
         return digest([coder.k for coder in self.values()], hash_modules(*self.values()), *baselines)
 

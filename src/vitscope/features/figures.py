@@ -1,4 +1,4 @@
-"""Figures about features: the sweep, the detectors, and kinds by depth."""
+"""The plots of a sweep, of the detectors, and of the kinds of feature in each block."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,11 @@ from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from vitscope.drawing.figures import COLOURS, MUTED, line_style, tidy
 
-Layers = Mapping[str, Mapping[str, Any]]
-SHOWN = 6
+ByBlock = Mapping[str, Mapping[str, Any]]
+SHOWN = 6  # detectors for each block
 
 
-def sweep_figure(layers: Layers) -> Figure:
+def sweep_figure(layers: ByBlock) -> Figure:
     """Points are measured, and lines are the fitted law."""
     figure = Figure(figsize=(10, 3.8 * len(layers)), dpi=120, layout="constrained")
     for panels, (layer, sweep) in zip(figure.subplots(len(layers), 2, squeeze=False), layers.items(), strict=True):
@@ -26,7 +26,7 @@ def sweep_figure(layers: Layers) -> Figure:
                 axes.loglog(x, [runs[i]["fvu"] for i in on_line], "o", color=colour, label=f"{fixed} = {value}")
                 if law:
                     axes.loglog(x, [law["fitted"][i] for i in on_line], color=colour, linewidth=1)
-            tidy(axes, f"Block {layer}" + ", with the fitted law" * bool(law), along, "held-out FVU")
+            tidy(axes, f"Block {layer}, with the fitted law" if law else f"Block {layer}", along, "held-out FVU")
             axes.set_xticks(sorted({run[along] for run in runs}))
             axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
             axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
@@ -34,8 +34,8 @@ def sweep_figure(layers: Layers) -> Figure:
     return figure
 
 
-def position_figure(layers: Layers) -> Figure:
-    """For each layer that has any: how many detectors cover each patch, then where the best ones fire."""
+def position_figure(layers: ByBlock) -> Figure:
+    """A row for each block: how many detectors cover each patch, and then where the best ones fire."""
     rows = {layer: detectors for layer, detectors in layers.items() if detectors["position"]}
     figure = Figure(figsize=(1.45 * (SHOWN + 1), 1.6 * max(len(rows), 1)), dpi=120, layout="constrained")
     if not rows:
@@ -54,8 +54,8 @@ def position_figure(layers: Layers) -> Figure:
     return figure
 
 
-def curve_figure(layers: Layers, radii: Sequence[float]) -> Figure:
-    """Radial tuning: the response to an arc that opens towards each angle."""
+def curve_figure(layers: ByBlock, radii: Sequence[float]) -> Figure:
+    """A polar plot for each detector: its response to an arc that opens towards each angle."""
     rows = {layer: detectors["curve"] for layer, detectors in layers.items() if detectors["curve"]}
     figure = Figure(figsize=(1.7 * SHOWN, 1.85 * len(rows) + 0.5), dpi=120, layout="constrained")
     if not rows:

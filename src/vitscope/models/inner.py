@@ -14,7 +14,7 @@ from vitscope.tracing.trace import Trace
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class InnerModel(Model):
-    """`read` maps the block's (images, tokens, width) to (images, tokens, labels). The outputs are its token sums."""
+    """`read` maps the block's (images, tokens, width) to (images, tokens, outputs), which is summed over tokens."""
 
     read: Callable[[Tensor], Tensor]
     outputs_are_activations = True
@@ -23,7 +23,7 @@ class InnerModel(Model):
     def of(
         cls, model: Model, layer: int, read: Callable[[Tensor], Tensor], labels: Sequence[str], key: str
     ) -> "InnerModel":
-        """`key` tells the stored results of one `read` from those of another."""
+        """Truncate `model` after block `layer`. `key` identifies `read`, so that cached results are not mixed up."""
         structure = model.structure.without_limit("read-out")
         parts = replace(structure.parts, blocks=structure.parts.blocks[: layer + 1], pooler=None)
         return cls.derived_from(

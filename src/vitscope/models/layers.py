@@ -1,4 +1,4 @@
-"""From what a user writes for some blocks to their numbers."""
+"""Parsing a user's choice of blocks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ Layers = str | int | Sequence[int] | None
 
 
 def choose_layers(model: Model, layers: Layers) -> list[int]:
-    """From a number, a list, or text such as "2,6,10" or "8-11". None is every block."""
+    """Return sorted block numbers, given a number, a list, or text such as "2,6,10" or "8-11". None means all."""
     count = len(model.blocks)
     if layers is None or layers == "all":
         return list(range(count))
@@ -31,10 +31,10 @@ def choose_layers(model: Model, layers: Layers) -> list[int]:
 
 
 def choose_window(model: Model, layers: Layers) -> range:
-    """The same for blocks that follow each other. An empty list is an empty window."""
+    """Like `choose_layers`, for consecutive blocks. An empty list gives an empty range."""
     if isinstance(layers, Sequence) and not isinstance(layers, str) and not layers:
         return range(0)
     chosen = choose_layers(model, layers)
     if len(chosen) != chosen[-1] + 1 - chosen[0]:
-        raise InputError(f"The blocks {chosen} have a gap. Give one window, as in {chosen[0]}-{chosen[-1]}.")
+        raise InputError(f"The blocks {chosen} have a gap. Give consecutive blocks, as in {chosen[0]}-{chosen[-1]}.")
     return range(chosen[0], chosen[-1] + 1)

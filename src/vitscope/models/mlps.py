@@ -1,4 +1,4 @@
-"""The blocks' MLPs: what goes into them, what comes out, and how that enters the stream."""
+"""Access to the blocks' MLPs: their inputs, their outputs, and how the outputs are added to the residual stream."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,19 +17,20 @@ from vitscope.tracing.twins import replaced, rewired
 
 
 def mlps_of(model: Model) -> list[nn.Module]:
+    """Return the MLP of each block, or raise if the model cannot have a transcoder."""
     if model.structure.family.windowed:
         raise InputError(
-            f"The width and the tokens of {model.name} change with depth, so one layer cannot write into another's "
-            "MLP. Give a plain ViT, or use 'vitscope features train'."
+            f"The width and the number of tokens of {model.name} change with depth, so the features of one block "
+            "cannot predict a later block's MLP. Give a plain ViT, or use 'vitscope features train'."
         )
     mlps = [mlp for block in model.blocks if (mlp := part(block, model.structure.family.mlp)) is not None]
     if len(mlps) < len(model.blocks):
-        raise InputError(f"The Family record of {model.name} names no MLP for its blocks. Give it one, as mlp=.")
+        raise InputError(f"The Family of {model.name} does not name the MLP of its blocks. Set mlp= in that Family.")
     return mlps
 
 
 def watch_mlps(model: Model, hooks: Hooks, layers: Sequence[int]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """Two dicts that a pass fills with these blocks' MLP inputs and outputs."""
+    """Return two dicts, which a forward pass fills with each MLP's input and output, as (images, tokens, width)."""
     inputs: dict[int, Tensor] = {}
     outputs: dict[int, Tensor] = {}
     mlps = mlps_of(model)
@@ -40,11 +41,12 @@ def watch_mlps(model: Model, hooks: Hooks, layers: Sequence[int]) -> tuple[dict[
 
 
 def mlp_inputs(model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
+    """Each MLP's input, as (images, tokens, width)."""
     return {layer: pair.chunk(2, dim=-1)[0] for layer, pair in mlp_pairs(model, pixels, layers).items()}
 
 
 def mlp_pairs(model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
-    """Each MLP's input and output side by side, as (images, tokens, 2 × width)."""
+    """Each MLP's input and output, concatenated as (images, tokens, 2 × width)."""
     with Hooks() as hooks:
         inputs, outputs = watch_mlps(model, hooks, layers)
         model.hidden_states(pixels, [max(layers)])
@@ -52,7 +54,7 @@ def mlp_pairs(model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, 
 
 
 def mlp_gains(model: Model) -> list[Tensor]:
-    """The factor on each channel of an MLP's output as its block adds it to the stream: LayerScale, or ones."""
+    """For each block, (width,): the factor on its MLP's output in the residual stream. It is LayerScale, or ones."""
     leaves: list[Tensor] = []
     gains: list[Tensor] = []
 
@@ -66,8 +68,8 @@ def mlp_gains(model: Model) -> list[Tensor]:
         gain = (signs * torch.autograd.grad(tokens, leaves[-1], signs)[0]).flatten(0, -2).float()
         if (gain - gain[0]).abs().max() > 1e-2 * gain.abs().max():
             raise InputError(
-                f"The blocks of {model.name} do not simply add their MLP's output to the stream, as pre-norm "
-                "blocks do. Use 'vitscope features train' for it."
+                f"The blocks of {model.name} do not simply add their MLP's output to the residual stream, as "
+                "pre-norm blocks do. Use 'vitscope features train' for this model."
             )
         gains.append(gain[0])
         return with_stream_out(output, tokens.detach())
@@ -78,12 +80,12 @@ def mlp_gains(model: Model) -> list[Tensor]:
             hooks.after(block, measure)
         model(torch.zeros(1, *model.preprocess.shape), all_tokens=True)
     if len({len(gain) for gain in gains}) > 1:
-        raise InputError(f"The width of {model.name} changes with depth. Use 'vitscope features train' for it.")
+        raise InputError(f"The width of {model.name} changes with depth. Use 'vitscope features train' instead.")
     return gains
 
 
 def mlp_neurons(model: Model, width: int) -> list[Tensor]:
-    """Each MLP's first linear map, as (neurons, width + 1) with the bias last; no rows where it has none."""
+    """Each MLP's first linear layer, as (neurons, width + 1) with the bias last. It has 0 rows if there is none."""
     neurons = []
     for mlp in mlps_of(model):
         first = next(
@@ -97,11 +99,11 @@ def mlp_neurons(model: Model, width: int) -> list[Tensor]:
 
 
 def ending_at_mlp(model: Model, layer: int) -> Model:
-    """A twin in which this block returns its MLP's input, for an `InnerModel` to read."""
+    """Return a model in which this block returns its MLP's input, for an `InnerModel` to read."""
     block = rewired(model.blocks[layer], _up_to_mlp)
     vars(block)["mlp_path"], vars(block)["result_form"] = model.structure.family.mlp, model.structure.block_result
-    twin = replaced(model.module, {model.blocks[layer]: block})
-    return model.derive(module=twin, change=f"{model.provenance.change} mlp")
+    module = replaced(model.module, {model.blocks[layer]: block})
+    return model.derive(module=module, change=f"{model.provenance.change} mlp")
 
 
 def _up_to_mlp(forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where activations come from: the running model, or a store on disk. Both give the same values.
+"""The tokens that coders are trained on, either from the running model or from disk. Both give the same values.
 
 Each token is divided by its largest magnitude and kept in half precision, so that no outlier overflows.
 """
@@ -26,6 +26,8 @@ Reader = Callable[[Model, Tensor, Sequence[int]], dict[int, Tensor]]  # for each
 
 
 class Packed(NamedTuple):
+    """Tokens in half precision, each with its own scale."""
+
     values: Tensor  # (..., width), float16
     scales: Tensor  # (..., 1), float32
 
@@ -39,7 +41,12 @@ class Packed(NamedTuple):
 
 
 class Activations:
-    """What `reader` takes from some blocks on a list of images, computed when they are asked for."""
+    """The tokens that `reader` takes from some blocks, for a list of images. The model is run on each request.
+
+    Attributes:
+        size: The (channels, height, width) of every image.
+        shapes: For each layer, the (tokens, width) of one image.
+    """
 
     def __init__(
         self,
@@ -56,25 +63,26 @@ class Activations:
 
     @property
     def image_bytes(self) -> int:
+        """The size of one image's packed tokens, over all layers."""
         return sum(tokens * (2 * width + 4) for tokens, width in self.shapes.values())
 
     def compute(self, images: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Packed]]:
-        """Run the model on a batch of these images at a time."""
+        """Run the model on these images. For each batch, yield (images, tokens, width) by layer."""
         examples = [self.examples[index] for index in images]
         for batch, _, pixels in read_batches(examples, self.model.preprocess, self.batch_size):
             if pixels.shape[1:] != self.size:
-                raise InputError(f"{batch[0].name} has another size than the first image. Use --resize squash.")
+                raise InputError(f"{batch[0].name} differs in size from the first image. Use --resize squash.")
             with lowered(self.model.precision.product_dtype):
                 states = self.reader(self.model, pixels, layers)
             check_finite(self.model, states, [example.name for example in batch])
             yield {layer: Packed.of(x) for layer, x in states.items()}
 
     def parts(self, images: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Packed]]:
-        """A few of these images at a time, in order."""
+        """Yield (images, tokens, width) by layer, for a few of these images at a time, in order."""
         return self.compute(images, layers)
 
     def read(self, images: Sequence[int], layers: Sequence[int] | None = None) -> dict[int, Packed]:
-        """(images, tokens, width) for each layer."""
+        """Return (images, tokens, width) for each layer."""
         layers = self.layers if layers is None else layers
         packed = {
             layer: Packed(
@@ -86,22 +94,23 @@ class Activations:
         start = 0
         for part in self.parts(images, layers):
             for layer in layers:
-                for whole, piece in zip(packed[layer], part[layer], strict=True):
-                    whole[start : start + len(piece)] = piece
+                for target, piece in zip(packed[layer], part[layer], strict=True):
+                    target[start : start + len(piece)] = piece
             start += len(part[layers[0]].values)
         return packed
 
 
-class Store(Activations):
-    """The same, kept in memory-mapped .npy shards. A shard is written whole or not at all, so collecting resumes."""
+class StoredActivations(Activations):
+    """The same tokens in memory-mapped .npy shards. Each shard is written atomically, so collecting can resume."""
 
     folder: Path
 
     def collect(self, folder: Path, group: ProcessGroup, advance: Callable[[int], None]) -> None:
+        """Write the shards that the folder lacks. The processes share them."""
         self.folder = make_folder(folder)
         shards = [range(len(self.examples))[start : start + SHARD] for start in range(0, len(self.examples), SHARD)]
         missing = group.broadcast(
-            [number for number, images in enumerate(shards) if not self._is_whole(number, images)]
+            [number for number, images in enumerate(shards) if not self._is_complete(number, images)]
         )
         needed = sum(len(shards[number]) for number in missing) * self.image_bytes
         if needed:
@@ -132,6 +141,7 @@ class Store(Activations):
             }
 
     def _row(self) -> np.dtype:
+        """The record of one image in a shard."""
         fields = []
         for layer, (tokens, width) in self.shapes.items():
             fields += [(f"values{layer}", "<f2", (tokens, width)), (f"scales{layer}", "<f4", (tokens, 1))]
@@ -144,7 +154,7 @@ class Store(Activations):
         shard: np.ndarray = np.load(self._path(number), mmap_mode="r")
         return shard
 
-    def _is_whole(self, number: int, images: range) -> bool:
+    def _is_complete(self, number: int, images: range) -> bool:
         try:
             return self._open(number).shape == (len(images),)
         except (OSError, ValueError, EOFError):

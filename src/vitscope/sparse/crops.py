@@ -4,12 +4,13 @@ from PIL import Image
 
 from vitscope.data.preprocess import Size
 
-CROPS = 4  # shown and remembered for each feature
-CROP_SIDE = 0.3  # of the image's, at every depth, so that the crop's size cannot shape the plot of kinds by depth
+CROPS = 4  # the number of examples that are shown and stored for each feature
+# As a fraction of the image's side. It is the same in every block, so that blocks can be compared by their crops.
+CROP_SIDE = 0.3
 
 
 def crop(image: Image.Image, patch: int, grid: Size) -> Image.Image:
-    """The surroundings of a patch, or for a class token the whole image."""
+    """Return the surroundings of a patch, or the whole image for the class token, which is patch -1."""
     if patch < 0:
         return image
     row, column = divmod(patch, grid[1])

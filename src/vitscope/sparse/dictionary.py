@@ -1,4 +1,4 @@
-"""`Dictionary`: a model's features by layer, with their names and their folder. Autoencoders and transcoders are."""
+"""`Dictionary`: the base class of `Features` and `Transcoder`. It holds a coder for each block, and stores them."""
 
 import os
 import warnings
@@ -22,6 +22,8 @@ from vitscope.sparse.names import Names
 
 
 class Coder(Protocol):
+    """One block's autoencoder or transcoder layer. `decoder` is (features, width)."""
+
     features: int
     width: int
 
@@ -58,17 +60,29 @@ class DictionaryIndex(Stored, Generic[L]):
 
 @dataclass(eq=False, repr=False)
 class Dictionary(Mapping[int, C]):
+    """A model's sparse coders, as a mapping from the number of a block to its coder.
+
+    Attributes:
+        owner: The record of the model that they were trained on.
+        scores: For each block, the scores that were measured after training.
+        details: How they were made, such as the number of images and of steps.
+        folder: Where they are saved, or None.
+        model: The model that they were trained on, once it has been loaded.
+        names: The names that you, or a CLIP-like model, gave to features.
+        key: A hash of the decoders. It ties names and top examples to these weights.
+    """
+
     coders: dict[int, C]
     owner: Provenance
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
-    model: Model | None = None  # once it has been loaded
+    model: Model | None = None
 
     ARTEFACT: ClassVar[Artefact[Any]]
-    WHAT: ClassVar[str]
+    WHAT: ClassVar[str]  # what messages call them
     LAYER_INDEX: ClassVar[type[LayerIndex]]
-    TENSORS: ClassVar[tuple[str, ...]]  # those that every layer's file holds
+    TENSORS: ClassVar[tuple[str, ...]]  # the tensors that every layer's file must hold
 
     def __post_init__(self) -> None:
         self.coders = dict(sorted(self.coders.items()))
@@ -90,7 +104,7 @@ class Dictionary(Mapping[int, C]):
         return f"{type(self).__name__}({self.owner.name}: blocks {list(self)})"
 
     def _repr_markdown_(self) -> str:
-        """For a notebook: each layer's size, and those of its scores that are single numbers."""
+        """A table for notebooks, with each block's size and scores."""
         rows = [
             {"block": layer, "features": coder.features, "k": coder.k or "any"}
             | {name: f"{score:.3f}" for name, score in self.scores.get(layer, {}).items() if isinstance(score, float)}
@@ -102,66 +116,67 @@ class Dictionary(Mapping[int, C]):
 
     @abstractmethod
     def inputs(self, model: Model, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
-        """The (images, tokens, width) that each of these layers encodes.
+        """Run the model, and take the tokens that the coders read.
 
-        model:   the model that these features are for.
-        pixels:  preprocessed images, as (images, 3, H, W).
-        layers:  the numbers of the blocks.
+        Args:
+            model: The model that these features were trained on.
+            pixels: Preprocessed images, as (images, channels, height, width).
+            layers: The numbers of the blocks.
+
+        Returns:
+            For each of these blocks, (images, tokens, width).
         """
 
     @abstractmethod
     def directions(self, layer: int) -> Tensor:
-        """(features, width): what one unit of each feature adds to the stream.
+        """Return what an activation of 1 of each feature adds to the residual stream, as (features, width).
 
-        layer: the number of the block.
+        Args:
+            layer: The number of the block.
         """
 
     @abstractmethod
     def as_model(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
-        """A model whose outputs are these features of one layer, each summed over the tokens.
+        """Return a model whose outputs are the activations of some features, each summed over the tokens.
 
-        model:   the model that these features are for.
-        wanted:  the features' ids.
+        Args:
+            model: The model that these features were trained on.
+            wanted: The ids of the features, all of one block.
         """
 
     @staticmethod
     @abstractmethod
     def tensors_of(coder: Any) -> dict[str, Tensor]:
-        """What a layer's file holds.
-
-        coder: that layer's.
-        """
+        """Return the tensors to store for one block's coder."""
 
     @staticmethod
     @abstractmethod
     def coder_of(tensors: dict[str, Tensor], settings: dict[str, Any]) -> Any:
-        """A layer's coder, from what was stored.
-
-        tensors:   those of its file.
-        settings:  its entries in the index.
-        """
+        """Return one block's coder, rebuilt from its stored tensors and its settings in the index."""
 
     def find(self, feature: str | FeatureId) -> FeatureId:
-        """The id, checked against these features.
+        """Return the parsed id of a feature, or raise if there is no such feature.
 
-        feature: its block and number, as in "L9#237".
+        Args:
+            feature: Its block and its number, as in "L9#237".
         """
         parsed = FeatureId.parse(feature)
         if parsed.number >= (count := self[parsed.layer].features):
-            raise InputError(f"There is no feature {parsed}. Those of block {parsed.layer} run from 0 to {count - 1}.")
+            raise InputError(f"There is no feature {parsed}. Block {parsed.layer} has features from 0 to {count - 1}.")
         return parsed
 
     def on(self, model: Model) -> Self:
-        """These features, checked against a model and moved to its device.
+        """Check that these features belong to a model, move them to its device, and return them.
 
-        model: one of other weights is refused.
+        Args:
+            model: The model. Other weights raise an error, and other preprocessing gives a warning.
         """
         self.owner.check(model.snapshot(), f"This set of {self.WHAT} was")
         made_with, given = (replace(steps, origin="") for steps in (self.owner.preprocess, model.preprocess))
         if made_with != given and not given.follows_photo:
             warnings.warn(
-                f"The features were made with {self.owner.preprocess}, and {model.name} has {model.preprocess}. "
-                "Their codes and baselines may not fit; give the same options.",
+                f"The features were trained with the preprocessing {self.owner.preprocess}, but {model.name} uses "
+                f"{model.preprocess}. Their activations and baselines may not fit. Give the same options.",
                 stacklevel=2,
             )
         for coder in self.values():
@@ -169,7 +184,7 @@ class Dictionary(Mapping[int, C]):
         return self
 
     def summary(self) -> dict[str, Any]:
-        """The model's name, how they were made, and each layer's size and scores."""
+        """Return the model's name, the details of training, and each block's size and scores, ready for JSON."""
         layers = {
             str(layer): {"features": coder.features, "k": coder.k, **self.scores.get(layer, {})}
             for layer, coder in self.items()
@@ -177,9 +192,10 @@ class Dictionary(Mapping[int, C]):
         return {"model": self.owner.name, **self.details, "layers": layers}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write them where `load_features` or `load_transcoder` finds them.
+        """Write a folder that `load_features` or `load_transcoder` opens. Returns nothing.
 
-        folder: older ones in it stay whole until these are.
+        Args:
+            folder: The folder. Older features in it stay intact until the new ones are completely written.
         """
         folder = Path(folder).expanduser()
         self.check_replaceable(folder)
@@ -193,16 +209,14 @@ class Dictionary(Mapping[int, C]):
                 for layer, coder in self.items()
             }
             stored.index = {"model": self.owner.to_json(folder), "details": self.details, "layers": layers}
-        self.folder, named, self.names = folder, self.names, Names(self.key, folder)
-        if named.user_given or named.model_labelled:
-            self.names.update(named.user_given, named.model_labelled)
+        names = self.names
+        self.folder, self.names = folder, Names(self.key, folder)
+        if names.user_given or names.model_labelled:
+            self.names.update(names.user_given, names.model_labelled)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Open what `save` wrote.
-
-        folder: where it did.
-        """
+        """Return the coders that `save` wrote to this folder."""
         stored = cls.ARTEFACT.read(folder)
         index: DictionaryIndex[LayerIndex] = stored.index
         coders = {}
@@ -216,23 +230,22 @@ class Dictionary(Mapping[int, C]):
 
     @classmethod
     def index_path(cls, folder: Path) -> Path:
-        """The JSON file that describes them.
-
-        folder: where they are saved.
-        """
+        """Return the path of the JSON file that describes the coders in this folder."""
         return folder / cls.ARTEFACT.index
 
     @classmethod
     def check_replaceable(cls, folder: Path) -> None:
-        """Never replace what a newer vitscope wrote, or mix two kinds in a folder.
-
-        folder: where they are about to be saved.
-        """
+        """Raise if the folder holds the other kind of coder, or a format that this vitscope does not know."""
         for kind in Dictionary.__subclasses__():
             if kind is not cls and kind.ARTEFACT.is_in(folder):
-                raise InputError(f"{folder} holds {kind.WHAT} of another kind. Choose another --out.")
+                raise InputError(
+                    f"{folder} already holds another kind of features, from 'vitscope {kind.ARTEFACT.command}'. "
+                    "Choose another --out."
+                )
         cls.ARTEFACT.check_replaceable(folder)
 
 
 class _NoSuchLayer(InputError, KeyError):
+    """It is also a KeyError, so that `in` and `get` work on a `Dictionary`."""
+
     __str__ = InputError.__str__

@@ -1,4 +1,4 @@
-"""Each feature's top examples, remembered beside the features as paths and patches, for other pages to show."""
+"""Each feature's top examples. They are stored beside the features, as paths and patches, for other pages to show."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class StoredExamples(Stored):
 
 
 class TopExamples:
-    """Of one layer: for each feature, (image, patch) pairs."""
+    """The top examples of one block. `top[feature]` lists (image, patch) pairs, the strongest first."""
 
     def __init__(
         self, examples: Sequence[Example], grid: Sequence[int], top: Sequence[Sequence[Sequence[int]]]
@@ -39,13 +39,13 @@ class TopExamples:
     def crops(self, unit: int, preprocess: Preprocess) -> list[Image.Image]:
         crops = []
         for image, patch in self.top[unit]:
-            with suppress(InputError):  # the photo has moved since
+            with suppress(InputError):  # the image file has been moved or deleted
                 crops.append(crop(preprocess.restore(self.examples[image].read(preprocess).pixels), patch, self.grid))
         return crops
 
 
 def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
-    """Only files can be found again. It is a convenience, so a folder that cannot be written to is no error."""
+    """Store the examples, if all of them are files. They are optional, so a read-only folder is not an error."""
     for layer, best in by_layer.items():
         sources = [example.source for example in best.examples]
         if features.folder and all(isinstance(source, str | Path) and os.path.isfile(source) for source in sources):
@@ -56,6 +56,7 @@ def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
 
 
 def recall(features: Dictionary, layer: int) -> TopExamples | None:
+    """Return the examples that `remember` stored, or None."""
     if not features.folder or not _path(features, layer).is_file():
         return None
     stored = read_stored(_path(features, layer), StoredExamples, "Delete it, and build the atlas again.")

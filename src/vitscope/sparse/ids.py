@@ -1,4 +1,4 @@
-"""A feature's id, which reads L9#2371 everywhere."""
+"""A feature's id. L9#2371 is feature 2371 of block 9, and both are counted from 0."""
 
 import re
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class FeatureId(NamedTuple):
     @classmethod
     def parse(cls, text: "str | FeatureId") -> "FeatureId":
         if not (match := _PATTERN.fullmatch(str(text))):
-            raise InputError(f"{text!r} is not a feature's id. Write its layer and number, as in L9#2371.")
+            raise InputError(f"{text!r} is not a feature id. Write the feature's block and number, as in L9#2371.")
         return cls(int(match[1]), int(match[2]))
 
 

@@ -1,4 +1,4 @@
-"""The names of features: a user's own, and those that a model gave."""
+"""The names of features: those that the user gave, and model-labelled ones."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,26 +17,27 @@ class StoredNames(Stored):
 
 
 class Names:
-    """Filed under the features' key, so that features trained later in the same folder do not inherit them."""
+    """The file's name holds the features' key, so that new features in the same folder do not inherit the names."""
 
     def __init__(self, key: str, folder: Path | None) -> None:
         self.path = folder / f"names-{key}.json" if folder else None
         self.user_given: dict[str, str] = {}
-        self.model_labelled: dict[str, dict[str, Any]] = {}  # name, kind, coherence and the model that said so
+        self.model_labelled: dict[str, dict[str, Any]] = {}  # name, kind, coherence, and the naming model
         self._read()
 
     def get(self, feature: FeatureId) -> str | None:
-        """The user's name, or else a model's, marked as such."""
+        """Return the user's name for a feature, or else the model-labelled name, marked as such, or else None."""
         guess = self.model_labelled.get(str(feature))
         return self.user_given.get(str(feature)) or (f"{guess['name']} (model-labelled)" if guess else None)
 
     def label(self, feature: FeatureId) -> str:
+        """Return the feature's id, followed by its name if it has one."""
         return " ".join(filter(None, (str(feature), self.get(feature))))
 
     def update(
         self, user_given: Mapping[str, str] | None = None, model_labelled: Mapping[str, Any] | None = None
     ) -> None:
-        """Add these and save. An empty name removes the user's."""
+        """Add these names and save all. An empty name removes the one that the user gave."""
         self._read()  # another command may have added some
         merged = {**self.user_given, **(user_given or {})}
         self.user_given = {key: name.strip() for key, name in merged.items() if name.strip()}
@@ -47,5 +48,5 @@ class Names:
 
     def _read(self) -> None:
         if self.path and self.path.exists():
-            stored = read_stored(self.path, StoredNames, "Restore it, or delete it to do without the names.")
+            stored = read_stored(self.path, StoredNames, "Restore it, or delete it to go on without the names.")
             self.user_given, self.model_labelled = stored.names, stored.model_labelled

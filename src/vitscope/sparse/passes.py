@@ -1,7 +1,6 @@
-"""One pass over images, for the commands that show what features do on them."""
+"""Running a model and its coders over images, for the commands that show where features fire."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -10,7 +9,7 @@ from vitscope.data.dataset import read_batches
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
-from vitscope.models.layers import choose_layers
+from vitscope.models.layers import Layers, choose_layers
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
 from vitscope.models.requirements import check_finite
@@ -19,7 +18,8 @@ from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.statistics import FeatureStats
 
 
-def feature_layers(features: Dictionary, model: Model, layers: Any) -> list[int]:
+def feature_layers(features: Dictionary, model: Model, layers: Layers) -> list[int]:
+    """The numbers of the chosen blocks, each of which must have features. None chooses all that do."""
     chosen = list(features) if layers is None else choose_layers(model, layers)
     for layer in chosen:
         features[layer]  # it raises for a block without features
@@ -27,7 +27,7 @@ def feature_layers(features: Dictionary, model: Model, layers: Any) -> list[int]
 
 
 def grid_of(model: Model, tokens: Tensor, size: Sequence[int]) -> Size:
-    """The grid of a block's (tokens, width)."""
+    """The rows and columns of patches in a block's (tokens, width), for images of this size."""
     _, rows, columns = model.on_grid(tokens[None, :, 0], size).shape
     return rows, columns
 
@@ -40,12 +40,12 @@ def each_image(
     layers: Sequence[int],
     batch_size: int,
 ) -> Iterator[tuple[Image.Image, dict[int, Tensor]]]:
-    """Each image as the model saw it, with the (tokens, width) that these layers encode."""
+    """Yield each image as the model saw it, and for each layer the (tokens, width) that its coder reads."""
     size = None
     with run.bar("Reading the images", len(examples)) as advance:
         for batch, _, pixels in read_batches(examples, model.preprocess, batch_size):
             if (size := size or pixels.shape[1:]) != pixels.shape[1:]:
-                raise InputError(f"{batch[0].name} has another size than the first image. Give images of one size.")
+                raise InputError(f"{batch[0].name} differs in size from the first image. Give images of one size.")
             states = features.inputs(model, pixels, layers)
             check_finite(model, states, [example.name for example in batch])
             for index, image in enumerate(pixels):
@@ -62,7 +62,7 @@ def feature_stats(
     layers: Sequence[int],
     batch_size: int,
 ) -> tuple[dict[int, FeatureStats], Size]:
-    """Each layer's statistics, without maps, and the size of the images."""
+    """Return each layer's statistics, without activation maps, and the images' height and width. It can resume."""
     checkpoint = checkpoint_for(run, model, examples, "statistics", features.key, layers)
     stats: dict[int, FeatureStats] = checkpoint.read(model.device, [FeatureStats]) or {}
     _, *size = examples[0].read(model.preprocess).pixels.shape

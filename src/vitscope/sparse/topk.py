@@ -1,8 +1,10 @@
-"""The two halves of a TopK layer, with gradients that touch only the active entries.
+"""The encoder and decoder of a TopK layer, with gradients that touch only the active features.
 
-Only the encoder's forward product is dense. Decoding is a weighted sum of rows, which is `embedding_bag`. So are both
-weight gradients, once the entries are sorted by feature: then each feature is a bag of tokens. Where a good part of
-the features is active, dense products are faster, and take their place.
+Only the encoder's forward product is dense. Decoding is a weighted sum of rows, which `embedding_bag` computes. Both
+weight gradients are such sums too, once the entries are sorted by feature, so that each feature is a bag of tokens.
+If a large fraction of the features is active, dense products are faster and are used instead.
+
+An "entry" is one active feature of one token, so a tensor of entries is (tokens, k).
 """
 
 from functools import cached_property
@@ -12,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Up to so many features for each active one, dense products are faster. A GPU's figure is an estimate, from its far
+# Dense products are faster while features / k is at most this. The figure for a GPU is an estimate, based on its far
 # higher ratio of arithmetic to memory traffic.
 DENSE_UP_TO = {"cpu": 4, "cuda": 128}
 
 
 class Active:
-    """Which k of `features` each token uses, as (tokens, k) indices."""
+    """The features that are active on each token, as (tokens, k) indices that are below `features`."""
 
     def __init__(self, indices: Tensor, features: int) -> None:
         self.indices, self.features = indices, features
@@ -26,23 +28,24 @@ class Active:
 
     @cached_property
     def _by_feature(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order that sorts the flat entries by feature, their tokens in that order, and each feature's start."""
         flat = self.indices.flatten()
         order, counts = _sorted(flat, self.features - 1), torch.bincount(flat, minlength=self.features)
         return order, order.int().div(self.indices.shape[1], rounding_mode="trunc"), (counts.cumsum(0) - counts).int()
 
     @cached_property
     def _by_block(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The entries' order, features and tokens. On a CPU 64 features come at a time, and stay in the cache."""
+        """An order of the flat entries, and their features and tokens. On a CPU, 64 features share the cache."""
         flat = self.indices.flatten()
         order = _sorted(flat >> 6, self.features >> 6) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
         return order, flat.index_select(0, order), order.div(self.indices.shape[1], rounding_mode="trunc")
 
     def spread(self, weights: Tensor) -> Tensor:
-        """The entries in their places, as (tokens, features)."""
+        """Scatter (tokens, k) weights into a dense (tokens, features)."""
         return weights.new_zeros(len(weights), self.features).scatter_add_(1, self.indices, weights)
 
     def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
-        """For each token, the weighted sum of its features' `rows`."""
+        """(tokens, width): for each token, the sum of its features' rows of (features, width), times the weights."""
         if self.is_dense:
             return self.spread(weights.detach()) @ rows.detach()
         tokens, k = self.indices.shape
@@ -50,14 +53,14 @@ class Active:
         return _bag_sums(rows, self.indices.flatten().int(), starts, weights.flatten())
 
     def collect(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        """For each feature, the weighted sum of its tokens' `vectors`: the transpose of `mix`."""
+        """(features, width): for each feature, the weighted sum of its tokens' vectors. The transpose of `mix`."""
         if self.is_dense:
             return self.spread(weights.detach()).T @ vectors.detach()
         order, tokens, starts = self._by_feature
         return _bag_sums(vectors, tokens, starts, weights.flatten().index_select(0, order))
 
     def dots(self, vectors: Tensor, rows: Tensor) -> Tensor:
-        """⟨vectors[t], rows[u]⟩ for each active (t, u), without gathering a (tokens, k, width) tensor."""
+        """(tokens, k): ⟨vectors[token], rows[feature]⟩ for each entry, without a (tokens, k, width) tensor."""
         if self.is_dense:
             return (vectors @ rows.T).gather(1, self.indices)
         tokens, k = self.indices.shape
@@ -69,11 +72,11 @@ class Active:
         return torch.empty_like(dots).scatter_(0, order, dots).view(tokens, k)
 
     def pick(self, values: Tensor) -> Tensor:
-        """For each entry, its feature's value: the transpose of `totals`."""
+        """(tokens, k): for each entry, its feature's value in (features,). The transpose of `totals`."""
         return values.index_select(0, self.indices.flatten()).view_as(self.indices)
 
     def totals(self, weights: Tensor) -> Tensor:
-        """For each feature, the sum of its entries."""
+        """(features,): for each feature, the sum of its entries in (tokens, k)."""
         return weights.new_zeros(self.features).scatter_add_(0, self.indices.flatten(), weights.flatten())
 
 
@@ -84,24 +87,28 @@ def _sorted(keys: Tensor, largest: int) -> Tensor:
 
 
 def _bag_sums(table: Tensor, indices: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    """On a CPU, a strip of columns at a time: the rows are read at random, and a strip fits in the cache."""
+    """`embedding_bag`. On a CPU it takes a strip of columns at a time, so that the rows fit in the cache."""
     strips = table.detach().split((128 if len(table) <= 2048 else 64) if table.is_cpu else table.shape[1], dim=1)
     options: dict[str, Any] = {"per_sample_weights": weights.detach(), "mode": "sum"}
     return torch.cat([F.embedding_bag(indices, strip.contiguous(), starts, **options) for strip in strips], dim=1)
 
 
 class Codes(NamedTuple):
+    """Sparse activations: the active features of each token, and their values."""
+
     values: Tensor  # (tokens, k); a value is 0 where fewer than k features are positive
     active: Active
 
     def dense(self) -> Tensor:
+        """(tokens, features), with zeros for the inactive features."""
         return self.active.spread(self.values)
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest of each row, in no order.
+    """The k largest values in each row of (rows, columns), and their indices, both as unsorted (rows, k).
 
-    They all lie in the k groups of columns with the largest maxima, and two short selections beat one long one.
+    The columns are divided into groups. The k largest values all lie in the k groups with the largest maxima, and two
+    short selections are faster than one long one.
     """
     rows, columns = scores.shape
     size = max(
@@ -118,9 +125,9 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None, signed: bool = False) -> Codes:
-    """TopK(ReLU(x·weightᵀ + bias)) for (tokens, width). With no k, every positive entry is kept.
+    """TopK(ReLU(x·weightᵀ + bias)), for x of (tokens, width) and a weight of (features, width).
 
-    `signed` keeps the k largest magnitudes instead, with their signs.
+    If k is None, every positive score is kept. `signed` keeps the k largest magnitudes instead, with their signs.
     """
     # A few hundred rows of scores at a time stay in the cache between the product and the selection.
     rows = 512 if x.is_cpu and k else max(len(x), 1)
@@ -137,12 +144,13 @@ def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None, signed: bool 
 
 
 def decode(codes: Codes, rows: Tensor) -> Tensor:
+    """(tokens, width): the codes times the decoder's (features, width) rows."""
     result: Tensor = _Decode.apply(codes.values, rows, codes.active)
     return result
 
 
 class _Selected(torch.autograd.Function):
-    """Entries of x·weightᵀ + bias that are known already, with their gradient."""
+    """Attaches the gradient to entries of x·weightᵀ + bias that have already been computed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, active: Active) -> Tensor:

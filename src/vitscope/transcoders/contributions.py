@@ -1,7 +1,7 @@
-"""How well a transcoder fits, and which source layers its reconstructions come from.
+"""How well a transcoder predicts the MLPs' outputs, and how much each source block contributes to a prediction.
 
 C[i→j] = the mean over tokens of ⟨z_i·W_{i→j}, ŷ_j⟩/‖ŷ_j‖². With a row for the decoder's bias, each column sums to 1.
-A source can score by standing in for a bias, so the centred form first takes from each z_i its mean in training.
+A source can get a large share just by acting as a bias, so the centred form first subtracts each z_i's training mean.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,17 +15,18 @@ from vitscope.runs.records import Record
 from vitscope.sparse.topk import Codes
 from vitscope.transcoders.layer import KINDS, Layer
 
-Sums = dict[str, Tensor]  # each is (KINDS, layers, ...), and those of several batches add up
+Sums = dict[str, Tensor]  # each is (2 kinds of token, blocks, ...), and can be added up over batches
 
 
 @dataclass(frozen=True, eq=False)
 class Fit(Record):
-    """How close ŷ is to an MLP's output.
+    """How close the transcoder's prediction is to an MLP's output.
 
-    mse:     the mean squared error of a channel.
-    r2:      the share of the variance that is explained.
-    cosine:  the mean over tokens.
-    active:  the mean number of features that fire on a token.
+    Attributes:
+        mse: The mean squared error per channel.
+        r2: The fraction of the variance that is explained.
+        cosine: The cosine similarity, averaged over tokens.
+        active: The mean number of features that fire on a token.
     """
 
     mse: float
@@ -36,10 +37,11 @@ class Fit(Record):
 
 @dataclass(frozen=True, eq=False)
 class Contributions(Record):
-    """Each MLP's reconstruction, split among the layers that write it.
+    """The prediction of each MLP's output, split among the blocks whose features contribute to it.
 
-    matrix:    C, as [source][target], with the bias as the last source.
-    diagonal:  the mean of C[j→j], without block 0, which can only draw on itself.
+    Attributes:
+        matrix: The shares, as [source block][target block]. The last row is the decoder's bias.
+        diagonal: The mean share of a block's own features. Block 0 is left out, since it has no other source.
     """
 
     matrix: list[list[float]]
@@ -47,42 +49,43 @@ class Contributions(Record):
 
 
 def shares(parts: Tensor) -> Tensor:
-    """Of (parts, ..., width): each one's projection on their sum, as a share of it."""
-    whole = parts.sum(0)
-    return torch.linalg.vecdot(parts, whole) / whole.square().sum(-1).clamp_min(1e-30)
+    """(parts, ...): the projection of each of (parts, ..., width) on their sum, as a fraction of that sum."""
+    total = parts.sum(0)
+    return torch.linalg.vecdot(parts, total) / total.square().sum(-1).clamp_min(1e-30)
 
 
 def parts_of(layer: Layer, codes: Mapping[int, Codes], images: int) -> Tensor:
-    """(sources + 1, images, tokens, width), the bias last. They sum to ŷ."""
+    """The terms of ŷ, as (sources + 1, images, tokens, width). The last is the bias."""
     parts = layer.parts(codes)
     return torch.stack([*parts, layer.decoder_bias.expand_as(parts[0])]).unflatten(1, (images, -1))
 
 
 @torch.no_grad()
-def measure(
+def batch_sums(
     layers: Mapping[int, Layer], codes: Mapping[int, Codes], outputs: Mapping[int, Tensor], has_class: bool
 ) -> Sums:
-    """The sums over one batch, given each MLP's (images, tokens, width) output."""
+    """The sums over one batch that the scores are made from. `outputs` holds each MLP's (images, tokens, width)."""
     rows: list[list[Sums]] = [[], []]
     for index, layer in layers.items():
         y = outputs[index].float()
-        parts, places = parts_of(layer, codes, len(y)), list(layer.sources)
-        means = torch.stack([layers[i].usual_codes @ w for i, w in zip(places, layer.decoders, strict=True)])
+        parts, sources = parts_of(layer, codes, len(y)), list(layer.sources)
+        means = torch.stack([layers[i].usual_codes @ w for i, w in zip(sources, layer.decoders, strict=True)])
         active = codes[index].values.ne(0).sum(1).view(y.shape[:2])
         for kind, chosen in enumerate((slice(int(has_class)), slice(int(has_class), None))):
             summands, truth = parts[:, :, chosen].flatten(1, 2), y[:, chosen].flatten(0, 1)
-            guess, offset = summands.sum(0), truth - layer.usual_outputs[1]  # an offset keeps the variance precise
+            prediction = summands.sum(0)
+            offset = truth - layer.usual_outputs[1]  # roughly centred, so that the variance stays precise
             raw, centred = y.new_zeros(len(layers) + 1), y.new_zeros(len(layers) + 1)
-            raw[[*places, -1]] = shares(summands).sum(1)
-            centred[places] = shares(summands[:-1] - means[:, kind, None]).sum(1)
+            raw[[*sources, -1]] = shares(summands).sum(1)
+            centred[sources] = shares(summands[:-1] - means[:, kind, None]).sum(1)
             rows[kind].append(
                 {
                     "tokens": y.new_tensor(len(truth)),
                     "active": active[:, chosen].sum(),
                     "raw": raw,
                     "centred": centred,
-                    "error": (guess - truth).square().sum(),
-                    "cosine": F.cosine_similarity(guess, truth).sum(),
+                    "error": (prediction - truth).square().sum(),
+                    "cosine": F.cosine_similarity(prediction, truth).sum(),
                     "total": offset.sum(0),
                     "squares": offset.square().sum(),
                 }
@@ -101,7 +104,7 @@ def add_up(batches: Iterable[Sums]) -> Sums:
 
 
 def fit_scores(sums: Sums, kinds: Sequence[int] = (0, 1)) -> list[Fit]:
-    """Each layer's, over the tokens of these KINDS."""
+    """The fit of each block, on these kinds of token: 0 is the class token, and 1 the patches."""
     totals = {name: value[list(kinds)].sum(0) for name, value in sums.items()}
     tokens, error = totals["tokens"], totals["error"]
     variance = totals["squares"] - totals["total"].square().sum(1) / tokens
@@ -112,7 +115,7 @@ def fit_scores(sums: Sums, kinds: Sequence[int] = (0, 1)) -> list[Fit]:
 
 
 def matrices(sums: Sums) -> dict[str, dict[str, Contributions]]:
-    """For each kind of token that there is, the "raw" and the "centred" form."""
+    """The "raw" and the "centred" contributions, for each kind of token that the model has."""
 
     def contributions(c: Tensor) -> Contributions:
         return Contributions(c.tolist(), c.diagonal()[min(c.shape[1] - 1, 1) :].mean().item())
@@ -124,8 +127,8 @@ def matrices(sums: Sums) -> dict[str, dict[str, Contributions]]:
     }
 
 
-def selections(scores: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    """From (images, sources) scores: which sources each ablation keeps, and its control with random ones."""
+def ablation_masks(scores: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+    """For each ablation and its random control, (images, sources) booleans: the sources that it keeps."""
     ranks = {
         "top": scores.argsort(descending=True).argsort(),
         "random": torch.rand(scores.shape, generator=generator).argsort().to(scores.device),

@@ -1,4 +1,4 @@
-"""What `transcoder train` prints, and `TranscoderEvaluation`: the result of `transcoder evaluate`, with its page."""
+"""`TranscoderEvaluation`: the result of `evaluate_transcoder`, and its page."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,46 +10,79 @@ from matplotlib.figure import Figure
 
 from vitscope.drawing.figures import data_uri, line_style, tidy
 from vitscope.drawing.pages import render
-from vitscope.drawing.tables import EFFECTS, effect_cells, number
+from vitscope.drawing.tables import EFFECTS, effect_cells
 from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Result, Table
-from vitscope.transcoders.contributions import Contributions
-from vitscope.transcoders.evaluation import Effect, FitByLayer, ReplacementEffect
-from vitscope.transcoders.transcoder import Transcoder
+from vitscope.runs.records import Record, optional
+from vitscope.runs.results import Report, Table
+from vitscope.transcoders.contributions import Contributions, Fit
 
-FORMAT_VERSION = 1
 _TOKENS = {"all": "all tokens", "class": "class token", "patches": "patches"}
 
 
-def training_view(transcoder: Transcoder) -> list[Table | str]:
-    rows = [
-        [str(layer), f"{scores['active']:.0f}", *(number(scores[name]) for name in ("r2", "cosine", "dead"))]
-        for layer, scores in transcoder.scores.items()
-    ]
-    return [
-        Table(["block", "active", "R²", "cosine", "dead"], rows),
-        f"On held-out images: mean R² {transcoder.details['r2']:.3f}, cosine {transcoder.details['cosine']:.3f}.",
-    ]
+@dataclass(frozen=True, eq=False)
+class FitByLayer(Record):
+    """The fit on one kind of token.
+
+    Attributes:
+        layers: The fit of each block.
+        mean: The mean over the blocks.
+    """
+
+    layers: list[Fit]
+    mean: Fit
+
+
+@dataclass(frozen=True, eq=False)
+class Effect(Record):
+    """What a change does to a model's outputs, averaged over the images.
+
+    Attributes:
+        output_cosine: The cosine similarity of the changed outputs and the original ones.
+        agreement: The fraction of predictions that stay the same. Only a classifier has it.
+        kl: KL(original ‖ changed), in nats. Only a classifier has it.
+        accuracy: The accuracy after the change. It is given only if the images' labels are among the model's classes.
+    """
+
+    output_cosine: float
+    agreement: float | None = optional()
+    kl: float | None = optional()
+    accuracy: float | None = optional()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TranscoderEvaluation(Result):
-    """How well a transcoder stands in for the MLPs. `save` writes report.html and results.json.
+class ReplacementEffect(Effect):
+    """The `Effect` of replacing some MLPs.
 
-    format_version:    that of results.json.
-    model:             its name.
-    images:            how many were scored.
-    transcoder:        its size, and the settings and scores of its training.
-    fit:               to each MLP's output: on "all" tokens and, with a class token, on "class" and "patches".
-    original:          the scores of the model as it is.
-    replacements:      those of each replacement model and control.
-    contributions:     for each kind of token, the "raw" and the "centred" matrix.
-    ablations:         the scores when the last MLP is rebuilt from some of its source layers, as in "drop top 1".
-    top_source:        for each layer, the share of the images on which it is the last MLP's largest source.
-    diagonal_control:  "trained" if that control was a transcoder of its own, and otherwise "masked".
+    Attributes:
+        window: The blocks that were replaced, such as "7-11", or "none".
+        tokens: The tokens on which they were replaced: "class", "patches" or "all".
+        by: What replaced them: "transcoder", or the control "mean" or "diagonal".
     """
 
-    format_version: int = FORMAT_VERSION
+    window: str
+    tokens: str
+    by: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TranscoderEvaluation(Report):
+    """How well a transcoder can replace the MLPs. `save` writes report.html and results.json.
+
+    Attributes:
+        model: The model's name.
+        images: The number of images that were scored.
+        transcoder: Its size, and the options and scores of its training.
+        fit: How well it predicts each MLP's output, on "all" tokens. A model with a class token also has "class" and
+            "patches".
+        original: The scores of the unchanged model.
+        replacements: The scores of each replacement model and each control.
+        contributions: The "raw" and the "centred" contribution matrix, for each kind of token.
+        ablations: The scores when the last MLP's output is predicted from only some source blocks. The keys are
+            names such as "drop top 1".
+        top_source: For each block, the fraction of images in which it is the largest source for the last MLP.
+        diagonal_control: "trained" if that control was a separately trained transcoder, and otherwise "masked".
+    """
+
     model: str
     images: int
     transcoder: dict[str, Any]
@@ -68,8 +101,8 @@ class TranscoderEvaluation(Result):
         mean = self.fit["all"].mean
         return [
             Table(["blocks", "tokens", "replaced by", *self._columns()], [original, *replacements]),
-            Table(["last MLP's sources", *self._columns()], ablations),
-            f"Mean R² {mean.r2:.3f}, cosine {mean.cosine:.3f}.",
+            Table(["source blocks of the last MLP", *self._columns()], ablations),
+            f"Fit to the MLPs' outputs: mean R² {mean.r2:.3f}, mean cosine {mean.cosine:.3f}.",
         ]
 
     def _write(self, folder: Path) -> None:
@@ -113,15 +146,15 @@ def contribution_figure(matrices: Mapping[str, Mapping[str, Contributions]]) -> 
         for axes, (form, shares) in zip(row, forms.items(), strict=True):
             matrix = np.array(shares.matrix)
             depth = matrix.shape[1]
-            later = np.tri(depth + 1, depth, -1, dtype=bool)
-            later[-1] = form == "centred"
-            shown = axes.imshow(np.ma.masked_array(matrix, later), cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+            hidden = np.tri(depth + 1, depth, -1, dtype=bool)  # a block cannot feed an earlier one
+            hidden[-1] = form == "centred"
+            shown = axes.imshow(np.ma.masked_array(matrix, hidden), cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
             for (source, target), value in np.ndenumerate(matrix):
-                if depth <= 12 and not later[source, target]:
+                if depth <= 12 and not hidden[source, target]:
                     colour = "white" if abs(value) > 0.6 else "black"
                     axes.text(target, source, round(100 * value), ha="center", va="center", size=7, color=colour)
-            axes.set_xticks(range(0, depth, depth // 16 + 1))
             ticks = list(range(0, depth, depth // 16 + 1))
+            axes.set_xticks(ticks)
             axes.set_yticks([*ticks, depth], [*map(str, ticks), "bias"])
             tidy(axes, f"{_TOKENS[kind].capitalize()}, {form}: {shares.diagonal:.0%} diagonal", "target", "source")
             axes.grid(False)

@@ -1,61 +1,58 @@
-"""Where did one image's final representation come from, and which images are coded alike?
+"""Splitting one image's final representation among blocks and features, and finding images with similar activations.
 
-That representation, h, is the last block's output, averaged over the tokens that the head reads. A part's share of it
-is ⟨part, h⟩/‖h‖².
+The final representation h is the last block's output, averaged over the tokens that the head reads. A part's share of
+it is ⟨part, h⟩/‖h‖².
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitscope.data.dataset import check_files
 from vitscope.data.example import Example
 from vitscope.models.mlps import watch_mlps
 from vitscope.models.model import Model
 from vitscope.models.passes import checkpoint_for
 from vitscope.models.requirements import check_finite
-from vitscope.runs.records import Record
 from vitscope.runs.run import Run
 from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.passes import each_image
 from vitscope.tracing.hooks import Hooks
-from vitscope.transcoders.cascade import usual
+from vitscope.transcoders.cascade import token_range, usual
+from vitscope.transcoders.config import InspectionConfig
+from vitscope.transcoders.inspection_result import FeatureShare, Neighbour, Pictures, TranscoderInspection
 from vitscope.transcoders.transcoder import Transcoder
 
 
-@dataclass(frozen=True, eq=False)
-class FeatureShare(Record):
-    """What one feature writes into the final representation.
-
-    id:     as "L6#123".
-    label:  the same, with the feature's name if it has one.
-    share:  of that representation; it may be negative.
-    """
-
-    id: str
-    label: str
-    share: float
-
-
-@dataclass(frozen=True, eq=False)
-class Neighbour(Record):
-    """An image that one layer codes alike.
-
-    image:   its name.
-    label:   its class, if it has one.
-    cosine:  between the two images' centred codes.
-    """
-
-    image: str
-    label: str | int | None
-    cosine: float
-    _example: Example = field(repr=False)
+def inspect_image(
+    run: Run,
+    transcoder: Transcoder,
+    model: Model,
+    pixels: Tensor,
+    examples: Sequence[Example],
+    config: InspectionConfig,
+) -> TranscoderInspection:
+    """`pixels` is one preprocessed image, and `examples` are searched for its neighbours."""
+    compared = token_range(model, config.tokens)
+    if run.progress:
+        model.announce()
+    image = EncodedImage(transcoder, model, pixels)
+    layers, rest, features = image.shares(config.top)
+    check_files(examples, model.preprocess, masks=False, progress=run.progress)
+    return TranscoderInspection(
+        model=model.name,
+        layers=layers,
+        rest=rest,
+        features=features,
+        nearest=image.nearest(run, examples, compared, config.neighbours, config.batch_size),
+        _pictures=Pictures(pixels, [image.activation_map(row.id) for row in features], model.preprocess),
+    )
 
 
-class CodedImage:
-    """One image's pass through the model, with each layer's (tokens, features) codes."""
+class EncodedImage:
+    """One image's pass through the model. `codes` holds each block's (tokens, features) activations."""
 
     def __init__(self, transcoder: Transcoder, model: Model, pixels: Tensor) -> None:
         self.transcoder, self.model, self.size = transcoder, model, pixels.shape
@@ -68,10 +65,11 @@ class CodedImage:
         self.codes = {index: layer.encode(inputs[index][0]) for index, layer in transcoder.items()}
 
     def shares(self, top: int) -> tuple[list[float], dict[str, float], list[FeatureShare]]:
-        """Those of each source layer, of what else makes up the sum of 1, and of the `top` features by magnitude."""
+        """Return the share of each block, of the other parts of h, and of the `top` features by magnitude."""
         transcoder, read = self.transcoder, self.model.structure.read_tokens
         h = self.final[0, :read].float().mean(0)
-        along = h / h.square().sum()
+        along = h / h.square().sum()  # a part's share is its dot product with this
+        # (blocks, features)
         shares = torch.stack([z[:read].mean(0) * (transcoder.directions(i) @ along) for i, z in self.codes.items()])
         biases = sum((layer.gain * layer.decoder_bias @ along).item() for layer in transcoder.values())
         mlps = sum((transcoder[i].gain * y[0, :read].float().mean(0) @ along).item() for i, y in self.outputs.items())
@@ -94,7 +92,7 @@ class CodedImage:
     def nearest(
         self, run: Run, examples: Sequence[Example], tokens: slice, count: int, batch_size: int
     ) -> dict[str, list[Neighbour]]:
-        """For each layer, the `count` examples whose centred codes, averaged over these tokens, are closest."""
+        """For each block, the `count` examples whose centred activations on these tokens are the most similar."""
         if not examples:
             return {}
         transcoder, query = self.transcoder, self._pooled(self.codes, tokens)
@@ -115,7 +113,7 @@ class CodedImage:
         }
 
     def _pooled(self, codes: Mapping[int, Tensor], tokens: slice) -> Tensor:
-        """(layers, features)."""
+        """(blocks, features): the activations minus their training means, averaged over these tokens."""
         has_class = self.model.num_prefix_tokens > 0
         centred = (z - usual(self.transcoder[index].usual_codes, len(z), has_class) for index, z in codes.items())
         return torch.stack([z[tokens].mean(0) for z in centred])

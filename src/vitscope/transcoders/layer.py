@@ -8,33 +8,37 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, check_choice
-from vitscope.sparse import topk as sparse
+from vitscope.sparse import topk
 from vitscope.sparse.topk import Codes
+from vitscope.transcoders.config import ACTIVATIONS
 
-ACTIVATIONS = ("relu-topk", "abs-topk", "jumprelu")
-KINDS = ("class", "patches")  # of token; registers count as patches
-
-
-def check_activation(name: str) -> None:
-    check_choice("activation", name, ACTIVATIONS)
+KINDS = ("class", "patches")  # the two kinds of token; register tokens count as patches
 
 
 class Layer(nn.Module):
-    """Block j's encoder, and the decoders into it: W_{i→j} for the last `len(decoders)` layers i, its own last.
+    """The transcoder layer of one block: the encoder of its MLP's input, and the decoders into its MLP's output.
 
-    thresholds:     JumpReLU's. It has no fixed k; its `k` is the mean that training aimed for.
-    gain:           the factor with which the block adds each channel of its MLP's output to the stream.
-    usual_codes:    the mean z, and `usual_outputs` the mean y, of each of KINDS on the training images.
+    Attributes:
+        index: The number of the block.
+        encoder: (features, width).
+        bias: (features,).
+        decoders: A (features, width) matrix W_{i→j} for each source block i. The block's own is the last.
+        decoder_bias: (width,).
+        k: The number of active features on each token. For JumpReLU, it is the mean that training aimed for.
+        thresholds: (features,) for JumpReLU, and otherwise None.
+        gain: (width,): the factor on the MLP's output when the block adds it to the residual stream.
+        usual_codes: (2, features): the mean activations on training images, for the class token and for the patches.
+        usual_outputs: (2, width): the MLP's mean output, for the same two kinds of token.
     """
 
     gain: Tensor
     usual_codes: Tensor
     usual_outputs: Tensor
-    offsets: Tensor | None = None  # what a control adds to ŷ for each of KINDS
+    offsets: Tensor | None = None  # (2, width): what the diagonal control adds to ŷ, for each kind of token
 
     def __init__(self, index: int, tensors: Mapping[str, Tensor], k: int, activation: str) -> None:
         super().__init__()
-        check_activation(activation)
+        check_choice("activation", activation, ACTIVATIONS)
         self.index, self.k, self.activation = index, k, activation
         self.features, self.width = tensors["encoder"].shape
 
@@ -53,34 +57,40 @@ class Layer(nn.Module):
 
     @property
     def sources(self) -> range:
+        """The blocks whose features predict this block's MLP, in the order of `decoders`."""
         return range(self.index + 1 - len(self.decoders), self.index + 1)
 
     @property
     def decoder(self) -> Tensor:
-        """From its own features."""
+        """(features, width): the decoder from this block's own features."""
         rows: Tensor = self.decoders[-1]
         return rows
 
     def encode(self, x: Tensor) -> Tensor:
-        """Every feature's activation, as (..., features).
+        """Return every feature's activation, as (..., features).
 
-        x: the MLP's input, as (..., width).
+        Args:
+            x: The MLP's input, as (..., width).
         """
         return self.codes(x).dense().view(*x.shape[:-1], -1).to(x.device)
 
     def codes(self, x: Tensor, bandwidth: float = 0.0) -> Codes:
-        """The active features, for all tokens in a row.
+        """Return the active features and their values, both as (tokens, k), with the leading axes flattened.
 
-        x:          the MLP's input, as (..., width).
-        bandwidth:  within this much of a JumpReLU threshold, the step has the gradient of a ramp.
+        Args:
+            x: The MLP's input, as (..., width).
+            bandwidth: For training JumpReLU: the width of the ramp whose gradient the step at each threshold gets.
         """
         if x.shape[-1] != self.width:
-            raise InputError(f"This transcoder reads tokens of width {self.width}, not {x.shape[-1]}. Use its model.")
+            raise InputError(
+                f"This transcoder reads tokens of width {self.width}, not {x.shape[-1]}. "
+                "Use the model that it was trained on."
+            )
         rows = x.reshape(-1, self.width).to(self.encoder)
         if self.thresholds is None:
-            return sparse.encode(rows, self.encoder, self.bias, self.k, signed=self.activation == "abs-topk")
+            return topk.encode(rows, self.encoder, self.bias, self.k, signed=self.activation == "abs-topk")
         start = self.thresholds - bandwidth / 2
-        above, active = sparse.encode(rows, self.encoder, self.bias - start, None)
+        above, active = topk.encode(rows, self.encoder, self.bias - start, None)
         step = (above > bandwidth / 2).to(above)
         if bandwidth:
             ramp = (above / bandwidth).clamp_max(1)
@@ -88,15 +98,17 @@ class Layer(nn.Module):
         return Codes((above + active.pick(start)) * step, active)
 
     def parts(self, codes: Mapping[int, Codes] | Sequence[Codes]) -> list[Tensor]:
-        """z_i·W_{i→j} for each source i.
+        """Return z_i·W_{i→j} for each source block i, as (tokens, width).
 
-        codes: those of each layer, by block.
+        Args:
+            codes: The result of `codes` in each block.
         """
-        return [sparse.decode(codes[i], rows) for i, rows in zip(self.sources, self.decoders, strict=True)]
+        return [topk.decode(codes[i], rows) for i, rows in zip(self.sources, self.decoders, strict=True)]
 
     def decode(self, codes: Mapping[int, Codes] | Sequence[Codes]) -> Tensor:
-        """ŷ, as (tokens, width).
+        """Return ŷ, the prediction of the MLP's output, as (tokens, width).
 
-        codes: those of each layer, by block.
+        Args:
+            codes: The result of `codes` in each block.
         """
         return sum(self.parts(codes), self.decoder_bias)

@@ -1,4 +1,4 @@
-"""A replacement model's folder. It holds no weights, only the names of the model and of the transcoder."""
+"""The folder of a replacement model. It holds no weights, only references to the model and the transcoder."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def save_replacement(folder: Path, original: Model, transcoder: Transcoder, wind
 
 
 def read_replacement(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
-    """The original model's provenance, and what makes the replacement of it."""
+    """Return the original model's provenance, and a function that turns that model into the replacement model."""
     index = REPLACEMENT.read(folder).index
     source = folder / moved_along(index.transcoder, index.model.saved_in, folder)
 

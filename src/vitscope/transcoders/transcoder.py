@@ -1,4 +1,4 @@
-"""`Transcoder`: a layer for each block, with names, and its folder."""
+"""`Transcoder`: the transcoder layers of all blocks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.models.inner import InnerModel
-from vitscope.models.layers import choose_window
+from vitscope.models.layers import Layers, choose_window
 from vitscope.models.mlps import ending_at_mlp, mlp_inputs
 from vitscope.models.model import Model
 from vitscope.runs.artefacts import Artefact
@@ -25,26 +25,32 @@ class TranscoderLayerIndex(LayerIndex):
 
 
 class Transcoder(Dictionary[Layer]):
-    """`transcoder[6]` reads the input of block 6's MLP, and holds the decoders into its output."""
+    """A cross-layer transcoder. `transcoder[6]` encodes the input of block 6's MLP, and predicts that MLP's output.
+
+    Attributes:
+        scores: For each block, its scores on held-out images, such as `scores[6]["r2"]`.
+        details: The options of training, and the mean scores.
+        names: The names that you, or a CLIP-like model, gave to features.
+        folder: Where it is saved, or None.
+    """
 
     ARTEFACT = Artefact("transcoder.json", "transcoder train", DictionaryIndex[TranscoderLayerIndex])
     WHAT = "transcoder features"
     LAYER_INDEX = TranscoderLayerIndex
     TENSORS = "encoder", "bias", "decoders.0", "decoder_bias"
 
-    def replacement(
-        self, model: Model, layers: str | int | Sequence[int] | None = None, tokens: str = "all"
-    ) -> Replacement:
-        """A model with the MLPs of a window of blocks replaced.
+    def replacement(self, model: Model, layers: Layers = None, tokens: str = "all") -> Replacement:
+        """Return a model in which the transcoder replaces the MLPs of some consecutive blocks.
 
-        model:   the one that the transcoder was trained on, with any head. It stays as it is.
-        layers:  text such as "7-11", a range, or None for every block. An empty range replaces nothing.
-        tokens:  where they are replaced: on the "class" token, the "patches" or "all".
+        Args:
+            model: The model that the transcoder was trained on, with any head. It is not changed.
+            layers: The blocks, as text such as "7-11" or as a range. None means all, and an empty range means none.
+            tokens: The tokens on which the MLPs are replaced: "class", "patches" or "all".
         """
         return Replacement.of(model, self.on(model).coders, choose_window(model, layers), tokens, self.key)
 
     def diagonal(self) -> "Transcoder":
-        """A control in which every decoder that crosses layers gives its mean output."""
+        """Return a control in which every cross-layer decoder gives its mean output, whatever the image."""
         layers = {}
         for index, layer in self.items():
             tensors = {name: value for name, value in layer.state_dict().items() if not name.startswith("decoders.")}
@@ -64,10 +70,13 @@ class Transcoder(Dictionary[Layer]):
         return sum(written, torch.zeros_like(self[layer].decoder))
 
     def as_model(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
-        """A model whose outputs are features, each summed over the tokens. An Abs-TopK one counts by its magnitude.
+        """Return a model whose outputs are the activations of some features, each summed over the tokens.
 
-        model:   the one that the transcoder was trained on.
-        wanted:  the features, all of one layer.
+        An Abs-TopK feature counts by its magnitude.
+
+        Args:
+            model: The model that the transcoder was trained on.
+            wanted: The ids of the features, all of one block.
         """
         index, numbers = wanted[0].layer, [feature.number for feature in wanted]
         layer = self.on(model)[index]

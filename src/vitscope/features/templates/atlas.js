@@ -3,7 +3,7 @@
 
 const PAGE = 48;
 const ORDERS = {
-  // Strong on a patch of four images, and yet rare. The very strongest features are dense, and show no one thing.
+  // Prefer units that are strong on patches of four images, but fire rarely. The strongest fire almost everywhere.
   "": (unit) => (unit.top[3]?.[1] >= 0 ? -unit.top[3][2] / Math.sqrt(unit.rate + 0.02) : 0),
   strongest: (unit) => -unit.top[0][2],
   common: (unit) => -unit.rate,
@@ -18,7 +18,7 @@ let isListShown = false;
 
 const link = (values, ...children) => make("a", { href: `#${new URLSearchParams(values)}`, className: "plain" }, ...children);
 const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
-// An edit holds until the name that it replaced is changed outside this page.
+// A typed name applies until the stored name that it replaced is changed outside this page.
 const isPending = (id) => edits[id]?.replaced === (index.names[id] ?? "");
 const ownName = (id) => (isPending(id) ? edits[id].name : (index.names[id] ?? ""));
 
@@ -27,8 +27,8 @@ function nameOf(unit) {
   return make("em", { title: "model-labelled" }, unit.name);
 }
 
-function card(unit, note = `fires on ${percent(unit.rate)}`) {
-  const crops = make("span", { className: "crops" }, ...unit.top.map((sighting) => crop(index, unit.id, sighting)));
+function card(unit, note = `fires on ${percent(unit.rate)} of patches`) {
+  const crops = make("span", { className: "crops" }, ...unit.top.map((peak) => crop(index, unit.id, peak)));
   const anchor = link({ unit: unit.id }, crops, make("b", {}, unit.id), " ", nameOf(unit), make("small", {}, note));
   anchor.classList.add("card");
   return anchor;
@@ -36,7 +36,7 @@ function card(unit, note = `fires on ${percent(unit.rate)}`) {
 
 const labelOf = (image) => index.labels[index.image_labels[image]] ?? "";
 
-// Each of these lists gives a function for each entry, which draws its card.
+// Both lists return a function for each entry, so that only the cards of the current page are drawn.
 function listImages(words) {
   const draw = (image) => {
     const picture = make("img", { src: imageUrl(image), alt: "", loading: "lazy" });
@@ -62,8 +62,8 @@ function showList(asked) {
   for (const field of fields) field.value = asked.get(field.name) ?? "";
   const filters = Object.fromEntries(fields.map((field) => [field.name, field.value]));
   const words = filters.q.trim().toLowerCase();
-  const named = units.get(unitId(words)); // a whole id finds its unit, whatever the filters say
-  const what = named ? "unit with this id" : filters.units || "features";
+  const named = units.get(unitId(words)); // a complete id finds its unit, whatever the filters say
+  const what = named ? "match for this id" : filters.units || "features";
   const found = named ? [() => card(named)] : what === "images" ? listImages(words) : listUnits(words, filters);
   for (const name of ["layer", "kind", "sort"]) byId("filters").elements[name].parentElement.hidden = filters.units === "images";
   byId("cards").className = what === "images" ? "examples" : "cards";
@@ -97,30 +97,30 @@ async function unitView(unit) {
   const example = ([image, patch, value], ...pictures) =>
     link({ image, layer, patch }, make("figure", { title: index.images[image] }, ...pictures, make("figcaption", {}, `${value}${patch < 0 ? " on the class token" : ""} · ${index.images[image]}`)));
   const dimmed = (level) => [level, 0.8 * level, 0, 170 - 0.3 * level];
-  const tops = detail.top.map((sighting, rank) => {
-    const whole = make("span", { className: "stack" }, make("img", { src: imageUrl(sighting[0]), alt: "" }));
-    if (sighting[1] >= 0) whole.append(heat(bytes(detail.maps[rank]), grid, dimmed));
-    return example(sighting, whole, crop(index, unit.id, sighting));
+  const tops = detail.top.map((peak, rank) => {
+    const whole = make("span", { className: "stack" }, make("img", { src: imageUrl(peak[0]), alt: "" }));
+    if (peak[1] >= 0) whole.append(heat(bytes(detail.maps[rank]), grid, dimmed));
+    return example(peak, whole, crop(index, unit.id, peak));
   });
   const tallest = Math.max(...detail.histogram);
   const bars = detail.histogram.map((count) => make("i", { title: `${count} images`, style: `height: ${100 * (count / tallest) ** 0.5}%` }));
-  const rename = make("input", { id: "rename", value: ownName(unit.id), placeholder: "your name for it", ariaLabel: "Name" });
+  const rename = make("input", { id: "rename", value: ownName(unit.id), placeholder: "type a name", ariaLabel: "Name" });
   rename.oninput = () => setEdit(unit.id, { name: rename.value.trim(), replaced: index.names[unit.id] ?? "" });
-  const facts = [`Fires on ${percent(unit.rate)} of patches and ${percent(detail.first)} of class tokens.`, `Position score ${unit.position}.`];
-  if (unit.name) facts.push(`Model-labelled as "${unit.name}" (${unit.kind}); coherence ${unit.coherence.toFixed(2)}.`);
+  const facts = [`Fires on ${percent(unit.rate)} of patches and ${percent(detail.first)} of class tokens.`, `Its position score is ${unit.position}, where 1 means that the position alone decides whether it fires.`];
+  if (unit.name) facts.push(`Model-labelled as "${unit.name}" (${unit.kind}). The coherence of its top crops is ${unit.coherence.toFixed(2)}.`);
   const panel = (title, ...content) => make("div", {}, make("h3", {}, title), ...content);
   const promoted = detail.classes.map(([number, effect]) => make("li", {}, `${index.classes[number]}  +${effect}`));
   return [
     make("h2", { tabIndex: -1 }, `${unit.id} `, unit.id.includes("#") ? rename : "(neuron)"),
     make("p", {}, facts.join(" ")),
-    panel("Top images, and their strongest patch", make("div", { className: "strip" }, ...tops)),
-    panel("At the 90%, 70%, 50%, 30% and 10% quantiles", make("div", { className: "strip" }, ...detail.quantiles.map((s) => example(s, crop(index, unit.id, s))))),
+    panel("Top images, each with a close-up of its strongest patch", make("div", { className: "strip" }, ...tops)),
+    panel("Weaker examples, at the 90%, 70%, 50%, 30% and 10% quantiles", make("div", { className: "strip" }, ...detail.quantiles.map((s) => example(s, crop(index, unit.id, s))))),
     make(
       "div",
       { className: "sides" },
-      panel(`Images by strongest activation, 0 to ${detail.top[0][2]} (square-root heights)`, make("div", { className: "histogram", role: "img", ariaLabel: `Images in each bin: ${detail.histogram.join(", ")}` }, ...bars)),
-      panel("Where it fires", make("div", { className: "where" }, heat(bytes(detail.where), grid, (v) => [v, 0.8 * v, 70, 255]))),
-      promoted.length ? panel("Classes that it promotes directly", make("ol", {}, ...promoted)) : "",
+      panel(`Histogram of each image's strongest activation, from 0 to ${detail.top[0][2]} (square-root scale)`, make("div", { className: "histogram", role: "img", ariaLabel: `Images in each bin: ${detail.histogram.join(", ")}` }, ...bars)),
+      panel("How often it fires at each position", make("div", { className: "where" }, heat(bytes(detail.where), grid, (v) => [v, 0.8 * v, 70, 255]))),
+      promoted.length ? panel("Classes that it promotes through its direct path to the head", make("ol", {}, ...promoted)) : "",
     ),
   ];
 }
@@ -159,7 +159,7 @@ async function imageView(image, asked) {
   const listing = make("div", {}, make("h3", { id: "place" }, `${place}, block ${layer}`), make("div", { className: "cards" }, ...cards));
   return [
     make("h2", { className: "text" }, index.images[image]),
-    make("p", { className: "controls" }, "Choose a patch, and a block:", ...blocks, tokenButton),
+    make("p", { className: "controls" }, "Click a patch, and choose a block:", ...blocks, tokenButton),
     make("div", { className: "split" }, make("div", { className: "stack" }, make("img", { src: imageUrl(image), alt: "" }), cells), listing),
   ];
 }
@@ -169,7 +169,7 @@ async function show() {
   // A link may be as short as #L9#2371.
   const id = unitId(address.slice(1)) ?? unitId(asked.get("unit") ?? "") ?? asked.get("unit");
   let view = [];
-  if (id) view = units.has(id) ? await unitView(units.get(id)) : [make("p", {}, `${id} is not in this atlas, or never fired.`)];
+  if (id) view = units.has(id) ? await unitView(units.get(id)) : [make("p", {}, `${id} is not in this atlas. It may never have fired on these images.`)];
   else if (/^\d+$/.test(asked.get("image")) && asked.get("image") in index.images) view = await imageView(asked.get("image"), asked);
   else showList(asked);
   if (address !== location.hash) return;

@@ -7,19 +7,19 @@ function unitId(text) {
   return layer ? `L${Number(layer)}${decodeURIComponent(sign)}${Number(number)}` : null;
 }
 
-// The units that match some words, each with a rank and a note on why. A name that the user gave counts most, and then
-// the labels of the unit's top images. What a unit promotes comes last, since it says little about what it fires on.
+// The units that match some words, each with a rank and a note that gives the reason. The user's names count most, then
+// the labels of a unit's top images. The promoted class counts least, since it says little about what a unit fires on.
 function searchUnits(index, units, words, ownName) {
   const matches = (text) => Boolean(text) && text.toLowerCase().includes(words);
   // Where "cat" is a word of some label, it does not also find "catamaran".
-  const isWhole = (label) => ` ${label.toLowerCase().replace(/[,_]/g, " ")} `.includes(` ${words} `);
-  const isWanted = index.labels.map(index.labels.some(isWhole) ? isWhole : matches);
+  const hasWord = (label) => ` ${label.toLowerCase().replace(/[,_]/g, " ")} `.includes(` ${words} `);
+  const isWanted = index.labels.map(index.labels.some(hasWord) ? hasWord : matches);
   const judge = (unit) => {
     const shown = unit.labels.filter((label) => isWanted[label]).length;
-    const note = shown ? `${shown} of its ${unit.labels.length} top images` : undefined;
+    const note = shown ? `matches ${shown} of its ${unit.labels.length} top images` : undefined;
     if (matches(ownName(unit.id)) || matches(unit.id)) return { unit, rank: Infinity, note };
     if (shown || matches(unit.name)) return { unit, rank: shown + 0.5 * matches(unit.name), note };
-    return matches(index.classes[unit.class]) ? { unit, rank: 0, note: `only promotes ${index.classes[unit.class]}` } : null;
+    return matches(index.classes[unit.class]) ? { unit, rank: 0, note: `matches only by promoting ${index.classes[unit.class]}` } : null;
   };
   return units.map(judge).filter(Boolean);
 }

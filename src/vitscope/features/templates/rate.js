@@ -1,7 +1,7 @@
 /* global byId, make, stored, download, request, layerOf, crop */
 "use strict";
 
-const GLANCE = 200; // milliseconds. An answer that comes sooner was meant for the unit before.
+const GLANCE = 200; // milliseconds. An answer that comes sooner was meant for the previous unit.
 
 request("index").then((index) => {
   const [ratings, rate] = stored(`vitscope-ratings-${index.key}`);
@@ -34,7 +34,7 @@ request("index").then((index) => {
     byId("item").ariaBusy = true;
     const { top } = (await request(`L${layerOf(id)}`))[id];
     if (wanted !== id) return;
-    byId("item").replaceChildren(...top.map((sighting) => make("figure", {}, crop(index, id, sighting))));
+    byId("item").replaceChildren(...top.map((peak) => make("figure", {}, crop(index, id, peak))));
     const pictures = [...byId("item").querySelectorAll("img")];
     const loading = (picture) => new Promise((done) => Object.assign(picture, { onload: done, onerror: done, loading: "eager" }));
     await Promise.all(pictures.filter((picture) => !picture.complete).map(loading));
@@ -48,7 +48,7 @@ request("index").then((index) => {
   function next() {
     report();
     const open = [...groups.values()].map((ids) => ids.filter((id) => !ratings[id])).filter((ids) => ids.length);
-    if (!open.length) return byId("item").replaceChildren("Every unit is rated.");
+    if (!open.length) return byId("item").replaceChildren("You have rated every feature and neuron.");
     show(draw(draw(open)));
   }
 

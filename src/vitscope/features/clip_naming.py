@@ -1,4 +1,4 @@
-"""Naming units from their top crops with a CLIP-like model. The names and kinds are that model's guesses."""
+"""Naming features and neurons from their top crops, with a CLIP-like model. The names are that model's guesses."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -18,7 +18,7 @@ KINDS = "colour", "line", "texture", "shape", "part", "object", "position"
 
 
 def coherence(embeddings: Tensor) -> float:
-    """The mean pairwise cosine of unit-length rows."""
+    """The mean pairwise cosine of (crops, width) embeddings of unit length."""
     count = len(embeddings)
     return ((embeddings.sum(0).square().sum() - count) / (count * (count - 1))).item()
 
@@ -27,7 +27,8 @@ class Namer:
     def __init__(self, model: Model) -> None:
         if model.text is None or model.head is not None:
             raise InputError(
-                f"{model.name} has no text side to name things with. Give one such as google/siglip2-base-patch16-224."
+                f"{model.name} has no text side, so it cannot match images to names. Give a CLIP or SigLIP model, "
+                "such as google/siglip2-base-patch16-224."
             )
         self.model = model
         vocabulary = loads(files("vitscope.features").joinpath("vocabulary.toml").read_text(encoding="utf-8"))
@@ -36,13 +37,15 @@ class Namer:
         self.texts = F.normalize(model.text.head(prompts).weight.detach()).cpu()
 
     def embed(self, crops: Sequence[Image.Image]) -> Tensor:
+        """(crops, width), of unit length."""
         squares = (picture.resize(self.model.preprocess.size[::-1], Image.Resampling.BICUBIC) for picture in crops)
         return F.normalize(self.model.predict(torch.stack(list(map(self.model.preprocess.normalise, squares)))).cpu())
 
     def name(self, embeddings: Sequence[Tensor], position_scores: Sequence[float]) -> list[dict[str, Any]]:
-        """For each unit's (crops, width) embeddings."""
+        """Return a name, a kind and a coherence for each unit, given its (crops, width) embeddings."""
         scores = torch.stack([rows.mean(0) for rows in embeddings]) @ self.texts.T
-        if len(scores) >= 16:  # some prompts suit every blurred crop, so count only what a unit has above the rest
+        # Some prompts match every blurred crop, so subtract each prompt's mean score if there are enough units.
+        if len(scores) >= 16:
             scores -= scores.mean(0)
         names = []
         for best, rows, position in zip(scores.argmax(1).tolist(), embeddings, position_scores, strict=True):

@@ -1,4 +1,4 @@
-"""Other libraries' autoencoder files. Nothing is rescaled on the way in: that would change which features win TopK."""
+"""Reading and writing other libraries' autoencoder files. Nothing is rescaled, since that would change the top k."""
 
 import pickle
 import re
@@ -27,22 +27,25 @@ _DICTIONARY_CLASSES = {
     "BatchTopKSAE": "batchtopk",
     "MatryoshkaBatchTopKSAE": "batchtopk",
 }
-# Settings under which an autoencoder is not one of every token of a block's output, and what each means
+# These settings mean that the autoencoder does not reconstruct all tokens of a block's output.
 _REFUSED = {
     "cls_token_only": "was trained on the class token alone",
     "use_patches_only": "was trained without the class token",
     "is_transcoder": "is a transcoder",
 }
+_USE_RESIDUAL = "Give an autoencoder of the residual stream."
 
 
 class Foreign(NamedTuple):
+    """An autoencoder from another library."""
+
     coder: Autoencoder
     layer: int | None  # the block whose output it reads, if the files say
     library: str
 
 
 def find_files(path: Path) -> Iterator[Path]:
-    """The weights at or under `path`. Of several epochs in a folder, the last."""
+    """Yield the weight files at or under `path`. If a folder holds several epochs, take the last."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     files = [path] if path.is_file() else [p for p in path.rglob("*") if p.suffix in (".safetensors", ".pt", ".pth")]
@@ -60,7 +63,7 @@ def read_foreign(file: Path) -> Foreign:
             return _sparsify(file)
         if match := _KIM_PATH.search(file.absolute().as_posix()):
             tensors = _tensors(file)
-            tensors["b_enc"] = torch.zeros(len(tensors["W_dec"]))  # it is stored, and never used
+            tensors["b_enc"] = torch.zeros(len(tensors["W_dec"]))  # their code stores this bias, but never uses it
             return Foreign(_coder(tensors, int(match[1]), True, True), int(match[2]), KIM)
         if file.with_name(SAELENS_CONFIG).is_file():
             return _saelens(file)
@@ -68,7 +71,7 @@ def read_foreign(file: Path) -> Foreign:
             config = read_json(file.with_name("config.json"))
             return _dictionary_learning(file, config["trainer"]) if "trainer" in config else _prisma(file, config)
     except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} or its config lacks {error}. Give a sparse autoencoder's own files.") from error
+        raise InputError(f"{file} or its config lacks {error}. Give the files that its library saved.") from error
     raise InputError(f"{file} has no cfg.json or config.json beside it, and its path is not K*_R*/L*/. Add its config.")
 
 
@@ -104,12 +107,12 @@ def write_saelens(coder: Autoencoder, folder: Path, layer: int, model_name: str)
 
 def _saelens(file: Path) -> Foreign:
     config, tensors = read_json(file.with_name(SAELENS_CONFIG)), _tensors(file)
-    if config.get("rescale_acts_by_decoder_norm"):  # part of its function, which this leaves exactly as it is
+    if config.get("rescale_acts_by_decoder_norm"):  # fold it into the weights, which changes no output
         norms = tensors["W_dec"].float().norm(dim=1)
         tensors |= {"W_enc": tensors["W_enc"] * norms, "b_enc": tensors["b_enc"] * norms}
         tensors["W_dec"] = tensors["W_dec"] / norms[:, None]
     about = config | config.get("metadata", {})
-    hook = about.get("hook_name") or about.get("hook_point") or ""  # the second is from before version 3
+    hook = about.get("hook_name") or about.get("hook_point") or ""  # SAELens before 3.0 says hook_point
     coder = _configured(tensors, config, file, config.get("apply_b_dec_to_input", True))
     return Foreign(coder, _hooked_layer(hook, file), "SAELens")
 
@@ -123,7 +126,7 @@ def _prisma(file: Path, config: dict[str, Any]) -> Foreign:
 def _dictionary_learning(file: Path, config: dict[str, Any]) -> Foreign:
     tensors, kind = _tensors(file), config["dict_class"]
     if re.search("mlp|att", str(config.get("submodule_name"))):
-        raise InputError(f"{file} reads {config['submodule_name']}, which is no block's output. Give one that does.")
+        raise InputError(f"{file} reads {config['submodule_name']}, which is not a block's output. {_USE_RESIDUAL}")
     settings = {"architecture": _DICTIONARY_CLASSES.get(kind, kind), "k": config.get("k")}
     if "encoder.weight" in tensors and kind in _DICTIONARY_CLASSES:
         tensors |= {"W_enc": tensors["encoder.weight"].T, "b_enc": tensors["encoder.bias"]}
@@ -150,7 +153,7 @@ def _coder(
 
 
 def _configured(tensors: dict[str, Tensor], config: dict[str, Any], file: Path, centres: bool) -> Autoencoder:
-    """From a config in SAELens's words, which ViT-Prisma shares."""
+    """Build the autoencoder from a config with SAELens's keys, which ViT-Prisma also uses."""
     for setting, meaning in _REFUSED.items():
         if config.get(setting):
             raise InputError(f"{file} {meaning} ({setting}). Give an autoencoder of all of a block's tokens.")
@@ -167,12 +170,14 @@ def _configured(tensors: dict[str, Tensor], config: dict[str, Any], file: Path, 
 
 
 def _threshold(tensors: dict[str, Tensor], kind: str, file: Path) -> Tensor:
-    """One for each feature. BatchTopK keeps one for all, which replaces the choice over a batch after training."""
+    """(features,). BatchTopK stores a single threshold, which after training replaces its top k over a batch."""
     if "log_threshold" in tensors:
         return tensors["log_threshold"].exp()
     threshold = tensors.get("threshold", tensors.get("topk_threshold"))
     if threshold is None or (kind != "jumprelu" and threshold.max() <= 0):
-        raise InputError(f"{file} holds no threshold, so its codes would depend on the batch. Use a later checkpoint.")
+        raise InputError(
+            f"{file} holds no threshold, so its activations would depend on the batch. Use a later checkpoint."
+        )
     threshold = threshold.clamp_min(0)  # it follows a ReLU
     return threshold.flatten().repeat(len(tensors["W_dec"])) if threshold.numel() == 1 else threshold
 
@@ -180,7 +185,9 @@ def _threshold(tensors: dict[str, Tensor], kind: str, file: Path) -> Tensor:
 def _standardises(config: dict[str, Any], file: Path) -> bool:
     kind = config.get("normalize_activations") or "none"
     if kind not in ("none", "layer_norm"):
-        raise InputError(f"{file} normalises by {kind}, whose factor it does not hold. Fold it into the weights first.")
+        raise InputError(
+            f"{file} normalises its input by {kind}, but does not store the factor. Fold the factor into the weights."
+        )
     return bool(kind == "layer_norm")
 
 
@@ -188,7 +195,7 @@ def _hooked_layer(hook: str, file: Path) -> int | None:
     if not (match := re.search(r"\.(\d+)(?:\.(.+))?$", hook)):
         return None
     if match[2] not in (None, "hook_resid_post", "hook_resid_pre") or (match[1], match[2]) == ("0", "hook_resid_pre"):
-        raise InputError(f"{file} reads {hook}, which is no block's output. Give one for the residual stream.")
+        raise InputError(f"{file} reads {hook}, which is not a block's output. {_USE_RESIDUAL}")
     return int(match[1]) - (match[2] == "hook_resid_pre")
 
 

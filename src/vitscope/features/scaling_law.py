@@ -17,11 +17,17 @@ PARAMETERS = 6
 
 @dataclass(frozen=True, eq=False)
 class ScalingLaw(Record):
-    """The law, fitted to some runs.
+    """The law FVU = exp(α + β_k·ln k + β_F·ln F + γ·ln k·ln F) + exp(ζ + η·ln k), fitted to some runs.
 
-    alpha, beta_k, beta_features, gamma, zeta, eta:  its parameters.
-    fitted:       its FVU for each run.
-    worst_error:  its largest relative error on them.
+    Attributes:
+        alpha: α.
+        beta_k: β_k.
+        beta_features: β_F.
+        gamma: γ.
+        zeta: ζ.
+        eta: η.
+        fitted: The FVU that the law gives for each run.
+        worst_error: Its largest relative error on those runs.
     """
 
     alpha: float
@@ -42,7 +48,7 @@ def _log_fvu(parameters: Sequence[float], features: np.ndarray, k: np.ndarray) -
 
 
 def fit_law(runs: Sequence[Mapping[str, Any]]) -> ScalingLaw | None:
-    """None if the runs are too few."""
+    """Fit the law by least squares on ln FVU. Return None if there are too few runs, sizes or values of k."""
     features, k, fvu = (np.array([run[name] for run in runs], dtype=float) for name in ("features", "k", "fvu"))
     if len(runs) <= PARAMETERS or min(len(set(features)), len(set(k))) < 2:
         return None

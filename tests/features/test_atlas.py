@@ -8,11 +8,12 @@ import talkers
 import torch
 import transformers as hf
 import zoo
+from helpers import draw_photos
 
 import vitscope
 from vitscope import build_atlas, rename_features
 from vitscope.data.dataset import read_data
-from vitscope.features.promotion import head_slopes
+from vitscope.features.promoted_classes import head_slopes
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 
@@ -24,17 +25,19 @@ def namer():
     return vitscope.load(clip, tokenizer=talkers.tokenizer())
 
 
-@pytest.fixture
-def atlas(tiny, tiny_features, namer, photos, tmp_path):
+@pytest.fixture(scope="module")
+def atlas(tiny, tiny_features, namer, tmp_path_factory):
     """The page, the features, and block 1's activations as (images, tokens, features)."""
+    home = tmp_path_factory.mktemp("atlas")
+    photos = draw_photos(home)
     (photos / "goldfish/0.png").rename(photos / f"goldfish/{MARKUP}.png")
-    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "features"))
+    features = vitscope.load_features(shutil.copytree(tiny_features.folder, home / "features"))
     pixels = torch.stack([example.read(tiny.preprocess).pixels for example in read_data(photos)])
     z = features[1].encode(tiny.hidden_states(pixels, [1])[1])
     rename_features(features, {f"L1#{z.amax((0, 1)).argmax()}": f"</script>{MARKUP}"})
-    result = build_atlas(features.folder, photos, tmp_path / "atlas", name_with=namer, name_limit=3, progress=False)
+    result = build_atlas(features.folder, photos, home / "atlas", name_with=namer, name_limit=3, progress=False)
     assert list(result["coherence"]) == ["0", "1", "2"] and sum(result["kinds"]["1"].values()) == 3
-    return tmp_path / "atlas/index.html", vitscope.load_features(features.folder), z
+    return home / "atlas/index.html", vitscope.load_features(features.folder), z
 
 
 def test_browsing(browser, atlas):
@@ -107,11 +110,11 @@ def test_names_from_two_tabs_are_both_kept_and_only_new_ones_are_saved(browser, 
     assert browser(atlas[0], script) == ["H2", ["from another tab", "from this one"]]
 
 
-def test_a_second_atlas_replaces_the_first_only_when_it_is_whole(tiny_features, photos, tmp_path):
+def test_a_second_atlas_replaces_the_first_only_when_it_is_complete(tiny_features, photos, tmp_path):
     for _ in range(2):
         build_atlas(tiny_features, photos, tmp_path / "atlas", layers=0, progress=False)
     (data,) = (tmp_path / "atlas").glob("atlas-data-*")
-    with pytest.raises(vitscope.InputError, match="another size"):
+    with pytest.raises(vitscope.InputError, match="differs in size"):
         build_atlas(tiny_features, [*zoo.pixels(2), *zoo.pixels(size=(32, 64))], tmp_path / "atlas", progress=False)
     assert list((tmp_path / "atlas").glob("atlas-data-*")) == [data]
     assert data.name in (tmp_path / "atlas/index.html").read_text()
@@ -142,7 +145,7 @@ def test_the_atlas_of_a_read_only_folder_finishes(tiny_features, namer, photos, 
         monkeypatch.setattr(Path, name, refusing(getattr(Path, name)))
     options = {"layers": 1, "progress": False}
     assert Path(build_atlas(folder, photos, tmp_path / "plain", **options).page).is_file()
-    with pytest.warns(UserWarning, match="names could not be kept"):
+    with pytest.warns(UserWarning, match="names could not be saved"):
         named = build_atlas(folder, photos, tmp_path / "named", name_with=namer, name_limit=3, **options)
     assert sum(named.kinds["1"].values()) == 3 and sorted(folder.iterdir()) == before
 

@@ -5,13 +5,12 @@ import torch
 import torch.nn.functional as F
 from zoo import assert_same
 
-from vitscope.features import detector_scores as detectors
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
-from vitscope.features.autoencoder_trainer import AutoencoderTrainer, Search, unexplained
-from vitscope.features.naming import coherence
-from vitscope.features.scaling import fit_law
-from vitscope.sparse import topk as sparse
-from vitscope.sparse.trainer import DEAD_AFTER
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, unexplained
+from vitscope.features.clip_naming import coherence
+from vitscope.features.scaling_law import fit_law
+from vitscope.sparse import topk
+from vitscope.sparse.base_trainer import DEAD_AFTER
 
 
 def random(*shape, seed=0):
@@ -39,7 +38,7 @@ def planted(count, seed, width=24, atoms=32, active=3):
 @pytest.mark.parametrize(("columns", "k"), [(96, 1), (96, 5), (97, 5), (512, 8), (64, 64)])
 def test_top_k_is_exact(columns, k):
     scores = random(40, columns)
-    values, indices = sparse.top_k(scores, k)
+    values, indices = topk.top_k(scores, k)
     assert torch.equal(indices.sort().values, scores.topk(k).indices.sort().values)
     assert torch.equal(values, scores.gather(1, indices))
 
@@ -47,7 +46,7 @@ def test_top_k_is_exact(columns, k):
 @pytest.mark.parametrize("k", [5, 80, None])  # at 80, some of the top are negative
 @pytest.mark.parametrize("dense_up_to", [0, 1000])
 def test_both_kinds_of_step_equal_dense_autograd(k, dense_up_to, monkeypatch):
-    monkeypatch.setitem(sparse.DENSE_UP_TO, "cpu", dense_up_to)
+    monkeypatch.setitem(topk.DENSE_UP_TO, "cpu", dense_up_to)
     sae, tokens = coder(k=k).requires_grad_(), random(600, 150, seed=7).requires_grad_()
     fast, plain = sae.decode(sae.codes(tokens)), dense_codes(sae, tokens) @ sae.decoder + sae.decoder_bias
     assert_same(fast, plain, 1e-5)
@@ -82,7 +81,7 @@ def test_a_looser_limit_gives_a_sparser_code():
     for limit in (0.1, 0.3):
         batches = [planted(256, seed, width=48, atoms=96, active=12)[0] for seed in range(303)]
         trainer = AutoencoderTrainer(
-            Autoencoder.initial(batches[0], 128, 10, 0), 300, Search(torch.cat(batches[-3:]), limit)
+            Autoencoder.initial(batches[0], 128, 10, 0), 300, KSearch(torch.cat(batches[-3:]), limit)
         )
         for batch in batches[:300]:
             trainer.step(batch)
@@ -113,27 +112,6 @@ def test_the_scaling_law_is_fitted():
 
     runs = [{"features": f, "k": k, "fvu": law(f, k)} for f in (256, 1024, 4096) for k in (8, 32, 128)]
     assert fit_law(runs)["worst_error"] < 1e-3 and fit_law(runs[:4]) is None
-
-
-def test_position_scores():
-    one_patch, everywhere, rare = torch.eye(16)[3], torch.full((16,), 0.6), 0.01 * torch.eye(16)[5]
-    half = torch.tensor([0.9] * 8 + [0.1] * 8)
-    entropy = -(0.9 * math.log2(0.9) + 0.1 * math.log2(0.1))
-    scores = detectors.position_scores(torch.stack([one_patch, everywhere, rare, half, torch.zeros(16)]))
-    assert scores.tolist() == pytest.approx([1, 0, 0, 1 - entropy, 0], abs=1e-5)
-
-
-def test_a_template_of_one_arc_is_found_as_a_curve_detector_at_its_angle():
-    ink = torch.stack(
-        [1 - torch.tensor(bytearray(s.tobytes()))[::3] / 255 for s in detectors.stimuli((56, 56), (7, 7))]
-    )
-    assert (ink.view(-1, 56, 56)[:, 27:29, 27:29].mean((1, 2)) > 0.4).all()  # all cross the middle patch's centre
-    assert ink[0].view(56, 56)[:, 30:].sum() > ink[0].view(56, 56)[:, :26].sum()  # 0° opens to the right
-    templates = ink[[18, 3 * detectors.ANGLES + 9]]  # an arc at 90°, and a line
-    responses = (F.normalize(ink) @ F.normalize(templates).T - 0.6).relu()
-    tuned = detectors.tuning(responses)
-    assert detectors.curve_detectors(tuned, torch.full((2,), 0.4)) == [0]
-    assert tuned.angle[0] == pytest.approx(90, abs=3)
 
 
 def test_coherence_is_the_mean_pairwise_cosine():

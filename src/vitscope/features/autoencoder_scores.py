@@ -1,4 +1,4 @@
-"""What is measured once an autoencoder is trained: its error, its dead features, its baselines, its effect."""
+"""Measuring trained autoencoders: their error, dead features, baselines, and effect on the model's outputs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import repeat
@@ -18,50 +18,54 @@ from vitscope.targets.labels import known_classes
 
 BASELINE_IMAGES = 128
 EFFECT_IMAGES = 32
-AT_ONCE = 8  # images
+CHUNK = 8  # images, or token positions, that are unpacked at once
 
 
-def measure(run: Run, features: Features, source: Activations, typical: Sequence[int], held_out: Sequence[int]) -> None:
-    """Set each layer's baselines from the `typical` images, and its scores from the held-out ones."""
-    model = source.model
-    images = sorted(held_out[:EFFECT_IMAGES]) + sorted(held_out[EFFECT_IMAGES:])
-    classes = known_classes(model, [source.examples[index] for index in images[:EFFECT_IMAGES]])
+def measure_features(
+    run: Run, features: Features, activations: Activations, train: Sequence[int], held_out: Sequence[int]
+) -> None:
+    """Set each block's baseline from the `train` images, and its scores from the held-out images."""
+    model = activations.model
+    effect_images = sorted(held_out[:EFFECT_IMAGES])
+    images = effect_images + sorted(held_out[EFFECT_IMAGES:])
+    effect_examples = [activations.examples[index] for index in effect_images]
+    classes = known_classes(model, effect_examples)
+    needs_pixels = model.structure.why_not("read-out")
+    inputs = read_pixels(effect_examples, model.preprocess) if needs_pixels else activations.size
     original = None
-    whole = (
-        [source.examples[index] for index in images[:EFFECT_IMAGES]] if model.structure.why_not("read-out") else None
-    )
-    inputs = source.size if whole is None else read_pixels(whole, model.preprocess)
     with run.bar("Measuring", len(features)) as advance:
-        for layer in reversed(list(features)):  # from the last, the original outputs cost least
+        for layer in reversed(list(features)):  # the original outputs are cheapest to get from the last block
             coder = features[layer]
-            train_tokens = source.read(sorted(typical[:BASELINE_IMAGES]), [layer])[layer]
-            test_tokens = source.read(images, [layer])[layer]
-            coder.baseline, fired_in_train = medians(coder, train_tokens)
-            fvu, fired_in_test = fit(coder, test_tokens)
-            few = Packed(*(part[:EFFECT_IMAGES] for part in test_tokens))
+            train_tokens = activations.read(sorted(train[:BASELINE_IMAGES]), [layer])[layer]
+            test_tokens = activations.read(images, [layer])[layer]
+            coder.baseline, fired_in_train = median_baseline(coder, train_tokens)
+            fvu, fired_in_test = fvu_and_fired(coder, test_tokens)
+            train_fvu, _ = fvu_and_fired(coder, Packed(*(part[::4] for part in train_tokens)))
+            effect_tokens = Packed(*(part[:EFFECT_IMAGES] for part in test_tokens))
             if original is None:
-                original = outputs_from(model, layer, few, inputs, None)
-            changed = outputs_from(model, layer, few, inputs, coder)
+                original = _outputs_from(model, layer, effect_tokens, inputs, None)
+            changed = _outputs_from(model, layer, effect_tokens, inputs, coder)
             features.scores[layer] = {
                 "fvu": fvu,
-                "train_fvu": fit(coder, Packed(*(part[::4] for part in train_tokens)))[0],
+                "train_fvu": train_fvu,
                 "dead": 1 - torch.mean((fired_in_train | fired_in_test).float()).item(),
-                **effect(model, original, changed, classes),
+                **_effect_scores(model, original, changed, classes),
             }
             advance(1)
 
 
-def images_of(packed: Packed, device: torch.device, count: int = AT_ONCE) -> Iterator[Tensor]:
-    for part in zip(*(tensor.split(count) for tensor in packed), strict=True):
+def _unpacked(packed: Packed, device: torch.device) -> Iterator[Tensor]:
+    """Yield the tokens in float32, a chunk of the first axis at a time."""
+    for part in zip(*(tensor.split(CHUNK) for tensor in packed), strict=True):
         yield Packed(*part).unpack(device)
 
 
-def fit(coder: Autoencoder, packed: Packed) -> tuple[float, Tensor]:
-    """The FVU over all tokens of these images, in the coder's own units, and which features fired."""
+def fvu_and_fired(coder: Autoencoder, packed: Packed) -> tuple[float, Tensor]:
+    """The FVU on (images, tokens, width), after `prepare`, and (features,) booleans: which features fired."""
     device = coder.decoder.device
     error = squares = 0.0
     total, fired = torch.zeros(coder.width, dtype=torch.float64), torch.zeros(coder.features, device=device)
-    for x in images_of(packed, device):
+    for x in _unpacked(packed, device):
         tokens = coder.prepare(x).tokens
         codes = coder.codes(tokens)
         error += (coder.decode(codes) - tokens).square().sum().item()
@@ -72,11 +76,11 @@ def fit(coder: Autoencoder, packed: Packed) -> tuple[float, Tensor]:
     return error / max(variance, 1e-30), fired > 0
 
 
-def medians(coder: Autoencoder, packed: Packed) -> tuple[Baseline, Tensor]:
-    """The baselines over these images, and which features fired."""
+def median_baseline(coder: Autoencoder, packed: Packed) -> tuple[Baseline, Tensor]:
+    """The medians over the images of (images, tokens, width), and (features,) booleans: which features fired."""
     baselines, fired = [], torch.zeros(coder.features, device=coder.decoder.device)
     by_position = Packed(*(part.transpose(0, 1) for part in packed))
-    for x in images_of(by_position, coder.decoder.device):
+    for x in _unpacked(by_position, coder.decoder.device):  # (positions, images, width)
         tokens, mean, std = coder.prepare(x)
         codes = coder.codes(tokens)
         error = x - (std * coder.decode(codes) + mean).view(x.shape)
@@ -90,19 +94,19 @@ def medians(coder: Autoencoder, packed: Packed) -> tuple[Baseline, Tensor]:
 
 
 @torch.no_grad()
-def outputs_from(
+def _outputs_from(
     model: Model, layer: int, packed: Packed, inputs: torch.Size | Tensor, coder: Autoencoder | None
 ) -> Tensor:
-    """The model's outputs when the block's output is these tokens, or their reconstruction.
+    """The model's outputs if the block returned these tokens or, given a coder, their reconstruction.
 
-    inputs: the images' size; or their pixels, for a model that has to be run whole.
+    `inputs` is the size of the images, or their pixels for a model that cannot be started from a block.
     """
-    parts = (coder.reconstruct(x) if coder else x for x in images_of(packed, model.device))
-    sizes = inputs.split(AT_ONCE) if isinstance(inputs, Tensor) else repeat(inputs)
+    parts = (coder.reconstruct(x) if coder else x for x in _unpacked(packed, model.device))
+    sizes = inputs.split(CHUNK) if isinstance(inputs, Tensor) else repeat(inputs)
     return torch.cat([model.read_out(x, size, after=layer).cpu() for x, size in zip(parts, sizes, strict=False)])
 
 
-def effect(model: Model, original: Tensor, changed: Tensor, classes: Tensor | None) -> dict[str, Any]:
+def _effect_scores(model: Model, original: Tensor, changed: Tensor, classes: Tensor | None) -> dict[str, Any]:
     scores = {"output_cosine": F.cosine_similarity(original.flatten(1), changed.flatten(1)).mean().item()}
     if model.labels and model.num_outputs > 1 and original.ndim == 2:
         scores["agreement"] = (original.argmax(1) == changed.argmax(1)).float().mean().item()

@@ -1,23 +1,20 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import zoo
-from helpers import draw_photos, same_weights, torchrun
+from helpers import draw_photos, same_weights
+from matplotlib.figure import Figure
 
 import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.models.mlps import mlp_pairs, mlps_of
-from vitscope.runs.processes import ProcessGroup
-from vitscope.sparse.activations import Activations
-from vitscope.sparse.buffer import ActivationBuffer
-from vitscope.sparse.trainer import Trainer
+from vitscope.sparse.base_trainer import Trainer
 from vitscope.tracing.hooks import Hooks
+from vitscope.transcoders import evaluation_result
 
-SMALL = {"features": 48, "k": 6, "steps": 12, "progress": False}
+SMALL = {"features": 48, "k": 6, "steps": 8, "progress": False}
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +23,17 @@ def transcoder(tiny, tmp_path_factory):
     return vitscope.train_transcoder(tiny, draw_photos(folder), folder / "out", **SMALL | {"steps": 60, "k": 16})
 
 
+@pytest.fixture
+def without_plots(monkeypatch):
+    """The report's plots take most of an evaluation's time. `test_the_pages_show_their_pictures` draws them."""
+    for name in ("fit_figure", "contribution_figure"):
+        monkeypatch.setattr(evaluation_result, name, lambda _: Figure(figsize=(1, 1)))
+
+
 def test_it_states_its_memory_and_what_is_saved_is_what_was_trained(run, tiny, tiny_folder, photos):
-    code, out, err = run("transcoder", "train", photos, "--model", tiny_folder, "--features=48", "--k=6", "--steps=12")
+    command = "transcoder", "train", photos, "--model", tiny_folder, "--features=48", "--k=6"
+    assert json.loads(run(*command, "--steps=1", "--json")[1])["steps"] == 1
+    code, out, err = run(*command, "--steps=8")
     assert code == 0 and "GB of memory" in err and "mean R²" in out
     saved, trained = (
         vitscope.load_transcoder("vitscope-out/transcoder"),
@@ -38,33 +44,23 @@ def test_it_states_its_memory_and_what_is_saved_is_what_was_trained(run, tiny, t
 
 
 @pytest.mark.parametrize("activation", ["relu-topk", "jumprelu"])
-def test_two_processes_match_one(tiny, tiny_folder, photos, tmp_path, activation):
-    options = f"--features=48 --k=6 --steps=12 --activation={activation} --device=cpu --json".split()
-    out = torchrun("transcoder", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options)
-    assert json.loads(out)["steps"] == 12
+def test_two_processes_match_one(torchrun, tiny, tiny_folder, photos, tmp_path, activation):
+    options = f"--features=48 --k=6 --steps=8 --activation={activation} --device=cpu --json".split()
+    out = torchrun("transcoder", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options).stdout
+    assert json.loads(out)["steps"] == 8
     alone = vitscope.train_transcoder(tiny, photos, activation=activation, **SMALL)
     same_weights(vitscope.load_transcoder(tmp_path / "two"), alone, 5e-3)
 
 
-RANK_ZERO_ALONE = """
-import os, sys, datetime, torch.distributed as dist, vitscope
-store, model, photos, out = sys.argv[1:]
-rank = int(os.environ["RANK"])
-dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), world_size=2, rank=rank)
-if rank == 0:
-    vitscope.train_transcoder(vitscope.load(model, device="cpu"), photos, out, features=48, k=6, steps=12)
-dist.barrier()
-"""
+def train_on_rank_zero(model, photos, out):
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0:
+        vitscope.train_transcoder(vitscope.load(model, device="cpu"), photos, out, **SMALL)
+    dist.barrier()
 
 
-def test_on_rank_zero_of_a_users_own_process_group_it_runs_alone(tiny, tiny_folder, photos, tmp_path):
-    command = [sys.executable, "-c", RANK_ZERO_ALONE, tmp_path / "store", tiny_folder, photos, tmp_path / "out"]
-    processes = [subprocess.Popen(command, env=os.environ | {"RANK": rank}) for rank in "01"]
-    try:
-        assert [process.wait(180) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+def test_on_rank_zero_of_a_users_own_process_group_it_runs_alone(torchrun, tiny, tiny_folder, photos, tmp_path):
+    torchrun(train_on_rank_zero, tiny_folder, photos, tmp_path / "out")
     same_weights(vitscope.load_transcoder(tmp_path / "out"), vitscope.train_transcoder(tiny, photos, **SMALL), 1e-3)
 
 
@@ -86,20 +82,11 @@ def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, m
     assert steps[6] == 5
 
 
-@pytest.mark.parametrize("weight", [1, 16])
-def test_the_class_token_is_served_as_often_as_its_weight(tiny, weight):
-    def marked(model, pixels, layers):
-        return {0: torch.cat([torch.ones(len(pixels), 1, 2), -torch.ones(len(pixels), 16, 2)], dim=1)}
-
-    source = Activations(tiny, read_data(list(zoo.pixels(256))), [0], 64, marked)
-    batch = next(ActivationBuffer(source, range(256), 0, ProcessGroup(), weight).batches(0))
-    assert (batch[0].values > 0).float().mean().item() == pytest.approx(weight / (weight + 16), abs=0.02)
-
-
-def test_the_report_agrees_with_the_replacement_models_and_resumes(transcoder, tiny, photos, tmp_path, monkeypatch):
-    result = vitscope.evaluate_transcoder(
-        transcoder, photos, tmp_path, windows=["1-2", []], batch_size=5, progress=False
-    )
+def test_the_report_agrees_with_the_replacement_models_and_resumes(
+    transcoder, tiny, photos, tmp_path, monkeypatch, without_plots
+):
+    options = {"windows": ["1-2", []], "tokens": ["patches", "all"], "batch_size": 7}
+    result = vitscope.evaluate_transcoder(transcoder, photos, tmp_path, progress=False, **options)
     pixels = torch.stack([example.read(tiny.preprocess).pixels for example in read_data(photos)])
     p, q = (model.predict(pixels).log_softmax(1) for model in (tiny, transcoder.replacement(tiny, "1-2", "patches")))
     rows = {(row["window"], row["tokens"], row["by"]): row for row in result["replacements"]}
@@ -118,10 +105,10 @@ def test_the_report_agrees_with_the_replacement_models_and_resumes(transcoder, t
     assert result["ablations"]["keep top 4"] == result["ablations"]["all sources"] != result["ablations"]["drop top 1"]
 
     monkeypatch.setattr("vitscope.transcoders.evaluation.Evaluator._batch", lambda *_: pytest.fail("computed again"))
-    assert vitscope.evaluate_transcoder(transcoder, photos, tmp_path, windows=["1-2", []], batch_size=5) == result
+    assert vitscope.evaluate_transcoder(transcoder, photos, tmp_path, **options) == result
 
 
-def test_a_report_is_not_reused_for_a_transcoder_with_other_weights(transcoder, tiny, photos, tmp_path):
+def test_a_report_is_not_reused_for_a_transcoder_with_other_weights(transcoder, tiny, photos, tmp_path, without_plots):
     options = {"model": tiny, "windows": ["2"], "tokens": ["all"], "controls": [], "progress": False}
     changed = vitscope.load_transcoder(transcoder.folder)
     before = vitscope.evaluate_transcoder(changed, photos, tmp_path, **options)
@@ -131,7 +118,9 @@ def test_a_report_is_not_reused_for_a_transcoder_with_other_weights(transcoder, 
     assert after.fit["all"].layers[2].mse > before.fit["all"].layers[2].mse
 
 
-def test_results_have_fields_a_view_and_the_files_of_their_commands(transcoder, photos, tmp_path, monkeypatch):
+def test_results_have_fields_a_view_and_the_files_of_their_commands(
+    transcoder, photos, tmp_path, monkeypatch, without_plots
+):
     monkeypatch.setenv("HOME", str(tmp_path))
     report = vitscope.evaluate_transcoder(transcoder, photos, limit=2, progress=False)
     image = vitscope.inspect_transcoder(transcoder, photos / "teapot/0.png", data=photos, top=2, progress=False)
@@ -181,7 +170,8 @@ def test_the_other_commands_take_a_transcoder_or_its_model(run, transcoder, tiny
     assert run("features", "rename", folder, feature, "<red>")[0] == 0
     assert "<red>" in run("explain", image, "--features", folder, "--target", feature)[1]
     assert json.loads(run("features", "atlas", folder, photos, "--json")[1])["features"] > 20
-    assert run("transcoder", "replace", folder, "--window", "1-2", "--tokens", "class", "--out", "r")[0] == 0
+    replace = "transcoder", "replace", folder, "--window", "1-2", "--tokens", "class", "--out", "r"
+    assert json.loads(run(*replace, "--json")[1]) == {"out": "r"} and "--model r" in run(*replace)[1]
     pixels = zoo.pixels(2)
     expected = transcoder.replacement(tiny, "1-2", "class").predict(pixels)
     zoo.assert_same(vitscope.load("r", device="cpu").predict(pixels), expected)
@@ -202,10 +192,11 @@ def test_the_pages_show_their_pictures(run, browser, transcoder, photos, tmp_pat
 
 def test_a_model_with_no_class_token_and_no_classes_is_scored_by_its_features(photos):
     model = zoo.model("siglip")
-    result = vitscope.evaluate_transcoder(vitscope.train_transcoder(model, photos, **SMALL), photos, progress=False)
+    transcoder = vitscope.train_transcoder(model, photos, **SMALL)
+    result = vitscope.evaluate_transcoder(transcoder, photos, progress=False)
     assert list(result["contributions"]) == ["patches"] and list(result["original"]) == ["output_cosine"]
     with pytest.raises(vitscope.InputError, match="no class token"):
-        vitscope.train_transcoder(model, photos, **SMALL).replacement(model, tokens="class")
+        transcoder.replacement(model, tokens="class")
 
 
 def test_bad_input_gets_one_line(run, transcoder, tiny_folder, tiny_features, photos, tmp_path):
@@ -221,6 +212,7 @@ def test_bad_input_gets_one_line(run, transcoder, tiny_folder, tiny_features, ph
         "no block 1-3": (*evaluate, "--window", "1-3"),
         "other weights": (*evaluate, "--model", "other"),
         "Train it with --diagonal": (*evaluate, "--diagonal", transcoder.folder),
+        "only for the diagonal control": (*evaluate, "--diagonal", transcoder.folder, "--controls", "none"),
         "no kind of tokens 'cls'": (*evaluate, "--tokens", "cls"),
         "have a gap": ("replace", transcoder.folder, "--window", "0,2"),
         "transcoder train": ("evaluate", tiny_features.folder, photos),

@@ -1,4 +1,4 @@
-"""What the training of any sparse coder shares: Adam with a schedule, the processes' sum, idle features, resuming."""
+"""`Trainer`: one optimiser step of a sparse coder. Autoencoders and transcoders each subclass it with their loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,41 +11,54 @@ from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.activations import Packed
 
 BATCH = 2048  # tokens
-DEAD_AFTER = 25  # steps without firing
+DEAD_AFTER = 25  # a feature counts as dead after this many steps without firing
 Coder = TypeVar("Coder", bound=nn.Module)
 
 
 class Trainer(ABC, Generic[Coder]):
-    """`param_groups` are Adam's parameter groups, each with its highest rate."""
+    """Adam with warm-up and cool-down, which sums the gradients over the processes and tracks dead features.
+
+    Args:
+        coder: The module to train.
+        param_groups: Adam's parameter groups, each with its peak learning rate.
+        features: The total number of features in `coder`.
+        steps: The length of the run, which sets the schedule.
+        group: The processes that share each batch.
+    """
 
     batch = BATCH
-    cool_down = 0.4  # the last share of the steps, over which the rates fall to 0
+    cool_down = 0.4  # the learning rates fall to 0 over this last fraction of the steps
 
     def __init__(
         self, coder: Coder, param_groups: list[dict[str, Any]], features: int, steps: int, group: ProcessGroup | None
     ) -> None:
         self.coder, self.steps, self.group = coder.requires_grad_(), steps, group or ProcessGroup()
-        self.rates = [param_group["lr"] for param_group in param_groups]
+        self.peak_rates = [param_group["lr"] for param_group in param_groups]
         self.optimiser = torch.optim.Adam(param_groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
         self.device = next(coder.parameters()).device
-        self.idle = torch.zeros(features, dtype=torch.int32, device=self.device)
-        self.done = 0
+        self.idle = torch.zeros(features, dtype=torch.int32, device=self.device)  # steps since each one fired
+        self.done = 0  # steps
         self.fvu = 1.0  # on recent batches
 
     @property
     def dead(self) -> Tensor:
+        """(features,) booleans."""
         return self.idle >= DEAD_AFTER
 
     @abstractmethod
     def read(self, batch: Mapping[int, Packed]) -> Tensor:
-        """What `step` takes, out of a batch of all layers."""
+        """Return the input of `step`, given a batch that holds (tokens, width) for every layer."""
 
     @abstractmethod
     def backward(self, tokens: Tensor) -> Tensor:
-        """Set the gradients of the loss, summed over the tokens. Return how often each feature fired."""
+        """Compute the gradients of the loss, summed over the tokens.
+
+        Returns:
+            (features,): above 0 for each feature that fired.
+        """
 
     def step(self, tokens: Tensor) -> None:
-        """Learn from this process's share of a batch."""
+        """Train on this process's share of a batch."""
         with torch.enable_grad():
             fired = self.backward(tokens)
         self.group.all_reduce([fired, *(weight.grad for weight in self.coder.parameters() if weight.grad is not None)])
@@ -54,8 +67,9 @@ class Trainer(ABC, Generic[Coder]):
             self.update(fired)
 
     def update(self, fired: Tensor) -> None:
+        """Apply the gradients. `fired` is the result of `backward`, summed over the processes."""
         warm_up = min((self.done + 1) / (0.02 * self.steps + 1), 1)
-        for param_group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
+        for param_group, rate in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
             param_group["lr"] = rate * warm_up * min((1 - self.done / self.steps) / self.cool_down, 1)
         self.optimiser.step()
         self.optimiser.zero_grad()
