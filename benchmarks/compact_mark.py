@@ -12,7 +12,7 @@ import numpy as np
 from suites import arguments
 
 import vitscope
-from vitscope.compact.contract import GRID
+from vitscope.compact.conventions import GRID
 from vitscope.compact.splits import images_of
 from vitscope.data.dataset import read_data, sample
 from vitscope.data.example import Example
@@ -49,7 +49,7 @@ def main(data: Path) -> None:
         test, masks = with_marks(sample(read_data(path, split="test"), TESTED, seed), seed + 1)
         compact = vitscope.train_compact(train, shots=SHOTS, seed=seed, progress=False)
         logits, evidence = map(np.concatenate, zip(*(compact(images_of([each])) for each in test), strict=True))
-        accuracy, hits = ((logits[:, 0] > 0) == compact.classes.of(test)).mean(), peak_hits(evidence, masks)
+        accuracy, hits = ((logits[:, 0] > 0) == compact.classes.indices(test)).mean(), peak_hits(evidence, masks)
         print(f"| {name} | {seed} | {accuracy:.2f} | {len(hits)} | {hits.mean():.2f} |", flush=True)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from suites import arguments
 
-from vitscope.compact.contract import PATCH
+from vitscope.compact.conventions import PATCH
 from vitscope.compact.network import Conditioning, ZachViT
 from vitscope.compact.recipe import DEFAULT
 from vitscope.compact.splits import images_of

@@ -3,7 +3,7 @@
 import torch
 from timing import options
 
-from vitscope.compact.contract import resized
+from vitscope.compact.conventions import resized
 from vitscope.compact.export import export
 from vitscope.compact.network import Conditioning, ZachViT
 from vitscope.compact.recipe import DEFAULT

@@ -16,14 +16,14 @@ SEEDS = (3,)
 
 def main(data: Path) -> None:
     path, backbone = data / "medmnist/breastmnist.npz", vitscope.load(MODELS["dinov2"], image_size=112)
-    print("| Seed | The teacher | The student alone | Taught |\n|---|---|---|---|")
+    print("| Seed | The teacher | The student alone | The distilled student |\n|---|---|---|---|")
     for seed in SEEDS:
         splits = read_splits(path, 50, seed)
         teacher = vitscope.fit_probe(backbone, splits.train, progress=False).model
-        lesson = Teacher.of(teacher, splits.classes)
+        matched = Teacher.of(teacher, splits.classes)
         with Run(None, "teacher", progress=False) as run:
-            outputs = lesson.probabilities(run, splits.test, "Testing")
-        scores = [classification_scores(outputs, splits.classes.of(splits.test)).balanced_accuracy]
+            outputs = matched.probabilities(run, splits.test, "Testing")
+        scores = [classification_scores(outputs, splits.classes.indices(splits.test)).balanced_accuracy]
         for model in (None, teacher):
             student = vitscope.train_compact(path, seed=seed, teacher=model, progress=False)
             scores.append(student.details["test"]["balanced_accuracy"])

@@ -1,9 +1,8 @@
-"""A tiny classifier that shows its evidence: train it, export it as INT8, verify the file, and study the recipe."""
+"""A tiny classifier that shows its evidence: train it, export it as INT8, verify the file, and compare recipes."""
 
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +12,25 @@ import vitscope
 from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load
 from vitscope.attribution.registry import method_named
-from vitscope.compact.distilling import plan_lesson
+from vitscope.compact.config import CompactExportConfig, CompactTrainingConfig, StudyConfig, VerificationConfig
+from vitscope.compact.distillation import prepare_distillation
 from vitscope.compact.export import export
-from vitscope.compact.fitting import fit_and_test
 from vitscope.compact.held_out import held_out
-from vitscope.compact.recipe import CONDITIONS, SEEDS, check_condition, choose_recipe, shortened_for
 from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.splits import read_splits
 from vitscope.compact.stored import COMPACT, Compact, CompactLike, load_compact
-from vitscope.compact.study import MAP_METRICS, POST_HOC, StudySettings, run_study
+from vitscope.compact.study import MAP_METRICS, run_study
 from vitscope.compact.study_result import Study
-from vitscope.compact.summary import summarise
-from vitscope.compact.training import TrainingSettings
-from vitscope.compact.training_result import write_training_report
-from vitscope.compact.verification import LIMITS, compare, failed_checks, limits_for, measure_speed
+from vitscope.compact.trainer import TrainingJob
+from vitscope.compact.training import train_and_test
+from vitscope.compact.training_report import write_training_report
+from vitscope.compact.verification import verify
 from vitscope.compact.verification_result import Verification
+from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.data.source import Data
-from vitscope.errors import InputError, check_choice, check_counts
+from vitscope.errors import InputError
 from vitscope.extras import require
 from vitscope.loading.placement import pick_device
 from vitscope.models.model import Model
@@ -40,195 +39,245 @@ from vitscope.runs.run import Out, Run
 
 
 def train_compact(
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
-    shots: int = 50,
-    condition: str = "raso",
-    epochs: int | None = None,
-    paper: bool = False,
-    batch_size: int | None = None,
-    limit: int | None = None,
-    seed: int = SEEDS[0],
+    shots: int = CompactTrainingConfig.shots,
+    condition: str = CompactTrainingConfig.condition,
+    epochs: int | None = CompactTrainingConfig.epochs,
+    paper: bool = CompactTrainingConfig.paper,
+    batch_size: int | None = CompactTrainingConfig.batch_size,
+    limit: int | None = CompactTrainingConfig.limit,
+    seed: int = CompactTrainingConfig.seed,
     device: str | torch.device | None = None,
     progress: bool = True,
     teacher: ModelLike | None = None,
-    unlabelled: Any = None,
+    unlabelled: DataLike | None = None,
 ) -> Compact:
-    """Train qZACH-ViT on a few images of each class.
+    """Train qZACH-ViT, a tiny classifier that shows its evidence, on a few images per class.
 
-    The last epoch's weights are kept; nothing is chosen on validation or test images.
+    The last epoch's weights are kept. Validation and test images are not used for training or tuning.
 
-    data:        labelled images. Without a test part of its own, the images left after the shots make one.
-    out:         a folder for the model, metrics.json, curves.png and confusion.png. A run that is stopped resumes.
-    shots:       training images for each class.
-    condition:   "baseline" is ZACH-ViT in FP32. "adam", "sum" and "raso" are qZACH-ViT with no attribution loss,
-                 with it added, and with it through RASO.
-    epochs:      by default 50, or 23 with `paper`; fewer if a teacher labels over 500 images.
-    paper:       use the published protocol, and not our defaults.
-    batch_size:  images for each step; by default 16.
-    limit:       score on a random sample of this many test images.
-    seed:        for the choice of images, and for the weights.
-    device:      by default the fastest present.
-    progress:    whether to show progress.
-    teacher:     a classifier to distil; anything that `load` takes. It also labels the data's other training images, so
-                 the data then needs no labels.
-    unlabelled:  further images for the teacher to label.
+    Args:
+        data: Labelled images. If the data has no test split, the images that are not drawn for training are the test
+            set.
+        out: A folder for the model, metrics.json, curves.png and confusion.png. A run that is stopped resumes.
+        shots: The number of training images per class.
+        condition: "baseline" trains ZACH-ViT in FP32. The others train qZACH-ViT: "adam" without the attribution loss,
+            "sum" with that loss added, and "raso" with that loss added through RASO.
+        epochs: By default 50, or 23 with `paper`. The default is lower if a teacher labels over 500 images.
+        paper: Use the paper's training protocol instead of our defaults.
+        batch_size: The number of images in each training step. By default 16.
+        limit: Score on a random sample of this many test images.
+        seed: The seed for the choice of images and for the weights.
+        device: By default the fastest available.
+        progress: Whether to show progress.
+        teacher: A classifier to distil, as anything that `load` takes. It also labels the data's other training
+            images, so the data then needs no labels.
+        unlabelled: More images for the teacher to label.
+
+    Returns:
+        The trained model. Its test scores are in `.details["test"]`.
+
+    Example:
+        ```python
+        compact = vitscope.train_compact("photos/", "tiny/", shots=4, epochs=10)
+        print(compact.classes.labels, compact.details["test"]["accuracy"])
+        ```
     """
+    config = CompactTrainingConfig(
+        shots=shots, condition=condition, epochs=epochs, paper=paper, batch_size=batch_size, limit=limit, seed=seed
+    )
     if unlabelled is not None and teacher is None:
         raise InputError("--unlabelled images need a model to label them. Give --teacher too.")
     with Run(out, "compact-train", progress) as run:
-        check_condition(condition)
-        recipe, lesson = choose_recipe(paper, epochs, batch_size), None
         if run.folder:
             check_model_folder(run.folder, COMPACT)
-        if teacher is not None:
-            lesson = plan_lesson(run, load(teacher, device=device), data, unlabelled, shots, seed, limit)
-            recipe = recipe if epochs else shortened_for(recipe, len(lesson.splits.train))
-        splits = lesson.splits if lesson else read_splits(data, shots, seed, limit, progress)
-        compact = fit_and_test(run, splits, TrainingSettings(recipe, condition, seed, pick_device(device)))
-        if lesson:
-            compact.details["teacher"] = lesson.details
+        if teacher is None:
+            splits = read_splits(data, config.shots, config.seed, config.limit, progress)
+            recipe, teacher_details = config.recipe, None
+        else:
+            model = load(teacher, device=device)
+            splits, recipe, teacher_details = prepare_distillation(run, model, data, unlabelled, config)
+        compact = train_and_test(run, splits, TrainingJob(recipe, config.condition, config.seed, pick_device(device)))
+        if teacher_details:
+            compact.details["teacher"] = teacher_details
         run.save(compact)
         if run.folder:
             write_training_report(compact, run.folder)
             if (graph := run.folder / "model.onnx").exists():
-                warnings.warn(f"{graph} is from before this run. Export it again.", stacklevel=2)
+                warnings.warn(f"{graph} was exported before this training run. Export the model again.", stacklevel=2)
     return compact
 
 
 def export_compact(
-    compact: CompactLike, out: str | os.PathLike[str], *, signed: bool = False, adaptive: bool = False
+    compact: CompactLike,
+    out: str | os.PathLike[str],
+    *,
+    signed: bool = CompactExportConfig.signed,
+    adaptive: bool = CompactExportConfig.adaptive,
 ) -> Path:
-    """Write the INT8 graph, and return its path. Each form gives the same integers.
+    """Write a compact model as an INT8 ONNX file.
 
-    compact:   the result of `train_compact`, or its folder.
-    out:       a .onnx file, or a folder to write model.onnx in.
-    signed:    the paper's s8 × s8. By default it is u8 × s8 for 7-bit weights, and u8 × u8 for 8-bit ones.
-    adaptive:  for 8-bit weights: as the file loads, it takes the faster u8 × s8 if the processor computes that exactly.
+    By default, the matrix products are u8 × s8 for 7-bit weights, and u8 × u8 for the 8-bit weights of `paper=True`.
+    `signed` and `adaptive` change those types, and give the same integer results.
+
+    Args:
+        compact: The result of `train_compact`, or its folder.
+        out: A .onnx file, or a folder in which to write model.onnx.
+        signed: Use s8 × s8 products, as the paper does. They are slower.
+        adaptive: For 8-bit weights. When the file is loaded, it chooses the faster u8 × s8 if the processor computes
+            that exactly.
+
+    Returns:
+        The path of the file.
+
+    Example:
+        ```python
+        compact = vitscope.train_compact("photos/", shots=4, epochs=10)
+        vitscope.export_compact(compact, "tiny.onnx")
+        ```
     """
-    if signed and adaptive:
-        raise InputError("--signed and --adaptive are two forms of the file. Give one of them.")
+    config = CompactExportConfig(signed=signed, adaptive=adaptive)
     path = Path(out).expanduser()
     if path.suffix.lower() != ".onnx":
         path /= "model.onnx"
-    write_bytes(path, export(load_compact(compact), "s8" if signed else "adaptive" if adaptive else None))
+    write_bytes(path, export(load_compact(compact), config.arithmetic))
     return path
 
 
 def verify_compact(
     compact: CompactLike,
     graph: str | os.PathLike[str],
-    data: Any,
+    data: DataLike,
     out: Out = None,
     *,
-    limits: Mapping[str, float] | None = None,
-    batch_size: int = 4,
-    limit: int | None = None,
-    seed: int = 0,
+    limits: Mapping[str, float] | None = VerificationConfig.limits,
+    batch_size: int = VerificationConfig.batch_size,
+    limit: int | None = VerificationConfig.limit,
+    seed: int = VerificationConfig.seed,
     progress: bool = True,
 ) -> Verification:
-    """Check that an exported file decides and explains as the trained network does. `failed` lists what falls short.
+    """Check that an exported file gives the trained model's predictions and evidence, and is smaller and faster.
 
-    compact:     the result of `train_compact`, or its folder.
-    graph:       its file from `export_compact`.
-    data:        its test part is used, or else all of it but the model's training images. Labels add the scores.
-    out:         a folder for verify.json. A run that is stopped resumes.
-    limits:      the least that some checks may be, as in {"agreement": 0.99}. The signed form is known to be slow,
-                 so its speed has no limit by default.
-    batch_size:  images for each pass.
-    limit:       use a random sample of this many images.
-    seed:        for that sample.
-    progress:    whether to show progress.
+    Args:
+        compact: The result of `train_compact`, or its folder.
+        graph: That model's file from `export_compact`.
+        data: The images to compare on: the data's test or validation split, or else all but the model's training
+            images. If they have labels, the classification scores are compared too.
+        out: A folder for verify.json. A run that is stopped resumes.
+        limits: Other lower limits for some checks, as in `{"agreement": 0.99}`. A signed file is known to be slow, so
+            its speed has no limit by default.
+        batch_size: The number of images in each pass through the model.
+        limit: Use a random sample of this many images.
+        seed: The seed for that sample.
+        progress: Whether to show progress.
+
+    Returns:
+        The measurements, and in `.failed` the names of the checks that are below their limits.
+
+    Example:
+        ```python
+        compact = vitscope.train_compact("photos/", shots=4, epochs=10)
+        graph = vitscope.export_compact(compact, "tiny.onnx")
+        result = vitscope.verify_compact(compact, graph, "photos/")
+        print(result.agreement, result.failed)
+        ```
     """
-    check_counts(batch_size=batch_size)
-    for name in limits or ():
-        check_choice("check", name, LIMITS)
+    config = VerificationConfig(limits=limits, batch_size=batch_size, limit=limit, seed=seed)
     compact, deployed = load_compact(compact), OnnxModel(Path(graph).expanduser())
-    if deployed.metadata["key"] != compact.key:
-        raise InputError(f"{graph} was exported from another model. Export this one, or give that one's folder.")
-    examples = sample(held_out(data, compact.details.get("trained_on", []), progress), limit, seed)
+    if deployed.metadata.key != compact.key:
+        raise InputError(
+            f"{graph} was exported from another model. Export this model again, or give the other model's folder."
+        )
+    examples = sample(held_out(data, compact.details.get("trained_on", []), progress), config.limit, config.seed)
     with Run(out, "compact-verify", progress) as run:
-        comparison = compare(run, compact, deployed, examples, batch_size)
-        measures = {**comparison, **measure_speed(compact, deployed, examples[0])}
-        least = limits_for(deployed, limits or {})
-        result = Verification(**measures, limits=least, failed=failed_checks(measures, least))
+        result = verify(run, compact, deployed, examples, config)
         run.save(result)
     return result
 
 
 def study_compact(
-    data: Any,
+    data: str | os.PathLike[str] | Data | Sequence[str | os.PathLike[str] | Data] | Mapping[str, DataLike],
     out: str | os.PathLike[str],
     *,
-    seeds: Sequence[int] = SEEDS,
-    conditions: Sequence[str] = tuple(CONDITIONS),
-    shots: int = 50,
-    epochs: int | None = None,
-    paper: bool = False,
-    maps: int = 16,
-    methods: Sequence[str] = POST_HOC,
-    batch_size: int | None = None,
-    limit: int | None = None,
+    seeds: Sequence[int] = StudyConfig.seeds,
+    conditions: Sequence[str] = StudyConfig.conditions,
+    shots: int = StudyConfig.shots,
+    epochs: int | None = StudyConfig.epochs,
+    paper: bool = StudyConfig.paper,
+    maps: int = StudyConfig.maps,
+    methods: Sequence[str] = StudyConfig.methods,
+    batch_size: int | None = StudyConfig.batch_size,
+    limit: int | None = StudyConfig.limit,
     device: str | torch.device | None = None,
     progress: bool = True,
     shared: bool | None = None,
 ) -> Study:
-    """Train, export and score each condition for each seed, and compare the conditions in pairs.
+    """Train, export and score each condition for each seed, and compare the conditions with paired tests.
 
-    data:        a path or a list of them, or a mapping from names to any data.
-    out:         a folder for report.html, study.json, runs.csv and the models. A study that is stopped resumes, and
-                 one with more seeds or conditions reuses the runs that are done.
-    seeds:       each chooses the training images and the weights of one run of every condition.
-    conditions:  some of "baseline", "adam", "sum" and "raso".
-    shots, epochs, paper, batch_size, limit, device:  as in `train_compact`.
-    maps:        test images on which each run's evidence is scored as a heatmap; 0 for none.
-    methods:     post-hoc methods to score beside it, on the models of the last condition.
-    progress:    whether to show progress.
-    shared:      whether the processes of torchrun share the runs; all of them must then make this call. By default
-                 they do, unless your script has set up a process group of its own.
+    Args:
+        data: The path of a data set, a list of such paths, or a mapping from names to data of any kind.
+        out: A folder for report.html, study.json, runs.csv and the models. A study that is stopped resumes, and one
+            with more seeds or conditions reuses the finished runs.
+        seeds: Each seed chooses the training images and the initial weights for one run of every condition.
+        conditions: Any of "baseline", "adam", "sum" and "raso". See `train_compact`.
+        shots: The number of training images per class.
+        epochs: By default 50, or 23 with `paper`.
+        paper: Use the paper's training protocol instead of our defaults.
+        maps: The number of test images per run on which the evidence is scored as a heatmap. 0 skips that.
+        methods: Post-hoc heatmap methods to compare with the evidence, on the models of the last condition.
+        batch_size: The number of images in each training step. By default 16.
+        limit: Score on a random sample of this many test images.
+        device: By default the fastest available.
+        progress: Whether to show progress.
+        shared: Whether the processes of torchrun divide the runs among them. All of them must then make this call. By
+            default they do, unless your script has set up a process group of its own.
+
+    Returns:
+        The scores of each condition, their paired differences, and every run.
+
+    Example:
+        ```python
+        study = vitscope.study_compact(
+            "photos/", "study/", seeds=[3, 5], conditions=["baseline", "raso"], shots=4, epochs=2, maps=0
+        )
+        print(study.differences["photos"]["raso − baseline"])
+        ```
     """
     sets = _named_sets(data)
-    for condition in conditions:
-        check_condition(condition)
-    if not (sets and seeds and conditions) or maps < 0:
-        raise InputError("A study needs data, a seed and a condition, and 0 maps or more. Give them.")
-    settings = StudySettings(
-        seeds=list(dict.fromkeys(seeds)),
-        conditions=[name for name in CONDITIONS if name in conditions],
-        recipe=choose_recipe(paper, epochs, batch_size),
+    if not sets:
+        raise InputError("A study has no data. Give at least one data set.")
+    config = StudyConfig(
+        seeds=seeds,
+        conditions=conditions,
         shots=shots,
-        limit=limit,
+        epochs=epochs,
+        paper=paper,
         maps=maps,
         methods=[method_named(name).name for name in methods],
-        device=pick_device(device),
+        batch_size=batch_size,
+        limit=limit,
     )
+    device = pick_device(device)
     for module in ("onnx", "onnxruntime"):
         require(module, "onnx", "A study")
     for data_set in sets.values():  # bad data stops the study at its start
-        read_splits(data_set, shots, 0, progress=progress)
-    with Run(out, "compact-study", progress, settings.device, shared) as run:
-        runs = run_study(run, sets, settings, _score_maps)
-        result = Study(
-            **summarise(runs),
-            shots=shots,
-            seeds=settings.seeds,
-            recipe=asdict(settings.recipe),
-            paper=paper,
-            map_images=maps,
-            runs=runs,
-        )
+        read_splits(data_set, config.shots, 0, progress=progress)
+    with Run(out, "compact-study", progress, device, shared) as run:
+        result = run_study(run, sets, config, device, _score_maps)
         run.save(result)
     return result
 
 
-def _named_sets(data: Any) -> dict[str, Any]:
+def _named_sets(data: Any) -> dict[str, DataLike]:
+    """Name each data set after its file or folder, unless the caller has named it."""
     if isinstance(data, Mapping):
         return dict(data)
     given = [data] if isinstance(data, str | os.PathLike | Data) else list(data)
-    sets = {Path(Data.of(each).source).expanduser().resolve().stem: each for each in given}
+    sets: dict[str, DataLike] = {Path(Data.of(each).source).expanduser().resolve().stem: each for each in given}
     if len(sets) < len(given):
-        raise InputError("Two data sets have the same name. Rename one, or give each once.")
+        raise InputError("Two data sets have the same name. Rename one, or give each only once.")
     return sets
 
 

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vitscope.compact.prediction import Prediction, SkippedImage, predict
-from vitscope.compact.prediction_result import drawn_prediction
+from vitscope.compact.prediction import NamedImage, predict_all
+from vitscope.compact.prediction_result import Prediction, SkippedImage
 from vitscope.compact.runtime import OnnxModel
 from vitscope.data.folders import list_images
-from vitscope.data.images import ImageSource, read_image
+from vitscope.data.images import ImageSource
 from vitscope.data.outputs import picture_paths
 from vitscope.data.source import Data
 from vitscope.data.suffixes import is_data_file
 from vitscope.errors import InputError
-from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.runs.run import Out, Run
 
@@ -26,41 +25,38 @@ def predict_compact(
     *,
     progress: bool = True,
 ) -> list[Prediction | SkippedImage]:
-    """For each image: its label, the probabilities and the 14×14 evidence for that label.
+    """Predict each image's class and its evidence, from an exported compact model. This does not import torch.
 
-    Among several images, one that cannot be read has only an `error`.
+    Args:
+        graph: A file from `export_compact`.
+        images: An image, a folder or a table of images, or a list of those. Reading a table does import torch.
+        out: A folder for a picture of each image's evidence, or a .png file for a single image. A run that is stopped
+            resumes.
+        progress: Whether to show progress.
 
-    graph:     a file from `export_compact`.
-    images:    an image, a folder or a table of them, or a list of those.
-    out:       a folder for a picture of each, or for one image a .png file. A run that is stopped resumes.
-    progress:  whether to show progress.
+    Returns:
+        A `Prediction` for each image, with its label, the probabilities, and the 14×14 evidence for that label. If one
+        of several images cannot be read, it gets a `SkippedImage` with the `error`.
+
+    Example:
+        ```python
+        compact = vitscope.train_compact("photos/", shots=4, epochs=10)
+        vitscope.export_compact(compact, "tiny.onnx")
+        prediction = vitscope.predict_compact("tiny.onnx", "photo.jpg", "evidence.png")[0]
+        print(prediction.label, prediction.probability)
+        ```
     """
-    deployed, named = OnnxModel(Path(graph).expanduser()), _named(images, progress)
+    deployed = OnnxModel(Path(graph).expanduser())
+    named = _named_images(images, progress)
     pictures = None if out is None else picture_paths(named, Path(out).expanduser())
-    folder = pictures[0].parent if pictures and len(named) > 1 else None
-    results: list[Prediction | SkippedImage] = []
-    with Run(folder, "compact-predict", progress) as run, run.bar("Predicting", len(named)) as advance:
-        key = deployed.content, pictures
-        run.adopt(f".progress-{digest(*key)}.jsonl", run.journal(*key).path)
-        journal = run.journal(*key)
-        for position, (name, source) in enumerate(named):
-            try:
-                if pictures:
-                    results.append(drawn_prediction(journal, deployed, name, source, pictures[position]))
-                else:
-                    results.append(predict(deployed, name, read_image(source), None))
-            except InputError as error:
-                if len(named) == 1:
-                    raise
-                say(f"Skipped: {error}")
-                results.append(SkippedImage(name, str(error)))
-            advance(1)
-    return results
+    folder = pictures[0].parent if pictures and len(named) > 1 else None  # a single picture needs no lock or journal
+    with Run(folder, "compact-predict", progress) as run:
+        return predict_all(run, deployed, named, pictures)
 
 
-def _named(images: Any, progress: bool) -> list[tuple[str, Any]]:
-    """The name and the source of each image."""
-    named: list[tuple[str, Any]] = []
+def _named_images(images: Any, progress: bool) -> list[NamedImage]:
+    """Return the name and the source of each image."""
+    named: list[NamedImage] = []
     for number, given in enumerate(images if isinstance(images, list | tuple) else [images]):
         is_path = isinstance(given, str | os.PathLike)
         if isinstance(given, Data) or (is_path and is_data_file(given)):
@@ -78,5 +74,5 @@ def _named(images: Any, progress: bool) -> list[tuple[str, Any]]:
         else:
             named.append((path, path))
     if not named:
-        raise InputError("There are no images there. Give image files, or a folder of them.")
+        raise InputError("No images were found. Give image files, or a folder of them.")
     return named

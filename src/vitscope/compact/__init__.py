@@ -1,1 +1,1 @@
-"""qZACH-ViT: a tiny classifier that shows its evidence, trained for INT8 and shipped as ONNX."""
+"""qZACH-ViT: a tiny classifier that shows its evidence, is trained for INT8, and is exported as ONNX."""

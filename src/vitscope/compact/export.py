@@ -1,13 +1,13 @@
-"""A compact model as an ONNX file, in one of its forms."""
+"""Writing a compact model as an ONNX file."""
 
-from vitscope.compact.contract import GRAPH_VERSION, PREPROCESSING
+from vitscope.compact.conventions import GRAPH_VERSION, PREPROCESSING
 from vitscope.compact.float_graphs import FloatGraph, TunedFloatGraph
 from vitscope.compact.integer_graphs import AdaptiveGraph, MixedGraph, SignedGraph, UnsignedGraph
 from vitscope.compact.stored import Compact
 from vitscope.errors import InputError
 
-# By the `arithmetic` in the file's metadata. The last two are the network unquantised, to time against.
-FORMS: dict[str, type[FloatGraph]] = {
+# The keys are the `arithmetic` in the file's metadata. The two float32 graphs are only baselines for timing.
+GRAPHS: dict[str, type[FloatGraph]] = {
     "u8s8": MixedGraph,
     "u8": UnsignedGraph,
     "s8": SignedGraph,
@@ -18,14 +18,14 @@ FORMS: dict[str, type[FloatGraph]] = {
 
 
 def export(compact: Compact, arithmetic: str | None = None) -> bytes:
-    """By default in the fastest form that is exact on every processor."""
+    """Return the ONNX file's bytes. The default arithmetic is the fastest that is exact on every processor."""
     network = compact.network
     if not network.explains:
         raise InputError(
-            "The baseline has no evidence and no INT8 scales. Train with --condition raso, and export that."
+            "The baseline has no evidence and no INT8 scales, so it cannot be exported. Train with --condition raso."
         )
     arithmetic = arithmetic or ("u8s8" if network.narrow else "u8")
-    graph = FORMS[arithmetic]()
+    graph = GRAPHS[arithmetic]()
     graph.write(network)
     metadata = {
         "format_version": GRAPH_VERSION,

@@ -1,20 +1,23 @@
-"""The unquantised network in ONNX. `FloatGraph` mirrors `network.py`, and the integer graphs replace its products."""
+"""The unquantised network as an ONNX graph.
+
+`FloatGraph` mirrors `network.py`. The integer graphs inherit from it, and replace its matrix products.
+"""
 
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from vitscope.compact.contract import GRID, PATCH
+from vitscope.compact.conventions import GRID, PATCH
 from vitscope.compact.graph import Graph
 from vitscope.compact.network import HEADS, STAGE_WEIGHTS, Block, Dense, SelfAttention
 from vitscope.compact.quantise import Projection
 
-Scaled = tuple[str, Tensor | None]  # a product in float32, and the scale that each of its channels still needs
+Scaled = tuple[str, Tensor | None]  # a float32 matrix product, and the per-channel scale that is still to be applied
 
 
 class FloatGraph(Graph):
-    """Tokens run through it as (N, 14, 14, channels)."""
+    """The network in float32. Tokens have the shape (N, 14, 14, channels)."""
 
     def write(self, network: Any) -> None:
         first = self.block(self.add("Relu", self.embed(network)), network.blocks[0])
@@ -28,15 +31,15 @@ class FloatGraph(Graph):
     def embed(self, network: Any) -> str:
         x = self.add("Transpose", self.reshape("image", 0, 3, GRID, PATCH, GRID, PATCH), perm=[0, 2, 4, 1, 3, 5])
         detail, level = network.conditioning or (1.0, 1.0)
-        if network.conditioning:  # over `detail`, which is folded into the projection
+        if network.conditioning:  # it is divided by `detail` here, and the projection multiplies by `detail` again
             x = self.reshape(x, 0, GRID**2, 3, PATCH**2)
             means = self.add("ReduceMean", x, np.array([3]))
             overall = self.add("Mul", self.add("ReduceMean", means, np.array([1, 2])), level / detail)
             x = self.add("Add", x, self.add("Sub", self.add("Mul", means, level / detail - 1), overall))
         return self.dense(self.reshape(x, 0, GRID, GRID, 3 * PATCH**2), network.patch_embedding, detail)
 
-    def less_image_mean(self, embedded: str, weight: Tensor) -> str:
-        """What this weight would have given on the pixels less their mean."""
+    def subtract_image_mean(self, embedded: str, weight: Tensor) -> str:
+        """Correct the embedding to what `weight` gives on pixels from which the image's mean was subtracted."""
         mean = self.reshape("image", 0, 1, GRID**2, -1)
         for axis in (3, 2):  # one long sum in float32 would be wrong in the fourth digit
             mean = self.add("ReduceMean", mean, np.array([axis]))
@@ -56,23 +59,25 @@ class FloatGraph(Graph):
         return self.dense(self.reshape(mixed, 0, GRID, GRID, -1), layer.out)
 
     def queries_keys_values(self, x: str, layer: SelfAttention) -> tuple[str, str, str]:
-        """The keys' bias cancels in the softmax, and their scales can as well multiply the queries."""
+        """The keys need no rescaling: their bias cancels in the softmax, and their scales move to the queries."""
         x = self.quantise(x, layer)
-        (q, for_q), (k, for_k), v = (self.product(x, layer, p) for p in (layer.query, layer.key, layer.value))
-        if for_q is None or for_k is None:
-            q = self.finish(q, None, layer.query.bias)
+        q, q_scales = self.product(x, layer, layer.query)
+        k, k_scales = self.product(x, layer, layer.key)
+        v, v_scales = self.product(x, layer, layer.value)
+        if q_scales is None or k_scales is None:
+            q = self.scale_and_add_bias(q, None, layer.query.bias)
         else:
-            q = self.finish(q, for_q * for_k, layer.query.bias * for_k)
-        return q, k, self.finish(*v, layer.value.bias)
+            q = self.scale_and_add_bias(q, q_scales * k_scales, layer.query.bias * k_scales)
+        return q, k, self.scale_and_add_bias(v, v_scales, layer.value.bias)
 
     def fuse(self, heads: list[tuple[str, Dense]]) -> str:
         stages = [self.dense(x, head) for x, head in heads]
         return self.add("Add", *(self.add("Mul", e, w / GRID**2) for e, w in zip(stages, STAGE_WEIGHTS, strict=True)))
 
     def dense(self, x: str, layer: Dense, gain: float = 1.0) -> str:
-        """The layer on gain·x."""
+        """Apply the layer to gain·x."""
         product = self.product(self.quantise(x, layer, gain), layer, layer.projection, gain)
-        return self.finish(*product, layer.projection.bias)
+        return self.scale_and_add_bias(*product, layer.projection.bias)
 
     def quantise(self, x: str, layer: Dense | SelfAttention, gain: float = 1.0) -> str:
         return x
@@ -80,19 +85,22 @@ class FloatGraph(Graph):
     def product(self, x: str, layer: Dense | SelfAttention, projection: Projection, gain: float = 1.0) -> Scaled:
         return self.add("MatMul", x, gain * projection.weight.T), None
 
-    def finish(self, x: str, scales: Tensor | None, bias: Tensor) -> str:
+    def scale_and_add_bias(self, x: str, scales: Tensor | None, bias: Tensor) -> str:
         scaled = x if scales is None else self.add("Mul", x, self.per_patch(scales))
         return self.add("Add", scaled, self.per_patch(bias))
 
     def per_patch(self, row: Tensor) -> str:
-        """Repeated along a row of patches as the file loads: short rows broadcast slowly, long ones fill the cache."""
+        """Repeat a vector for one row of patches, which onnxruntime does once, when it loads the file.
+
+        A shorter tensor broadcasts slowly, and a longer one fills the cache.
+        """
         return self.add("Expand", row, np.array([GRID, len(row)]))
 
 
 class TunedFloatGraph(FloatGraph):
-    """The fastest FP32 graph that we could write, so that INT8 gets no credit for what FP32 can do as well.
+    """The fastest FP32 graph that we could write, so that the comparison with INT8 is fair.
 
-    The conditioning is folded into a convolution, and each bias and ReLU into its product.
+    The conditioning is folded into a convolution, and each bias and ReLU into its matrix product.
     """
 
     def embed(self, network: Any) -> str:
@@ -100,7 +108,7 @@ class TunedFloatGraph(FloatGraph):
         weight = conditioning.folded_into(projection.weight) if conditioning else projection.weight
         x = self.add("Conv", "image", weight.view(-1, 3, PATCH, PATCH), projection.bias, strides=[PATCH, PATCH])
         x = self.add("Transpose", x, perm=[0, 2, 3, 1])
-        return self.less_image_mean(x, weight) if conditioning else x
+        return self.subtract_image_mean(x, weight) if conditioning else x
 
     def block(self, h: str, block: Block) -> str:
         """Gemm takes a matrix, so from here on tokens are (N·196, channels)."""

@@ -1,4 +1,4 @@
-"""`Graph`: an ONNX graph of a compact model, as it is written node by node."""
+"""`Graph`: builds the ONNX graph of a compact model, node by node."""
 
 import json
 from itertools import count
@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from vitscope import __version__
-from vitscope.compact.contract import GRID, SIDE
+from vitscope.compact.conventions import GRID, SIDE
 from vitscope.extras import require
 
-OPSET = 23  # the first with Attention, which saves a tenth of the time
+OPSET = 23  # the first with an Attention operator, which saves a tenth of the time
 
 
 class Graph:
-    """It has the input "image", and must be given the outputs "logits" and "evidence"."""
+    """The graph's input is "image". A subclass adds nodes, two of which must write "logits" and "evidence"."""
 
     def __init__(self) -> None:
         self.onnx = require("onnx", "onnx", "Exporting")
@@ -24,7 +24,7 @@ class Graph:
         self.names = count()
 
     def add(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
-        """A node, and the name of its result. An input that is not a name becomes a constant."""
+        """Add a node, and return the name of its output. An input that is not a name becomes a constant."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         output = output or f"t{next(self.names)}"
         self.nodes.append(self.onnx.helper.make_node(operator, names, [output], output, **attributes))

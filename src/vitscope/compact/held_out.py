@@ -1,24 +1,24 @@
-"""Knowing a model's training images again, so that it is never scored on them.
+"""Recognising a model's training images, so that it is never scored on them.
 
-A model stores a key for each, as KIND:DIGEST. A file's digest is of its bytes, and its kind holds its size, so that
-most other files need not be read. Any other image's digest is of its pixels. Older models hold a bare digest of each
-file's absolute path.
+A model stores a key for each training image, as KIND:DIGEST. For a file, the digest is of its bytes, and the kind
+includes its size, so that most other files need not be read. For any other image, the digest is of its pixels.
+Some stored models have keys with no kind, which are digests of the files' absolute paths.
 """
 
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from vitscope.compact.splits import images_of
+from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import named_splits, read_data
 from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.runs.keys import digest
 
 
-def held_out(data: Any, trained_on: list[str], progress: bool = False) -> Sequence[Example]:
-    """The data's test part, or else all of it but the images with these keys."""
+def held_out(data: DataLike, trained_on: list[str], progress: bool = False) -> Sequence[Example]:
+    """Return the data's test or validation split, or else all its images whose keys are not in `trained_on`."""
     if parts := named_splits(data) & {"val", "test"}:
         return read_data(data, split=min(parts), progress=progress)
     examples, keys = read_data(data, progress=progress), set(trained_on)
@@ -32,11 +32,11 @@ def held_out(data: Any, trained_on: list[str], progress: bool = False) -> Sequen
 
     rest = [example for example in examples if not is_training_image(example)]
     if not rest:
-        raise InputError("These are all training images of this model. Give others.")
+        raise InputError("The model was trained on all of these images. Give held-out images.")
     if by_path and len(rest) == len(examples):
         warnings.warn(
-            "This model knows its training images only by their paths, and none of these files has such a path. If "
-            "the data has moved, training images are scored too: move it back, or give only held-out images.",
+            "This model recorded its training images only by their paths, and none of these files matches. If the "
+            "data has moved, training images are being scored too: move it back, or give only held-out images.",
             stacklevel=3,
         )
     return rest

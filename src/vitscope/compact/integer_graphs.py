@@ -1,6 +1,6 @@
-"""The forms of the INT8 file. They differ in the operands' types, and all compute the same integer products.
+"""The INT8 graphs. They differ in the types of their operands, and all compute the same integer products.
 
-Each projection is QuantizeLinear → MatMulInteger → Cast → Mul → Add, all of them standard operators.
+Each projection is QuantizeLinear → MatMulInteger → Cast → Mul → Add, all of which are standard operators.
 """
 
 from functools import cached_property
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from vitscope.compact.contract import GRID, PATCH, SIDE
+from vitscope.compact.conventions import GRID, PATCH, SIDE
 from vitscope.compact.float_graphs import FloatGraph, Scaled
 from vitscope.compact.network import Dense, SelfAttention
 from vitscope.compact.quantise import Projection
 
 
 class UnsignedGraph(FloatGraph):
-    """u8 × u8, both with the zero point 128. With 8-bit weights too, that saturates on no processor."""
+    """u8 × u8, both with the zero point 128. This saturates on no processor, even with 8-bit weights."""
 
     zero = np.array(128, np.uint8)  # of the activations
 
@@ -24,16 +24,18 @@ class UnsignedGraph(FloatGraph):
         return self.embed_bytes(network.patch_embedding.projection) if network.narrow else super().embed(network)
 
     def embed_bytes(self, projection: Projection) -> str:
-        """The image is quantised first. Two plain transposes then cut it into patches, three times as fast as one."""
+        """Quantise the image, then cut it into patches. Two simple transposes do that three times as fast as one."""
         black = np.array(np.iinfo(self.zero.dtype).min, self.zero.dtype)
         x = self.add("QuantizeLinear", "image", 1 / 255, black)
         x = self.add("Transpose", self.reshape(x, 0, 3, GRID, PATCH * SIDE), perm=[0, 2, 1, 3])
         x = self.add("Transpose", self.reshape(x, -1, 3 * PATCH, SIDE), perm=[0, 2, 1])
         x = self.reshape(x, -1, GRID, GRID, 3 * PATCH**2)
         weight, scales = projection.integer_weight()
-        columns_first = weight.unflatten(1, (3 * PATCH, PATCH)).mT.flatten(1)  # as each patch now lies
+        columns_first = weight.unflatten(1, (3 * PATCH, PATCH)).mT.flatten(1)  # the order of the pixels in x
         sums = self.cast(self.integer_sums(x, columns_first, black), "FLOAT")
-        return self.less_image_mean(self.finish(sums, scales / 255, projection.bias), weight * scales[:, None])
+        return self.subtract_image_mean(
+            self.scale_and_add_bias(sums, scales / 255, projection.bias), weight * scales[:, None]
+        )
 
     def quantise(self, x: str, layer: Dense | SelfAttention, gain: float = 1.0) -> str:
         return self.add("QuantizeLinear", x, layer.quantiser.scale / gain, self.zero)
@@ -48,16 +50,16 @@ class UnsignedGraph(FloatGraph):
 
 
 class SignedGraph(UnsignedGraph):
-    """s8 × s8, as in the paper. It is several times as slow."""
+    """s8 × s8, as in the paper. It takes several times as long as the others."""
 
     zero = np.array(0, np.int8)
 
 
 class AdaptiveGraph(UnsignedGraph):
-    """u8 × s8 where that is exact for 8-bit weights, as with VNNI, and else u8 × u8.
+    """u8 × s8 on processors where that is exact for 8-bit weights, such as those with VNNI, and u8 × u8 on others.
 
-    It tries the worst case on constants, which onnxruntime folds as the file loads, and so keeps one of two products
-    for each projection.
+    The graph computes the worst case on constants, and an `If` chooses each projection's product from the result.
+    onnxruntime folds the constants when it loads the file, so only the chosen products remain.
     """
 
     def integer_sums(self, x: str, weight: Tensor, zero: np.ndarray) -> str:
@@ -72,7 +74,7 @@ class AdaptiveGraph(UnsignedGraph):
 
     @cached_property
     def mixed_is_exact(self) -> str:
-        """Whether this processor's u8 × s8 holds the largest products, which overflow where pairs add up in 16 bits."""
+        """Whether u8 × s8 is exact on the largest values. They overflow on processors that add pairs in 16 bits."""
         shape = np.array([32, 32])
         largest = (self.add("Expand", np.array(top, kind), shape) for top, kind in ((255, np.uint8), (127, np.int8)))
         least = self.add("ReduceMin", self.add("MatMulInteger", *largest), keepdims=0)
@@ -80,10 +82,10 @@ class AdaptiveGraph(UnsignedGraph):
 
 
 class MixedGraph(UnsignedGraph):
-    """u8 × s8, the fastest product. Only a narrow network's weights cannot saturate it.
+    """u8 × s8, the fastest product. It is only safe with 7-bit weights, which cannot saturate it.
 
-    onnxruntime does the Cast, Mul and Add within the product's kernel, but only if the scale is a product that it
-    cannot fold as the file loads. So each scale is multiplied by a 1 that depends on the size of the batch.
+    onnxruntime fuses the Cast, Mul and Add into the product's kernel, but only if the scale comes from a Mul that it
+    cannot fold into a constant. So each scale is multiplied by a 1 that depends on the size of the batch.
     """
 
     def write(self, network: Any) -> None:
@@ -93,7 +95,7 @@ class MixedGraph(UnsignedGraph):
     def integer_sums(self, x: str, weight: Tensor, zero: np.ndarray) -> str:
         return self.add("MatMulInteger", x, _stored(weight, np.array(0, np.int8)), zero)
 
-    def finish(self, x: str, scales: Tensor | None, bias: Tensor) -> str:
+    def scale_and_add_bias(self, x: str, scales: Tensor | None, bias: Tensor) -> str:
         return self.add("Add", self.add("Mul", x, self.add("Mul", self.one, scales)), bias)
 
     @cached_property
@@ -102,6 +104,6 @@ class MixedGraph(UnsignedGraph):
 
 
 def _stored(weight: Tensor, zero: np.ndarray) -> np.ndarray:
-    """(inputs, outputs), in the type of this zero point."""
+    """Return the integer weight as (inputs, outputs), shifted by the zero point and in its type."""
     stored: np.ndarray = (weight.detach().T.cpu().numpy() + float(zero)).astype(zero.dtype)
     return stored

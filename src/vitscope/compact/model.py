@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitscope.compact.contract import SIDE
+from vitscope.compact.conventions import SIDE
 from vitscope.compact.network import STAGE_WEIGHTS, ZachViT
 from vitscope.data.preprocess import Preprocess
 from vitscope.models.model import Model, inspect_module
@@ -18,8 +18,8 @@ from vitscope.tracing.trace import Trace
 PREPROCESS = Preprocess((SIDE, SIDE), (SIDE, SIDE), mean=(0.0,) * 3, std=(1.0,) * 3, origin="the compact model's own")
 
 
-class _BothSides(nn.Module):
-    """A single logit z as (−z, z), so that either class can be a target."""
+class _BinaryLogits(nn.Module):
+    """Turns a single logit z into (−z, z), so that either class can be a target."""
 
     def forward(self, logits: Tensor) -> Tensor:
         return logits * logits.new_tensor([-1, 1]).view(2, *[1] * (logits.ndim - 2))
@@ -27,6 +27,8 @@ class _BothSides(nn.Module):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CompactModel(Model):
+    """The baseline has no evidence, and the quantised networks do."""
+
     has_evidence: bool
     kind = "compact"
 
@@ -34,7 +36,7 @@ class CompactModel(Model):
     def of(cls, network: ZachViT, preprocess: Preprocess, name: str, labels: Sequence[str] | None) -> "CompactModel":
         model = inspect_module(network, preprocess, name).derive(link="softmax")
         if network.outputs == 1:
-            model = model.derive(head=_BothSides(), num_outputs=2, link="sigmoid")
+            model = model.derive(head=_BinaryLogits(), num_outputs=2, link="sigmoid")
         structure = model.structure.without_limit("read-out")  # it has a `read_out` of its own
         return cls.derived_from(
             model,
@@ -45,6 +47,7 @@ class CompactModel(Model):
 
     @torch.no_grad()
     def evidence(self, pixels: Tensor) -> Tensor:
+        """Return each patch's part of each logit, as (images, classes, 14, 14)."""
         network: Any = self.network.backbone
         with evaluating(network):
             evidence: Tensor = network.evidence(pixels.to(self.device, self.dtype)).float()
@@ -53,7 +56,7 @@ class CompactModel(Model):
     def read_out(
         self, tokens: Tensor, size: Sequence[int] | Tensor, trace: Trace | None = None, after: int = -1
     ) -> Tensor:
-        """The part of the outputs that comes from the last block, which is what the class gate asks about."""
+        """Return the part of the outputs that comes from the last block. The class gate uses only that part."""
         self.network.check_resumable(after % len(self.blocks))
         network: Any = self.network.backbone
         if trace:

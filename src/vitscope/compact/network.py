@@ -5,7 +5,7 @@ h_0 = ReLU(W_p·patch)        a = h + MHA(LN(h))        h' = P(a) + ReLU(W·LN(a
 ZACH-ViT applies a three-layer head to the mean patch. qZACH-ViT has a head on each patch after each block, and
 logit = 0.25·mean(e¹) + 0.75·mean(e²). The form of those two heads is our reconstruction.
 
-A narrow network, our own variant, has 7-bit weights, and its first product takes the image's bytes as they are.
+A narrow network is our own variant. It has 7-bit weights, and its patch embedding reads the image's bytes directly.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitscope.compact.contract import PATCH
+from vitscope.compact.conventions import PATCH
 from vitscope.compact.quantise import LARGEST_NARROW_WEIGHT, Projection, Quantiser, straight_through
 
 HEADS = 8
@@ -23,7 +23,10 @@ STAGE_WEIGHTS = 0.25, 0.75
 
 
 class Conditioning(NamedTuple):
-    """Our fixed map of each colour of each patch: detail·(pixel − its mean) + level·(that mean − the image's mean)."""
+    """Our fixed input normalisation, which is applied to each colour channel of each patch.
+
+    pixel → detail·(pixel − patch mean) + level·(patch mean − image mean)
+    """
 
     detail: float
     level: float
@@ -36,13 +39,13 @@ class Conditioning(NamedTuple):
         return (colours * self.detail + offset).flatten(2)
 
     def folded_into(self, weight: Tensor) -> Tensor:
-        """The weight that gives, on pixels less the image's mean, what this one gives on conditioned patches."""
+        """Return W' such that W'·(pixels − image mean) equals weight·(conditioned patches)."""
         colours = weight.unflatten(1, (3, -1))
         return (colours * self.detail + colours.mean(2, keepdim=True) * (self.level - self.detail)).flatten(1)
 
 
 class Dropout(nn.Module):
-    """Draws from the network's own generator, so that training resumes exactly and leaves the global one alone."""
+    """Draws from the network's own generator, so training resumes exactly and the global generator is untouched."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -66,7 +69,7 @@ class Dense(nn.Module):
 
 
 class ConditionedProjection(Projection):
-    """The conditioning is part of the weight, and is quantised with it."""
+    """A projection with the conditioning folded into its weight, so that both are quantised together."""
 
     def __init__(self, inputs: int, outputs: int, conditioning: Conditioning) -> None:
         super().__init__(inputs, outputs)
@@ -77,10 +80,10 @@ class ConditionedProjection(Projection):
 
 
 class ByteEmbedding(nn.Module):
-    """Of pixels less the image's mean. Pixels are bytes already, so there is no range to learn.
+    """Embeds patches from which the image's mean is subtracted. Pixels are bytes already, so no range is learned.
 
-    It takes each patch's bytes and then that mean, which goes in after the product, as in the graph. So the sums are
-    exact, and few later values round differently there.
+    The input holds each patch's bytes, followed by the image's mean. The mean is subtracted after the matrix product,
+    as in the ONNX graph. So the integer sums are exact, and few later values round differently in the graph.
     """
 
     def __init__(self, inputs: int, outputs: int, conditioning: Conditioning) -> None:
@@ -129,7 +132,16 @@ class Block(nn.Module):
 
 
 class ZachViT(nn.Module):
-    """From (N, 3, 224, 224) in [0, 1] to (N, outputs). With `explains` it is qZACH-ViT. Two classes have one logit."""
+    """Maps (N, 3, 224, 224) pixels in [0, 1] to (N, outputs) logits.
+
+    Args:
+        outputs: The number of logits. Two classes share one logit, which is positive for the second class.
+        explains: True for qZACH-ViT, which is quantised and has evidence. False for ZACH-ViT, the FP32 baseline.
+        dropout: The dropout rate in training.
+        conditioning: The input normalisation. With None, the pixels are used as they are.
+        seed: The seed for the initial weights.
+        narrow: Use 7-bit weights, and embed the image's bytes directly.
+    """
 
     def __init__(
         self,
@@ -144,7 +156,7 @@ class ZachViT(nn.Module):
         self.outputs, self.explains, self.conditioning, self.narrow = outputs, explains, conditioning, narrow
         self.patch_embedding: Dense | ByteEmbedding
         if narrow:
-            assert conditioning, "a narrow network takes away the image's mean, as only conditioning does"
+            assert conditioning, "a narrow network subtracts the image's mean, which needs conditioning"
             self.patch_embedding = ByteEmbedding(3 * PATCH**2, 128, conditioning)
         else:
             self.patch_embedding = Dense(3 * PATCH**2, 128)
@@ -162,15 +174,15 @@ class ZachViT(nn.Module):
         return fused(self.stages(self.patches(image), self.explains)).sum(1)
 
     def evidence(self, image: Tensor) -> Tensor:
-        """(N, outputs, 14, 14), which sums to the logits."""
+        """Return the evidence as (N, outputs, 14, 14). Its sum over the patches is the logits."""
         return fused(self.stages(self.patches(image), True)).mT.unflatten(2, (-1, image.shape[3] // PATCH))
 
     def patches(self, image: Tensor) -> Tensor:
-        """(N, patches, values), ready for the embedding."""
+        """Return the input of the patch embedding, as (N, patches, values)."""
         return self.conditioned(cut_into_patches(image))
 
     def conditioned(self, patches: Tensor, image_mean: Tensor | None = None) -> Tensor:
-        """Patches that are only a sample of their image need its mean, as (N, 1, 1)."""
+        """Normalise the patches. If they are only a sample of each image, give the images' means as (N, 1, 1)."""
         if not self.narrow:
             return self.conditioning(patches, image_mean) if self.conditioning else patches
         as_bytes = straight_through((patches.detach() * 255).round_().clamp_(0, 255), patches * 255)
@@ -178,7 +190,7 @@ class ZachViT(nn.Module):
         return torch.cat([as_bytes, mean.expand(-1, patches.shape[1], -1)], dim=2)
 
     def stages(self, patches: Tensor, quantised: bool) -> list[Tensor]:
-        """e¹ and e², each (N, patches, outputs). For ZACH-ViT, the logits alone, as one patch."""
+        """Return e¹ and e², each (N, patches, outputs). ZACH-ViT returns only its logits, as (N, 1, outputs)."""
         first = self.blocks[0](self.patch_embedding(patches, quantised).relu(), quantised)
         second = self.blocks[1](first, quantised)
         if self.early_head is None:
@@ -191,20 +203,20 @@ class ZachViT(nn.Module):
         y: Tensor = self.head[-1](x, quantised)
         return y
 
-    def draw_from(self, generator: torch.Generator | None) -> None:
+    def set_dropout_generator(self, generator: torch.Generator | None) -> None:
         for module in self.modules():
             if isinstance(module, Dropout):
                 module.generator = generator
 
 
 def cut_into_patches(image: Tensor) -> Tensor:
-    """(N, patches, 768), in reading order, each as (colour, row, column)."""
+    """Return (N, patches, 768). The patches are in reading order, each flattened from (colour, row, column)."""
     grid = image.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
     return grid.permute(0, 2, 4, 1, 3, 5).reshape(len(image), -1, 3 * PATCH**2)
 
 
 def fused(stages: list[Tensor]) -> Tensor:
-    """Each patch's part of each logit."""
+    """Combine the stages into each patch's part of each logit, as (N, patches, outputs)."""
     if len(stages) == 1:
         return stages[0]
     first, second = (stage * (weight / stage.shape[1]) for stage, weight in zip(stages, STAGE_WEIGHTS, strict=True))

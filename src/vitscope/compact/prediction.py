@@ -1,63 +1,70 @@
-"""One image's label and evidence, from an exported graph. It imports no torch."""
+"""Predicting labels and evidence with an exported file. It imports no torch."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import Image
 from scipy.special import expit, softmax
 
-from vitscope.compact.contract import by_class, resized
+from vitscope.compact.conventions import by_class, resized
+from vitscope.compact.prediction_result import Prediction, SkippedImage, draw_evidence
 from vitscope.compact.runtime import OnnxModel
-from vitscope.runs.records import Record
+from vitscope.data.images import ImageSource, read_image
+from vitscope.data.outputs import picture_key
+from vitscope.errors import InputError
+from vitscope.runs.journal import Journal
+from vitscope.runs.progress import say
+from vitscope.runs.run import Run
+
+NamedImage = tuple[str, ImageSource]
 
 
-@dataclass(frozen=True, eq=False)
-class Prediction(Record):
-    """What the graph says of one image.
-
-    image:          its name.
-    label:          the predicted class.
-    probabilities:  of every class, by its name.
-    logit:          of the predicted class.
-    evidence:       14×14, for that class. It sums to the logit.
-    picture:        the file in which it is drawn, if any.
-    """
-
-    image: str
-    label: str
-    probabilities: dict[str, float]
-    logit: float
-    evidence: list[list[float]]
-    picture: str | None
-
-    @property
-    def probability(self) -> float:
-        """Of the predicted class."""
-        return self.probabilities[self.label]
+def predict_all(
+    run: Run, deployed: OnnxModel, images: list[NamedImage], pictures: list[Path] | None
+) -> list[Prediction | SkippedImage]:
+    """Predict each image, and draw it if there are `pictures`. An unreadable image is skipped unless it is alone."""
+    journal = run.journal(deployed.content, pictures)
+    results: list[Prediction | SkippedImage] = []
+    with run.bar("Predicting", len(images)) as advance:
+        for position, (name, source) in enumerate(images):
+            try:
+                if pictures:
+                    results.append(_resume_or_predict(journal, deployed, name, source, pictures[position]))
+                else:
+                    results.append(_predict(deployed, name, source, None))
+            except InputError as error:
+                if len(images) == 1:
+                    raise
+                say(f"Skipped: {error}")
+                results.append(SkippedImage(name, str(error)))
+            advance(1)
+    return results
 
 
-@dataclass(frozen=True, eq=False)
-class SkippedImage(Record):
-    """One of several images, which could not be read.
+def _resume_or_predict(
+    journal: Journal, deployed: OnnxModel, name: str, source: ImageSource, picture: Path
+) -> Prediction:
+    """Reuse the journal's prediction if neither the image nor its picture has changed."""
+    if (key := picture_key(name, source, picture)) and key in journal:
+        return Prediction(**journal[key], _source=source)
+    prediction = _predict(deployed, name, source, picture)
+    journal.put(picture_key(name, source, picture) or "", prediction)
+    return prediction
 
-    image:  its name.
-    error:  what is wrong with it.
-    """
 
-    image: str
-    error: str
-
-
-def predict(deployed: OnnxModel, name: str, photo: Image.Image, picture: Path | None) -> Prediction:
+def _predict(deployed: OnnxModel, name: str, source: ImageSource, picture: Path | None) -> Prediction:
+    photo = read_image(source)
     outputs, evidence = deployed(resized(photo)[None])
     logits = by_class(outputs)[0]
     top = int(logits.argmax())
     probabilities = expit(logits) if outputs.shape[1] == 1 else softmax(logits)
-    return Prediction(
+    prediction = Prediction(
         image=name,
         label=deployed.labels[top],
         probabilities=dict(zip(deployed.labels, probabilities.tolist(), strict=True)),
         logit=float(logits[top]),
         evidence=by_class(evidence)[0, top].tolist(),
         picture=str(picture) if picture else None,
+        _source=source,
     )
+    if picture:
+        draw_evidence(prediction, photo, picture)
+    return prediction

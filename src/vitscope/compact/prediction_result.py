@@ -1,34 +1,79 @@
-"""The pictures of `compact predict`. It imports no torch."""
+"""`Prediction`: the result of `predict_compact` for one image, and its picture. It imports no torch."""
 
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitscope.compact.contract import PATCH
-from vitscope.compact.prediction import Prediction, predict
-from vitscope.compact.runtime import OnnxModel
+from vitscope.compact.conventions import PATCH
 from vitscope.data.images import ImageSource, read_image
-from vitscope.data.outputs import picture_key
+from vitscope.data.outputs import picture_paths
 from vitscope.drawing.heatmaps import Panel, heatmap_figure, save_picture
-from vitscope.drawing.plate import Plate
-from vitscope.runs.journal import Journal
+from vitscope.runs.records import Record
+from vitscope.runs.results import Result, Table
 
 
-def drawn_prediction(
-    journal: Journal, deployed: OnnxModel, name: str, source: ImageSource, picture: Path
-) -> Prediction:
-    """Predict and draw, unless the journal has this image and its picture is still there."""
-    if (key := picture_key(name, source, picture)) and key in journal:
-        return Prediction(**{"image": name, **journal[key]})
-    photo = read_image(source)
-    prediction = predict(deployed, name, photo, picture)
-    save_picture(evidence_figure(photo, prediction), picture, name, source)
-    journal.put(picture_key(name, source, picture) or "", prediction)
-    return prediction
+@dataclass(frozen=True, eq=False)
+class Prediction(Result):
+    """An exported compact model's prediction for one image.
+
+    Attributes:
+        image: The image's name.
+        label: The predicted class.
+        probabilities: The probability of each class, by name.
+        logit: The logit of the predicted class.
+        evidence: Each patch's part of that logit, as 14 rows of 14 numbers. They add up to the logit.
+        picture: The file in which `predict_compact` drew the evidence, or None if it had no `out`.
+    """
+
+    image: str
+    label: str
+    probabilities: dict[str, float]
+    logit: float
+    evidence: list[list[float]]
+    picture: str | None
+    _source: ImageSource = field(repr=False)
+
+    @property
+    def probability(self) -> float:
+        """The probability of the predicted class."""
+        return self.probabilities[self.label]
+
+    def view(self) -> list[Table | str]:
+        picture = f" -> {self.picture}" if self.picture else ""
+        return [f"{self.image}: {self.label} ({self.probability:.1%}){picture}"]
+
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """Draw the evidence on the image.
+
+        Args:
+            out: A folder, or a .png file.
+
+        Returns:
+            The path of the picture.
+        """
+        (path,) = picture_paths([(self.image, self._source)], Path(out).expanduser())
+        draw_evidence(self, read_image(self._source), path)
+        return path
 
 
-def evidence_figure(photo: Image.Image, prediction: Prediction) -> Plate:
+def draw_evidence(prediction: Prediction, photo: Image.Image, path: Path) -> None:
     shown = ImageOps.contain(photo, (448, 448), Image.Resampling.BILINEAR)
     by_pixel = np.kron(prediction.evidence, np.ones((PATCH, PATCH)))
-    return heatmap_figure(shown, [[Panel(by_pixel, prediction.label, f"{prediction.probability:.1%}", "evidence")]])
+    panel = Panel(by_pixel, prediction.label, f"{prediction.probability:.1%}", "evidence")
+    save_picture(heatmap_figure(shown, [[panel]]), path, prediction.image, prediction._source)
+
+
+@dataclass(frozen=True, eq=False)
+class SkippedImage(Record):
+    """An image that could not be read. It takes the place of a `Prediction` when there are several images.
+
+    Attributes:
+        image: The image's name.
+        error: What is wrong with it.
+    """
+
+    image: str
+    error: str

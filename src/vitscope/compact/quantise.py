@@ -2,11 +2,11 @@
 
 y = (q(x/s_x)·q(W/s_W)ᵀ)·(s_x·s_W) + b        q rounds half to even and clamps to [−128, 127]
 
-s_x is one static scale, so an image's result does not depend on its batch, and s_W has one for each output channel.
+s_x is a single static scale, so an image's result does not depend on its batch. s_W has a scale per output channel.
 The integer sums stay under 2²⁴, so float32 holds them exactly.
 
-The paper's weights have 8 bits. Narrow ones have 7: without VNNI, x86 adds each pair of u8 × s8 products in 16 bits,
-which hold 2·255·63 and not 2·255·127.
+The paper's weights have 8 bits, and narrow weights have 7. The reason is that an x86 processor without VNNI adds each
+pair of u8 × s8 products in 16 bits, which can hold 2·255·63 but not 2·255·127.
 """
 
 from typing import NamedTuple
@@ -25,19 +25,19 @@ class Quantised(NamedTuple):
 
 
 def integers(x: Tensor, scale: Tensor) -> Tensor:
-    """Whole numbers, with the straight-through gradient. It divides, as QuantizeLinear does."""
+    """Round x / scale to integers, with the straight-through gradient. QuantizeLinear also divides by the scale."""
     scaled = x / scale
-    whole = scaled.detach().round().clamp_(-128, 127)
-    return straight_through(whole, scaled)
+    rounded = scaled.detach().round().clamp_(-128, 127)
+    return straight_through(rounded, scaled)
 
 
 def straight_through(rounded: Tensor, x: Tensor) -> Tensor:
-    """The value of `rounded`, with the gradient of `x`."""
+    """Return the value of `rounded`, with the gradient of `x`."""
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
 class Quantiser(nn.Module):
-    """For an activation. In training its range follows each batch's largest magnitude."""
+    """Quantises an activation. In training, its range is a moving average of each batch's largest magnitude."""
 
     largest: Tensor
 
@@ -60,7 +60,7 @@ class Quantiser(nn.Module):
 
 
 class Projection(nn.Linear):
-    """A linear map of what a `Quantiser` returns. Weights start Glorot-uniform and biases at zero."""
+    """A linear layer on the output of a `Quantiser`. Weights start Glorot-uniform, and biases at zero."""
 
     largest_integer = LARGEST_WEIGHT
 
@@ -72,6 +72,7 @@ class Projection(nn.Linear):
         return self.weight
 
     def integer_weight(self) -> tuple[Tensor, Tensor]:
+        """Return the weight rounded to integers, and the scale of each output channel."""
         weight = self.float_weight()
         scales = weight.detach().abs().amax(1).clamp_min(1e-8) / self.largest_integer
         return integers(weight, scales[:, None]), scales

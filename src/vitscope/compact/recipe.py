@@ -1,8 +1,6 @@
-"""How a compact model is trained: the paper's protocol, and our defaults."""
+"""How a compact model is trained: the paper's protocol, and our defaults. It imports no torch."""
 
-from dataclasses import dataclass, field, replace
-
-from vitscope.errors import check_choice, check_counts
+from dataclasses import dataclass, field
 
 CONDITIONS = {
     "baseline": "ZACH-ViT in FP32",
@@ -10,29 +8,42 @@ CONDITIONS = {
     "sum": "qZACH-ViT, plus the attribution loss",
     "raso": "qZACH-ViT, with the attribution loss through RASO",
 }
-SEEDS = 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
+SEEDS = 3, 5, 7, 11, 13, 17, 19, 23, 29, 31  # the paper's
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The hyperparameters of training.
+
+    Attributes:
+        epochs: The number of passes over the training images.
+        rate: Adam's learning rate.
+        batch_size: The number of images in each step.
+        dropout: The dropout rate.
+        cosine: Warm up for a tenth of the steps, and decay the learning rate to 0 along a cosine.
+        patches: Train on a random sample of this many patches per image. The network has no position embedding, so
+            it takes any subset.
+        shifts: Shift each batch by up to half a patch.
+        conditioning: The two gains of `Conditioning`.
+        narrow: Use 7-bit weights.
+        sufficiency: Include `losses.sufficiency_loss` in the attribution loss.
+    """
+
     epochs: int
     rate: float
     batch_size: int = 16
     dropout: float = 0.1
-    cosine: bool = False  # warm up for a tenth of the steps, then fall to 0
-    patches: int | None = None  # train on a random sample of this many; the network has no positions to miss
-    shifts: bool = False  # by up to half a patch
-    conditioning: tuple[float, float] | None = None  # the gains of `Conditioning`
-    narrow: bool = field(default=False, repr=False)  # 7-bit weights
-    sufficiency: bool = field(default=False, repr=False)  # the attribution loss includes `losses.sufficiency_loss`
+    cosine: bool = False
+    patches: int | None = None
+    shifts: bool = False
+    conditioning: tuple[float, float] | None = None
+    narrow: bool = field(default=False, repr=False)
+    sufficiency: bool = field(default=False, repr=False)
 
     @property
     def key(self) -> str:
-        """Checkpoints and studies are named after it, so that of a released recipe must never change."""
+        """Checkpoints and a study's folders are named after this key, so it must never change for a released recipe."""
         return repr(self) + " narrow" * self.narrow + " sufficiency" * self.sufficiency
-
-    def as_first_released(self) -> "Recipe":
-        return replace(self, narrow=False, sufficiency=False)
 
 
 PAPER = Recipe(epochs=23, rate=1e-4)
@@ -47,19 +58,3 @@ DEFAULT = Recipe(
     narrow=True,
     sufficiency=True,
 )
-TAUGHT_IMAGES = 25_000  # with a teacher, the default epochs show about so many
-
-
-def choose_recipe(paper: bool, epochs: int | None, batch_size: int | None) -> Recipe:
-    check_counts(epochs=epochs, batch_size=batch_size)
-    recipe = PAPER if paper else DEFAULT
-    return replace(recipe, epochs=epochs or recipe.epochs, batch_size=batch_size or recipe.batch_size)
-
-
-def shortened_for(recipe: Recipe, images: int) -> Recipe:
-    """A teacher may label many times the shots."""
-    return replace(recipe, epochs=min(recipe.epochs, max(round(TAUGHT_IMAGES / images), 5)))
-
-
-def check_condition(name: str) -> None:
-    check_choice("condition", name, CONDITIONS)

@@ -7,17 +7,27 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
-from vitscope.compact.contract import GRAPH_VERSION, SIDE, unit
+from vitscope.compact.conventions import GRAPH_VERSION, SIDE, to_unit_range
 from vitscope.errors import InputError, first_line
 from vitscope.extras import require
 from vitscope.runs.files import check_version
+from vitscope.runs.stored_json import Stored
 
 INTEGER_KERNELS = "MatMulInteger", "MatMulIntegerToFloat"  # the second also rescales its sums
 
 
+class GraphMetadata(Stored):
+    """The entries of the ONNX metadata that are read back. `key` is the `Compact.key` of the exported model."""
+
+    labels: list[str]
+    key: str
+    arithmetic: str
+
+
 class OnnxModel:
-    """Call it on (N, 3, 224, 224) uint8 to get the logits and the evidence."""
+    """An exported compact model. Call it on (N, 3, 224, 224) uint8 images to get the logits and the evidence."""
 
     def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
         self.name = str(graph) if isinstance(graph, Path) else "The graph"
@@ -25,30 +35,37 @@ class OnnxModel:
             self.content = graph.read_bytes() if isinstance(graph, Path) else graph
         except OSError as error:
             raise InputError(
-                f"Cannot read {self.name}: {error.strerror}. Give a file from 'compact export'."
+                f"Cannot read {self.name}: {error.strerror}. Give a file from 'vitscope compact export'."
             ) from error
         self.session = self._open(threads)
-        self.metadata: dict[str, Any] = {}
-        for name, text in self.session.get_modelmeta().custom_metadata_map.items():
-            with suppress(ValueError):  # another program's entry
-                self.metadata[name] = json.loads(text)
-        if not {"labels", "key", "arithmetic"} <= self.metadata.keys():
-            raise InputError(f"{self.name} was not written by vitscope. Give a file from 'vitscope compact export'.")
-        check_version(self.metadata, GRAPH_VERSION, Path(self.name))
-        self.labels: list[str] = self.metadata["labels"]
+        self.metadata = self._read_metadata()
+        self.labels = self.metadata.labels
 
     def __call__(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logits, evidence = self.session.run(["logits", "evidence"], {"image": unit(images)})
+        logits, evidence = self.session.run(["logits", "evidence"], {"image": to_unit_range(images)})
         return logits, evidence
 
     def integer_products(self) -> int:
-        """How many integer products onnxruntime's profile shows in one run, after all its optimisations."""
+        """Count the integer matrix products in onnxruntime's profile of one run, after all its optimisations."""
         with TemporaryDirectory() as folder:
             session = self._open(1, Path(folder) / "profile")
             session.run(None, {"image": np.zeros((1, 3, SIDE, SIDE), np.float32)})
             events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
         kernels = (event for event in events if event["name"].endswith("_kernel_time"))
         return sum(event["args"]["op_name"] in INTEGER_KERNELS for event in kernels)
+
+    def _read_metadata(self) -> GraphMetadata:
+        entries = {}
+        for name, text in self.session.get_modelmeta().custom_metadata_map.items():
+            with suppress(ValueError):  # another program's entry need not be JSON
+                entries[name] = json.loads(text)
+        if "format_version" in entries:
+            check_version(entries, GRAPH_VERSION, Path(self.name))
+            with suppress(ValidationError):
+                return GraphMetadata.model_validate(entries)
+        raise InputError(
+            f"{self.name} does not have the metadata of a compact model. Give a file from 'vitscope compact export'."
+        )
 
     def _open(self, threads: int | None, profile: Path | None = None) -> Any:
         runtime = require("onnxruntime", "onnx", "Running an exported model")
@@ -61,5 +78,5 @@ class OnnxModel:
             return runtime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors share no narrower class
             raise InputError(
-                f"{self.name} is not a whole ONNX model ({first_line(error)}). Export it again."
+                f"{self.name} is not a valid ONNX model ({first_line(error)}). Export it again."
             ) from error

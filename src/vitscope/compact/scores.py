@@ -1,22 +1,23 @@
-"""A classifier's scores, and how well two versions of one agree. It imports no torch."""
+"""A classifier's scores, and how well two sets of evidence maps agree. It imports no torch."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.stats import rankdata
 
-from vitscope.compact.contract import by_class
+from vitscope.compact.conventions import by_class
 from vitscope.runs.records import Record
 
 
 @dataclass(frozen=True, eq=False)
 class Scores(Record):
-    """A class that is neither present nor predicted is left out of the means.
+    """A classifier's scores on labelled images.
 
-    accuracy:           the share of images that are classified correctly.
-    balanced_accuracy:  the mean of the classes' recalls.
-    macro_f1:           the mean of their F1 scores.
-    confusion:          counts of images, as [true][predicted].
+    Attributes:
+        accuracy: The share of images that are classified correctly.
+        balanced_accuracy: The mean recall of the classes that have images.
+        macro_f1: The mean F1 score of the classes that have images or are predicted.
+        confusion: Counts of images, indexed as `[true class][predicted class]`.
     """
 
     accuracy: float
@@ -40,9 +41,10 @@ def classification_scores(logits: np.ndarray, classes: np.ndarray) -> Scores:
 
 
 def map_agreement(first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
-    """For each pair of (images, patches) maps. Two equal maps agree fully, even if they are flat."""
+    """Compare two arrays of (images, patches) maps, image by image. Equal maps agree fully, even if they are flat."""
     first, second = first.astype(np.float64), second.astype(np.float64)
-    count, same = max(round(first.shape[1] / 10), 1), (first == second).all(1)
+    count = max(round(first.shape[1] / 10), 1)  # the top 10% of the patches
+    same = (first == second).all(1)
     ranks = [rankdata(maps, axis=1) - (maps.shape[1] + 1) / 2 for maps in (first, second)]
     tops = [(-maps).argsort(1, kind="stable").argsort(1) < count for maps in (first, second)]
     measures = {

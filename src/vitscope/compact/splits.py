@@ -1,4 +1,4 @@
-"""A few images of each class to train on, and others to score on."""
+"""Splitting data into a few training images per class (the shots), validation images and test images."""
 
 import os
 import random
@@ -7,45 +7,46 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from vitscope.compact.contract import resized
+from vitscope.compact.conventions import resized
+from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import check_labels, named_splits, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
 from vitscope.data.source import Data
-from vitscope.errors import InputError, check_counts
+from vitscope.errors import InputError
 
-MOST_VALIDATION = 128  # images; they only draw the learning curves
+MAX_VALIDATION_IMAGES = 128  # they are only used for the learning curves
 
 
-class Known(NamedTuple):
+class KnownDataset(NamedTuple):
     metric: str
-    labels: str
+    labels: str  # with commas between them
 
 
-# The paper's seven sets, with the classes of MedMNIST v2 (Yang et al.) in their order.
+# The paper's seven data sets, with the classes of MedMNIST v2 (Yang et al.) in their order.
 MEDMNIST = {
-    "breast": Known("balanced_accuracy", "malignant,normal or benign"),
-    "pneumonia": Known("balanced_accuracy", "normal,pneumonia"),
-    "blood": Known(
+    "breast": KnownDataset("balanced_accuracy", "malignant,normal or benign"),
+    "pneumonia": KnownDataset("balanced_accuracy", "normal,pneumonia"),
+    "blood": KnownDataset(
         "macro_f1", "basophil,eosinophil,erythroblast,immature granulocyte,lymphocyte,monocyte,neutrophil,platelet"
     ),
-    "path": Known(
+    "path": KnownDataset(
         "macro_f1",
         "adipose,background,debris,lymphocytes,mucus,smooth muscle,normal colon mucosa,cancer-associated stroma,"
         "colorectal adenocarcinoma epithelium",
     ),
-    "derma": Known(
+    "derma": KnownDataset(
         "macro_f1",
         "actinic keratosis,basal cell carcinoma,benign keratosis,dermatofibroma,melanoma,melanocytic nevus,"
         "vascular lesion",
     ),
-    "oct": Known("macro_f1", "choroidal neovascularization,diabetic macular edema,drusen,normal"),
-    "organa": Known(
+    "oct": KnownDataset("macro_f1", "choroidal neovascularization,diabetic macular edema,drusen,normal"),
+    "organa": KnownDataset(
         "macro_f1",
         "bladder,femur-left,femur-right,heart,kidney-left,kidney-right,liver,lung-left,lung-right,pancreas,spleen",
     ),
@@ -54,7 +55,13 @@ MEDMNIST = {
 
 @dataclass(frozen=True)
 class Classes:
-    """`keys` are the labels as the data spells them, and `labels` their names."""
+    """The classes of a compact model.
+
+    Attributes:
+        keys: The labels as they appear in the data, such as "0" and "1".
+        labels: The name of each class.
+        metric: The main score for these classes: "balanced_accuracy" for two, and "macro_f1" for more.
+    """
 
     keys: list[str]
     labels: list[str]
@@ -64,12 +71,14 @@ class Classes:
     def named(cls, names: list[str]) -> "Classes":
         return cls(names, names, "balanced_accuracy" if len(names) == 2 else "macro_f1")
 
-    def of(self, examples: Sequence[Example]) -> np.ndarray:
+    def indices(self, examples: Sequence[Example]) -> np.ndarray:
+        """Return the index of each example's class. A missing or unknown label is an error."""
         check_labels(examples)
         index = {key: i for names in (self.labels, self.keys) for i, key in enumerate(names)}
         if unknown := [example for example in examples if str(example.label) not in index]:
             raise InputError(
-                f"{unknown[0].name} has the label {unknown[0].label!r}, which training has not. Correct or remove it."
+                f"{unknown[0].name} has the label {unknown[0].label!r}, which is not in the training data. "
+                "Correct the label, or remove the image."
             )
         return np.array([index[str(example.label)] for example in examples], dtype=np.int64)
 
@@ -79,42 +88,46 @@ class Splits(NamedTuple):
     train: list[Example]
     validation: list[Example]
     test: list[Example]
-    taught: np.ndarray | None = None  # with a teacher, the probabilities to learn for each training image
+    soft_labels: np.ndarray | None = None  # with a teacher, the probabilities to learn, as (train, classes)
 
 
-def read_splits(data: Any, shots: int, seed: int, limit: int | None = None, progress: bool = False) -> Splits:
-    """Where the data has no test part of its own, the images left after the shots make one."""
-    check_counts(shots=shots)
+def read_splits(data: DataLike, shots: int, seed: int, limit: int | None = None, progress: bool = False) -> Splits:
+    """Draw `shots` training images per class. If the data has no test split, the other images are the test set."""
     pool = read_data(data, split="train", progress=progress)
     check_labels(pool)
     classes = find_classes(data, pool)
-    validation, test = held_parts(data, progress)
-    train, rest = draw_shots(pool, classes, shots, seed, leave_some=not test)
+    validation, test = held_out_splits(data, progress)
+    train, rest = draw_shots(pool, classes, shots, seed, leave_test_images=not test)
     if test:
-        classes.of([*validation, *test])
-    return Splits(classes, train, sample(validation, MOST_VALIDATION, 0), sample(test or rest, limit, seed))
+        classes.indices([*validation, *test])  # an unknown label stops the run before it trains
+    return Splits(classes, train, sample(validation, MAX_VALIDATION_IMAGES, 0), sample(test or rest, limit, seed))
 
 
-def held_parts(data: Any, progress: bool) -> tuple[Sequence[Example], Sequence[Example]]:
-    """The data's own validation and test images. Where it has only one of these parts, that is the test."""
+def held_out_splits(data: DataLike, progress: bool) -> tuple[Sequence[Example], Sequence[Example]]:
+    """Return the data's own validation and test images. If it has only one of those splits, that is the test set."""
     parts = named_splits(data)
     held = [read_data(data, split=name, progress=progress) for name in ("val", "test") if name in parts]
     return held[0] if len(held) == 2 else [], held[-1] if held else []
 
 
 def draw_shots(
-    pool: Sequence[Example], classes: Classes, shots: int, seed: int, leave_some: bool
+    pool: Sequence[Example], classes: Classes, shots: int, seed: int, leave_test_images: bool
 ) -> tuple[list[Example], list[Example]]:
-    """`shots` images of each class, and the rest, both shuffled. With `leave_some`, each class must have a rest."""
+    """Return `shots` images per class, and the other images, both shuffled.
+
+    With `leave_test_images`, each class must have at least one image left over.
+    """
     counts = Counter(str(example.label) for example in pool)
-    if counts[rarest := min(classes.keys, key=counts.__getitem__)] < shots:
+    rarest = min(classes.keys, key=counts.__getitem__)
+    if counts[rarest] < shots:
         raise InputError(
             f"The class {classes.labels[classes.keys.index(rarest)]!r} has {counts[rarest]} training images, and "
             f"--shots is {shots}. Give --shots {counts[rarest]} or fewer, or more images."
         )
-    if leave_some and counts[rarest] == shots:
+    if leave_test_images and counts[rarest] == shots:
         raise InputError(
-            f"--shots {shots} leaves no image of {rarest!r} to test on. Give fewer, or train/ and test/ folders."
+            f"--shots {shots} leaves no image of {rarest!r} to test on. Give fewer shots, or data with "
+            "train/ and test/ folders."
         )
     train, rest, taken = list[Example](), list[Example](), Counter[str]()
     for example in random.Random(seed).sample(pool, len(pool)):
@@ -123,7 +136,8 @@ def draw_shots(
     return train, rest
 
 
-def find_classes(data: Any, pool: Sequence[Example]) -> Classes:
+def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:
+    """Sort the labels, numbers first. A MedMNIST file is recognised by its name, and gets its class names."""
     keys = sorted({str(e.label) for e in pool}, key=lambda key: (int(key), "") if key.isdecimal() else (np.inf, key))
     if len(keys) < 2:
         raise InputError(f"The data has only the class {keys[0]!r}. Give images of two classes or more.")
@@ -136,6 +150,6 @@ def find_classes(data: Any, pool: Sequence[Example]) -> Classes:
 
 
 def images_of(examples: Sequence[Example]) -> np.ndarray:
-    """(images, 3, 224, 224) uint8."""
+    """Read and resize the images, as (images, 3, 224, 224) uint8."""
     sources = (example.source() if callable(example.source) else example.source for example in examples)
     return np.stack([resized(read_image(image.numpy() if isinstance(image, Tensor) else image)) for image in sources])

@@ -1,4 +1,4 @@
-"""`Compact`: a trained network with its classes, and its folder."""
+"""`Compact`: a trained network with its classes, and how it is stored."""
 
 import os
 from dataclasses import asdict, dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import PositiveInt
 
-from vitscope.compact.contract import PREPROCESSING, unit
+from vitscope.compact.conventions import PREPROCESSING, to_unit_range
 from vitscope.compact.network import Conditioning, ZachViT
 from vitscope.compact.splits import Classes
 from vitscope.runs.artefacts import Artefact, TensorFile
@@ -20,7 +20,7 @@ from vitscope.runs.stored_json import Json, Stored
 class NetworkShape(Stored):
     outputs: PositiveInt
     explains: bool
-    conditioning: Conditioning | None
+    conditioning: tuple[int | float, int | float] | None  # `Compact.key` would change if 60 were read as 60.0
     narrow: bool
 
 
@@ -44,11 +44,12 @@ COMPACT = Artefact("compact.json", "compact train", CompactIndex, (_from_format_
 
 @dataclass(eq=False)
 class Compact:
-    """A trained compact model. `load` and `explain` take it as it is.
+    """A trained compact model. You can pass it to `load` and `explain` as the model.
 
-    network:  the torch module.
-    classes:  their names, and the metric by which the model is scored.
-    details:  how it was trained, its learning curves and its test scores.
+    Attributes:
+        network: The torch module.
+        classes: The class names in `.labels`, and the name of the main score in `.metric`.
+        details: How the model was trained, its learning curves in "history", and its test scores in "test".
     """
 
     network: ZachViT = field(repr=False)
@@ -57,16 +58,20 @@ class Compact:
 
     @property
     def key(self) -> str:
-        """A digest of the weights, by which an exported file is matched to its model."""
+        """A digest of the weights, which matches an exported file to its model."""
         return digest(self.network.conditioning, *self.network.state_dict().values())
 
     @torch.no_grad()
     def __call__(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The logits, and the evidence if the network has any.
+        """Run the network.
 
-        images: (N, 3, 224, 224) uint8.
+        Args:
+            images: (N, 3, 224, 224) uint8.
+
+        Returns:
+            The logits as (N, outputs), and the evidence as (N, outputs, 14, 14). The baseline's evidence is None.
         """
-        pixels = torch.from_numpy(unit(images)).to(next(self.network.parameters()).device)
+        pixels = torch.from_numpy(to_unit_range(images)).to(next(self.network.parameters()).device)
         if not self.network.explains:
             return self.network(pixels).cpu().numpy(), None
         evidence = self.network.evidence(pixels).cpu()
@@ -83,9 +88,10 @@ class Compact:
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model, so that `load(folder)` gives it.
+        """Write the model, so that `load(folder)` opens it. It returns nothing.
 
-        folder: where to write it.
+        Args:
+            folder: The folder to write to.
         """
         network = self.network
         with COMPACT.writing(Path(folder).expanduser()) as stored:
@@ -106,11 +112,16 @@ class Compact:
     def read(cls, folder: str | os.PathLike[str]) -> "Compact":
         """Open a stored model.
 
-        folder: one from `train_compact` or `save`.
+        Args:
+            folder: A folder written by `train_compact` or `save`.
+
+        Returns:
+            The model, on the CPU.
         """
         stored = COMPACT.read(Path(folder).expanduser())
         shape = stored.index.network
-        network = ZachViT(shape.outputs, shape.explains, conditioning=shape.conditioning, narrow=shape.narrow)
+        conditioning = Conditioning(*shape.conditioning) if shape.conditioning else None
+        network = ZachViT(shape.outputs, shape.explains, conditioning=conditioning, narrow=shape.narrow)
         stored.load_into(network, stored.index)
         return cls(network.eval(), stored.index.classes, stored.index.details)
 

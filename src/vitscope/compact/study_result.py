@@ -1,44 +1,94 @@
 """`Study`: the result of `study_compact`, and its page."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from vitscope.compact.study import StudyRun
-from vitscope.compact.summary import StudySummary
+from vitscope.compact.study_statistics import Difference, MethodScores, PooledExports, SetScores
+from vitscope.compact.verification_result import ExportComparison
 from vitscope.data.tables import write_table
 from vitscope.drawing.figures import COLOURS, data_uri, tidy
 from vitscope.drawing.pages import render
 from vitscope.drawing.tables import difference_cells, spread_text
 from vitscope.metrics.catalogue import METRICS
 from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Result, Table
+from vitscope.runs.records import Record, optional
+from vitscope.runs.results import Report, Table
 
-FORMAT_VERSION = 1
 _CSV_COLUMNS = ["data", "seed", "condition", "metric", "score", "accuracy", "balanced_accuracy", "macro_f1"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Study(Result, StudySummary):
-    """The conditions compared over seeds and data sets: the fields of `StudySummary`, and what they rest on.
+class StudyRun(Record):
+    """One trained model of a study. Its test scores come from its exported file, unless it is the baseline.
 
-    shots:           training images for each class.
-    seeds:           one for each pair of runs.
-    recipe, paper:   how the models were trained, and whether that is the published protocol.
-    map_images:      test images on which each run's heatmaps were scored.
-    runs:            one for each data set, seed and condition.
-    format_version:  of study.json.
+    Attributes:
+        data: The name of the data set.
+        seed: The seed.
+        condition: The condition.
+        metric: The name of the main score for this data set.
+        score: The value of that score.
+        accuracy: The share of test images that are classified correctly.
+        balanced_accuracy: The mean recall of the classes.
+        macro_f1: The mean F1 score of the classes.
+        confusion: Counts of test images, indexed as `[true class][predicted class]`.
+        export: The exported file compared with the trained network. The baseline has none.
+        entropy: The entropy of the evidence in the last epoch, where 1 is a flat map. The baseline has none.
+        conflicts: With RASO, the share of batches in which the two gradients conflicted.
+        maps: For each heatmap method, the mean of each heatmap score.
     """
 
+    data: str
+    seed: int
+    condition: str
+    metric: str
+    score: float
+    accuracy: float
+    balanced_accuracy: float
+    macro_f1: float
+    confusion: list[list[int]]
+    export: ExportComparison | None = optional()
+    entropy: float | None = optional()
+    conflicts: float | None = optional()
+    maps: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Study(Report):
+    """The training conditions, compared over seeds and data sets.
+
+    With several data sets, `scores` and `differences` also have an entry for all of them together, "all sets".
+
+    Attributes:
+        scores: For each data set, the test score of each condition.
+        differences: For each data set, the paired differences between conditions, such as "raso − baseline".
+        export: The exported files compared with the trained networks. None if only the baseline was trained.
+        maps: The heatmap scores of the evidence and of the post-hoc methods.
+        entropy: For each quantised condition, the mean entropy of the evidence, where 1 is a flat map.
+        conflicts: For "raso", the mean share of batches in which the two gradients conflicted.
+        shots: The number of training images per class.
+        seeds: The seeds. Each condition has one run per seed and data set.
+        recipe: The hyperparameters of training.
+        paper: Whether those are the paper's protocol.
+        map_images: The number of test images per run on which heatmaps were scored.
+        runs: One entry for each data set, seed and condition.
+    """
+
+    scores: dict[str, SetScores]
+    differences: dict[str, dict[str, Difference]]
+    export: PooledExports | None
+    maps: list[MethodScores]
+    entropy: dict[str, float]
+    conflicts: dict[str, float]
     shots: int
     seeds: list[int]
     recipe: dict[str, Any]
     paper: bool
     map_images: int
     runs: list[StudyRun]
-    format_version: int = FORMAT_VERSION
 
     def view(self) -> list[Table | str]:
         conditions = next(iter(self.scores.values())).conditions
@@ -68,9 +118,9 @@ def _page(study: Study) -> str:
 
 
 def _scores_figure(study: Study) -> Figure:
-    """A panel for each data set, with a line for each seed."""
+    """Draw a panel for each data set, with a line for each seed."""
     sets = list(dict.fromkeys(run.data for run in study.runs))
-    rows, columns = -(-len(sets) // 3), min(len(sets), 3)
+    rows, columns = math.ceil(len(sets) / 3), min(len(sets), 3)
     figure = Figure(figsize=(4 * columns, 3.2 * rows), dpi=110, layout="constrained")
     for place, name in enumerate(sets):
         axes = figure.add_subplot(rows, columns, place + 1)

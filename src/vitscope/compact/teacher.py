@@ -1,4 +1,4 @@
-"""`Teacher`: a large model, and which of its outputs stand for the compact model's classes."""
+"""`Teacher`: a large model, and which of its outputs belong to the compact model's classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ BATCH_SIZE = 8
 
 @dataclass(frozen=True)
 class Teacher:
-    """`outputs` holds the model's output for each of the `classes`. It may have others, which are left out."""
+    """`outputs` holds the index of the model's output for each of the `classes`. Any other outputs are ignored."""
 
     model: Model
     classes: Classes
@@ -27,22 +27,22 @@ class Teacher:
 
     @classmethod
     def of(cls, model: Model, classes: Classes | None) -> "Teacher":
-        """For the data's classes, or for the model's own if the data has none."""
+        """Match the model to the data's classes. If the data has none, use the model's own classes."""
         is_classifier = model.output_kind == "scores" and model.structure.task == "classes" and model.link != "none"
         if not is_classifier or model.labels is None or model.num_outputs < 2:
             raise InputError(
-                f"{model.name} does not classify an image, so it cannot teach. Give --teacher a classifier, such as "
-                "a folder from 'vitscope probe' or 'vitscope repair', or give a CLIP-like model --labels."
+                f"{model.name} is not an image classifier, so it cannot be a teacher. Give --teacher a classifier, "
+                "such as a folder from 'vitscope probe' or 'vitscope repair', or a CLIP-like model with --labels."
             )
         if classes is None:
             return cls(model, Classes.named(distinct_names(model.labels)), list(range(model.num_outputs)))
         return cls(model, classes, _matching_outputs(model, classes))
 
     def probabilities(self, run: Run, examples: Sequence[Example], title: str) -> np.ndarray:
-        """(images, classes), each row adding up to 1."""
-        of_all = self.model.probabilities(predict(run, self.model, examples, BATCH_SIZE, title).double())
-        assert of_all is not None
-        chosen = of_all[:, self.outputs]
+        """Return (images, classes), renormalised so that each row adds up to 1."""
+        all_outputs = self.model.probabilities(predict(run, self.model, examples, BATCH_SIZE, title).double())
+        assert all_outputs is not None
+        chosen = all_outputs[:, self.outputs]
         shares = chosen / chosen.sum(1, keepdim=True)
         if not (finite := shares.isfinite().all(1)).all():
             raise InputError(
@@ -53,17 +53,17 @@ class Teacher:
 
 
 def _matching_outputs(model: Model, classes: Classes) -> list[int]:
-    """By name where it can be. Labels that only count the classes are indices of a model with just as many."""
+    """Match by name if possible. The labels 0, 1, ... are output indices only if the model has that many outputs."""
     names = model.labels or []
     for spelling in (classes.labels, classes.keys):
         if all(names.count(name) == 1 for name in spelling):
             return [names.index(name) for name in spelling]
     mismatch = (
         f"The data has the classes {some(classes.labels)}, and the teacher {model.name} has {some(names)}. "
-        "Fit it to these with 'vitscope probe', or name its outputs with --labels."
+        "Fit the teacher to the data with 'vitscope probe', or name its outputs with --labels."
     )
-    only_counts = classes.keys == [str(index) for index in range(len(classes.keys))]
-    if only_counts and model.num_outputs != len(classes.keys):
+    are_indices = classes.keys == [str(index) for index in range(len(classes.keys))]
+    if are_indices and model.num_outputs != len(classes.keys):
         raise InputError(mismatch)
     try:
         outputs = [label_class(model, key) for key in classes.keys]

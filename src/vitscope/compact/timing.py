@@ -1,4 +1,4 @@
-"""How fast a compact model runs in each form, on a CPU."""
+"""Timing a compact model on the CPU, as ONNX graphs and in PyTorch."""
 
 import copy
 import time
@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from vitscope.compact.contract import unit
+from vitscope.compact.conventions import to_unit_range
 from vitscope.compact.export import export
 from vitscope.compact.network import fused
 from vitscope.compact.runtime import OnnxModel
@@ -17,11 +17,13 @@ from vitscope.compact.stored import Compact
 
 @torch.inference_mode()
 def milliseconds(compact: Compact, graphs: dict[str, bytes], images: np.ndarray, rounds: int = 20) -> dict[str, float]:
-    """The median for these graphs, the unquantised network in onnxruntime and in PyTorch, and the trained one there.
+    """Return the median time of each of `graphs`, and of four references.
 
-    All have as many threads as torch has now. They take turns, so a change in the machine's speed falls on all alike.
+    The references are the unquantised network in onnxruntime (plain and tuned) and in PyTorch, and the quantised
+    network in PyTorch. All use torch's number of threads. They take turns, so that a change in the machine's speed
+    affects them equally.
     """
-    network, pixels = copy.deepcopy(compact.network).cpu(), unit(images)
+    network, pixels = copy.deepcopy(compact.network).cpu(), to_unit_range(images)
 
     def in_runtime(content: bytes) -> Callable[[], object]:
         session = OnnxModel(content, torch.get_num_threads()).session
@@ -37,6 +39,6 @@ def milliseconds(compact: Compact, graphs: dict[str, bytes], images: np.ndarray,
             for repeat in range(6):
                 started = time.perf_counter()
                 run()
-                if repeat > 2:  # the cache is warm, and the previous one's threads are at rest
+                if repeat > 2:  # the cache is warm, and the previous candidate's threads are idle
                     seconds[name].append(time.perf_counter() - started)
     return {name: 1000 * median(times) for name, times in seconds.items()}

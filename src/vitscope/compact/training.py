@@ -1,140 +1,81 @@
-"""Training one compact model, an epoch at a time.
-
-An epoch's random draws follow from the seed and its number, so a run that resumes ends as an unbroken one, and the
-three quantised conditions share their initial weights, batches and dropout masks.
-"""
+"""A complete training run of a compact model, which can be resumed, and its test."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable
+from dataclasses import asdict
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from vitscope.compact import losses
-from vitscope.compact.contract import PATCH, SIDE
-from vitscope.compact.network import Conditioning, ZachViT, cut_into_patches, fused
-from vitscope.compact.raso import RASO
-from vitscope.compact.recipe import Recipe
-from vitscope.errors import InputError
+from vitscope.compact.held_out import content_key
+from vitscope.compact.scores import Scores, classification_scores
+from vitscope.compact.splits import Splits, images_of
+from vitscope.compact.stored import Compact
+from vitscope.compact.trainer import CompactTrainer, TrainingJob
+from vitscope.data.example import Example
+from vitscope.runs.run import Run
+from vitscope.tracing.hooks import differentiable
 
-
-@dataclass(frozen=True)
-class TrainingSettings:
-    recipe: Recipe
-    condition: str
-    seed: int
-    device: torch.device
+VALIDATIONS = 10  # points on the validation curve
+SCORING_BATCH = 4
 
 
-class Sample(NamedTuple):
-    """Some patches of each image of a batch, as (images, patches, 768) in [0, 1], and each whole image's mean."""
+def train_and_test(run: Run, splits: Splits, job: TrainingJob) -> Compact:
+    """Train, and store the test scores in the model's details. An unreadable test file stops the run at its start."""
+    with run.bar("Checking the files", len(splits.test)) as advance:
+        for example in splits.test:
+            if isinstance(example.source, os.PathLike):
+                images_of([example])
+            advance(1)
+    trained_on = [content_key(example) for example in splits.train]
+    compact = train(run, splits, job)
+    with run.bar("Testing", len(splits.test)) as advance:
+        scores = score(compact, splits.test, advance)
+    compact.details["test"] = {"images": len(splits.test), "metric": splits.classes.metric, **scores}
+    compact.details["trained_on"] = trained_on
+    return compact
 
-    patches: Tensor
-    mean: Tensor
+
+def train(run: Run, splits: Splits, job: TrainingJob) -> Compact:
+    """Train from the start, or from the run's checkpoint if it has one."""
+    recipe, images = job.recipe, images_of(splits.train)
+    labels = splits.classes.indices(splits.train) if splits.soft_labels is None else splits.soft_labels
+    thumbnails = torch.from_numpy(images[..., ::8, ::8])
+    checkpoint = run.checkpoint(recipe.key.encode(), job.condition, job.seed, thumbnails, labels.tolist())
+    with differentiable():
+        trainer = CompactTrainer(images, labels, job)
+        if state := checkpoint.read():
+            trainer.restore(state)
+            run.say(f"Resumed after epoch {len(trainer.history)} of {recipe.epochs}.")
+        compact, history = Compact(trainer.network, splits.classes), trainer.history
+        validate_every = math.ceil(recipe.epochs / VALIDATIONS)
+
+        def status() -> str:
+            return f"loss {history[-1]['loss']:.3f}, accuracy {history[-1]['accuracy']:.0%}"
+
+        with run.bar("Training", recipe.epochs - len(history), status) as advance:
+            while len(history) < recipe.epochs:
+                trainer.epoch()
+                if splits.validation and (recipe.epochs - len(history)) % validate_every == 0:
+                    history[-1]["validation"] = score(compact, splits.validation)[splits.classes.metric]
+                checkpoint.keep(trainer.state, now=len(history) == recipe.epochs)
+                advance(1)
+    compact.details = {
+        "condition": job.condition,
+        "seed": job.seed,
+        "images": len(images),
+        "recipe": asdict(recipe),
+        "history": history,
+    }
+    return compact
 
 
-class CompactTrainer:
-    """`labels` are the images' classes, or a teacher's probabilities as (images, classes)."""
-
-    def __init__(self, images: np.ndarray, labels: np.ndarray, settings: TrainingSettings) -> None:
-        recipe, condition, seed, device = settings.recipe, settings.condition, settings.seed, settings.device
-        self.images, self.labels = torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
-        self.recipe, self.condition, self.seed = recipe, condition, seed
-        self.is_taught = labels.ndim > 1
-        self.probabilities = self.labels if self.is_taught else F.one_hot(self.labels).float()
-        count, explains = self.probabilities.shape[1], condition != "baseline"
-        conditioning = Conditioning(*recipe.conditioning) if recipe.conditioning else None
-        narrow = recipe.narrow and explains
-        self.network = ZachViT(1 if count == 2 else count, explains, recipe.dropout, conditioning, seed, narrow)
-        self.optimiser = torch.optim.Adam(self.network.to(device).parameters(), recipe.rate, fused=True)
-        self.generator = torch.Generator(device)
-        self.history: list[dict[str, float]] = []
-
-    def epoch(self) -> None:
-        done, recipe = len(self.history), self.recipe
-        self.generator.manual_seed(int(np.random.SeedSequence([self.seed, done]).generate_state(1)[0]))
-        self.network.train().draw_from(self.generator)
-        batches = self._order().split(recipe.batch_size)
-        totals: dict[str, float] = {}
-        for number, chosen in enumerate(batches):
-            progress = (done + (number + 0.5) / len(batches)) / recipe.epochs
-            factor = min(10 * progress, (1 + math.cos(math.pi * progress)) / 2) if recipe.cosine else 1
-            self.optimiser.param_groups[0]["lr"] = recipe.rate * factor
-            for name, value in self._step(chosen).items():
-                totals[name] = totals.get(name, 0) + value * len(chosen) / len(self.images)
-        self.network.eval().draw_from(None)
-        if not math.isfinite(totals["loss"]):
-            raise InputError(f"The loss became NaN in epoch {done + 1}. Check the images, or try another --seed.")
-        self.history.append({"epoch": done + 1, **totals})
-
-    def _random(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device=self.images.device)
-
-    def _order(self) -> Tensor:
-        """The shots are balanced as they are. A teacher's images are drawn so that its classes are."""
-        if not self.is_taught:
-            return self._random(len(self.images)).argsort()
-        classes = self.probabilities.argmax(1)
-        weights = 1 / classes.bincount()[classes]
-        return torch.multinomial(weights, len(classes), replacement=True, generator=self.generator)
-
-    def _sample(self, chosen: Tensor) -> Sample:
-        images = self.images[chosen]
-        if self.recipe.shifts:
-            top, left = (self._random(2) * (PATCH + 1)).long().tolist()
-            images = F.pad(images, [PATCH // 2] * 4, mode="replicate")[..., top : top + SIDE, left : left + SIDE]
-        patches = cut_into_patches(images)
-        mean = patches.sum((1, 2), keepdim=True, dtype=torch.int32) / (255 * patches[0].numel())
-        if self.recipe.patches:
-            kept = self._random(*patches.shape[:2]).argsort()[:, : self.recipe.patches]
-            patches = patches[torch.arange(len(kept))[:, None], kept]
-        return Sample(patches / 255, mean)
-
-    def _step(self, chosen: Tensor) -> dict[str, float]:
-        network, sample, classes = self.network, self._sample(chosen), self.probabilities[chosen].argmax(1)
-        patches = network.conditioned(*sample)
-        stages = network.stages(patches, network.explains)
-        logits = fused(stages).sum(1)
-        loss = losses.classification_loss(logits, self.labels[chosen])
-        guesses = logits.argmax(1) if network.outputs > 1 else logits[:, 0] > 0
-        measures = {"loss": loss.item(), "accuracy": (guesses == classes).float().mean().item()}
-        if network.explains:
-            measures["entropy"] = losses.entropy(stages, classes).item()
-        if self.condition in ("sum", "raso"):
-            with torch.no_grad():
-                unquantised = network.eval().stages(patches, False)
-            network.train()
-            auxiliary = losses.attribution_loss(stages, unquantised, classes)
-            if self.recipe.sufficiency:
-                sufficiency = self._sufficiency(sample, losses.top_patches(stages, classes), self.probabilities[chosen])
-                auxiliary = sufficiency + losses.AGREEMENT_WEIGHT * auxiliary
-            measures["attribution_loss"] = auxiliary.item()
-            if self.condition == "raso":
-                return measures | {"conflicts": RASO(self.optimiser).step(loss, auxiliary)}
-            loss = loss + auxiliary
-        self.optimiser.zero_grad()
-        loss.backward()
-        self.optimiser.step()
-        return measures
-
-    def _sufficiency(self, sample: Sample, top: Tensor, probabilities: Tensor) -> Tensor:
-        """Every second image shows its top patches, and the others the rest. What is hidden gets a random grey."""
-        count = len(top)
-        shows_top = torch.arange(count, device=top.device) % 2 == 0
-        grey, tint = 0.2 + 0.5 * self._random(count, 1, 1), 0.1 * self._random(count, 1, 3) - 0.05
-        fill = (grey + tint).repeat_interleave(PATCH**2, dim=2)
-        hidden = torch.where((top == shows_top[:, None])[..., None], sample.patches, fill)
-        mean = sample.mean + (hidden - sample.patches).mean((1, 2), keepdim=True)
-        logits = fused(self.network.stages(self.network.conditioned(hidden, mean), True)).sum(1)
-        return losses.sufficiency_loss(logits, probabilities, shows_top)
-
-    def state(self) -> dict[str, Any]:
-        return {"network": self.network.state_dict(), "optimiser": self.optimiser.state_dict(), "history": self.history}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.network.eval().load_state_dict(state["network"])
-        self.optimiser.load_state_dict(state["optimiser"])
-        self.history = state["history"]
+def score(compact: Compact, examples: list[Example], advance: Callable[[int], None] | None = None) -> Scores:
+    logits = []
+    for start in range(0, len(examples), SCORING_BATCH):
+        batch = examples[start : start + SCORING_BATCH]
+        logits.append(compact(images_of(batch))[0])
+        if advance:
+            advance(len(batch))
+    return classification_scores(np.concatenate(logits), compact.classes.indices(examples))

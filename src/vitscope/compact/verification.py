@@ -1,108 +1,50 @@
-"""Does an exported graph decide and explain as the trained network does, and is it smaller and faster?"""
+"""Checking that an exported file has the trained network's predictions and evidence, and is smaller and faster."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from vitscope.compact.contract import PROJECTIONS, by_class
+from vitscope.compact.config import LIMITS, VerificationConfig
+from vitscope.compact.conventions import by_class
 from vitscope.compact.runtime import OnnxModel
-from vitscope.compact.scores import Scores, classification_scores, map_agreement
+from vitscope.compact.scores import classification_scores, map_agreement
 from vitscope.compact.splits import images_of
 from vitscope.compact.stored import Compact
 from vitscope.compact.timing import milliseconds
+from vitscope.compact.verification_result import ExportComparison, Verification
 from vitscope.data.example import Example
 from vitscope.runs.keys import digest
-from vitscope.runs.records import Record, optional
 from vitscope.runs.run import Run
 
-# The least that each may be.
-LIMITS = {
-    "integer_products": PROJECTIONS,
-    "agreement": 0.9997,
-    "metric_change": -0.005,
-    "map_cosine": 0.9999,
-    "rank_correlation": 0.99,
-    "top_overlap": 0.95,
-    "size_reduction": 0.7,
-    "speed_over_eager": 1.0,
-}
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ExportComparison(Record):
-    """An exported graph against its network. The maps are those of the class that the network predicts.
-
-    images:                how many were compared.
-    integer_products:      the MatMulInteger kernels that onnxruntime ran.
-    changed, agreement:    the number of predictions that differ, and the share that do not.
-    largest_logit_change:  over all images and classes.
-    map_cosine, rank_correlation, top_overlap:  means over the pairs of maps; the last is of the top 10% of patches.
-    bytes, fp32_bytes:     the size of the file, and of the weights in FP32.
-    size_reduction:        the share of the latter that is saved.
-    metric:                the score that counts for these classes. It and the rest need labels.
-    trained, deployed:     the scores of the network and of the graph.
-    metric_change:         the graph's metric, less the network's.
-    """
-
-    images: int
-    integer_products: int
-    changed: int
-    agreement: float
-    largest_logit_change: float
-    map_cosine: float
-    rank_correlation: float
-    top_overlap: float
-    bytes: int
-    fp32_bytes: int
-    size_reduction: float
-    metric: str | None = optional()
-    trained: Scores | None = optional()
-    deployed: Scores | None = optional()
-    metric_change: float | None = optional()
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Speed(Record):
-    """Of one image on the CPU.
-
-    milliseconds:          for onnx_int8, onnx_fp32, onnx_fp32_tuned, eager_fp32 and eager_trained.
-    speed_over_eager:      how many times as fast the graph is as the unquantised network in PyTorch.
-    speed_over_onnx_fp32:  the same against that network in onnxruntime.
-    """
-
-    milliseconds: dict[str, float]
-    speed_over_eager: float
-    speed_over_onnx_fp32: float
-
-
-def limits_for(deployed: OnnxModel, changes: Mapping[str, float]) -> dict[str, float]:
-    """The signed form is known to be slow, so its speed has no limit by default."""
-    waived = {"speed_over_eager": 0} if deployed.metadata["arithmetic"] == "s8" else {}
-    return {**LIMITS, **waived, **changes}
-
-
-def failed_checks(measures: Mapping[str, Any], limits: Mapping[str, float]) -> list[str]:
-    """NaN fails."""
-    return [name for name, least in limits.items() if name in measures and not measures[name] >= least]
-
-
-def measure_speed(compact: Compact, deployed: OnnxModel, example: Example) -> Speed:
-    times = milliseconds(compact, {"onnx_int8": deployed.content}, images_of([example]))
-    return Speed(
-        milliseconds=times,
-        speed_over_eager=times["eager_fp32"] / times["onnx_int8"],
-        speed_over_onnx_fp32=times["onnx_fp32"] / times["onnx_int8"],
-    )
+def verify(
+    run: Run, compact: Compact, deployed: OnnxModel, examples: list[Example], config: VerificationConfig
+) -> Verification:
+    """Compare the two on the examples, time them on the first one, and apply the limits."""
+    comparison = compare(run, compact, deployed, examples, config.batch_size)
+    times = milliseconds(compact, {"onnx_int8": deployed.content}, images_of(examples[:1]))
+    measures: dict[str, Any] = {
+        **comparison,
+        "milliseconds": times,
+        "speed_over_eager": times["eager_fp32"] / times["onnx_int8"],
+        "speed_over_onnx_fp32": times["onnx_fp32"] / times["onnx_int8"],
+    }
+    waived = {"speed_over_eager": 0} if deployed.metadata.arithmetic == "s8" else {}  # s8 × s8 is known to be slow
+    limits = {**LIMITS, **waived, **(config.limits or {})}
+    # "not >=" rather than "<", so that NaN fails.
+    failed = [name for name, limit in limits.items() if name in measures and not measures[name] >= limit]
+    return Verification(**measures, limits=limits, failed=failed)
 
 
 def compare(
-    run: Run, compact: Compact, deployed: OnnxModel, examples: list[Example], batch_size: int = 4
+    run: Run,
+    compact: Compact,
+    deployed: OnnxModel,
+    examples: list[Example],
+    batch_size: int = VerificationConfig.batch_size,
 ) -> ExportComparison:
-    classes = None if any(example.label is None for example in examples) else compact.classes.of(examples)
-    run.adopt(f".progress-{digest(deployed.content)}.jsonl", run.journal(deployed.content).path)
+    classes = None if any(example.label is None for example in examples) else compact.classes.indices(examples)
     journal, batches = run.journal(deployed.content), []
     with run.bar("Comparing", len(examples)) as advance:
         for start in range(0, len(examples), batch_size):
@@ -139,7 +81,7 @@ def compare(
 
 
 def _compare_batch(compact: Compact, deployed: OnnxModel, images: np.ndarray) -> dict[str, Any]:
-    """An entry of the journal."""
+    """Return both sets of logits and the agreement of the maps, as JSON for the journal."""
     (logits, evidence), (deployed_logits, deployed_evidence) = compact(images), deployed(images)
     assert evidence is not None
     chosen = np.arange(len(images)), by_class(logits).argmax(1)

@@ -1,4 +1,4 @@
-"""What the formats share: the model to export, what a format offers, and how it declines."""
+"""What the formats share: the model to export, the interface of an exporter, and the error for an unsupported model."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -20,17 +20,22 @@ Weights = dict[str, Tensor]
 
 
 class Unsupported(Exception):
-    """A format cannot hold a model. The message is the reason, as a clause."""
+    """A format does not support a model. The message is the reason, as a clause in which "it" is the model."""
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     """A model to export. Its modules are copies, in float32 on the CPU and in evaluation mode.
 
-    network:    the user's or the library's module.
-    head:       a probe's or a zero-shot head, which reads the network's outputs.
-    labels:     None if the outputs are features.
-    tokenizer:  that of a CLIP-like model of transformers with no classes, where it is found.
+    Attributes:
+        name: The model's name, for messages.
+        network: The user's or the library's module.
+        head: A probe's head or a zero-shot head, which reads the network's outputs.
+        preprocess: The model's preprocessing.
+        labels: The class names, or None if the outputs are features.
+        link: The function that turns the outputs into probabilities.
+        tokenizer: The tokenizer of a CLIP-like transformers model that has no classes, if one is found.
+        call: How the network is called.
     """
 
     name: str
@@ -43,21 +48,33 @@ class Source:
     call: Call
 
     @classmethod
-    def of(cls, model: Model) -> "Source":
-        """Weights that are in float32 on the CPU already are shared, and not copied."""
+    def of(cls, model: Model) -> "SourceModel":
+        """Weights that are already float32 on the CPU are shared with `model`, not copied."""
         if model.call.frames:
-            raise InputError(f"{model.name} takes frames, which no format's preprocessing holds. Use its own module.")
+            raise InputError(
+                f"{model.name} takes several frames, which no format's preprocessing supports. Use its torch module."
+            )
         module = model.as_module()
-        placed: dict[int, Any] = {id(buffer): _placed(buffer) for buffer in module.buffers()}
-        placed |= {id(weight): nn.Parameter(_placed(weight), requires_grad=False) for weight in module.parameters()}
+        copies: dict[int, Any] = {id(buffer): _on_cpu_in_float32(buffer) for buffer in module.buffers()}
+        copies |= {
+            id(weight): nn.Parameter(_on_cpu_in_float32(weight), requires_grad=False) for weight in module.parameters()
+        }
         try:
-            copied: Any = copy.deepcopy(module, placed).eval()
+            copied: Any = copy.deepcopy(module, copies).eval()
         except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"{model.name} cannot be copied ({first_line(error)}). Remove that attribute or hook, and export again."
             ) from error
-        described = model.preprocess, model.labels, model.link, _tokenizer(model)
-        return cls(model.name, copied.network, copied.head, *described, model.call)
+        return cls(
+            name=model.name,
+            network=copied.network,
+            head=copied.head,
+            preprocess=model.preprocess,
+            labels=model.labels,
+            link=model.link,
+            tokenizer=_tokenizer(model),
+            call=model.call,
+        )
 
     @torch.no_grad()
     def predict(self, pixels: Tensor) -> Tensor:
@@ -68,7 +85,7 @@ class Source:
         return torch.randn(1, *self.preprocess.shape, generator=torch.Generator().manual_seed(0))
 
 
-def _placed(tensor: Tensor) -> Tensor:
+def _on_cpu_in_float32(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
 
 
@@ -89,11 +106,12 @@ class Reloaded(NamedTuple):
 
 
 class Exporter(Protocol):
-    """One model in one format. Making it writes nothing, and raises `Unsupported` if the structure does not fit.
+    """Exports one model in one format. The constructor writes nothing, and raises `Unsupported` if it cannot work.
 
-    architecture:  the library's name for what it writes.
-    preprocess:    the model's, as nearly as the library can do it.
-    loader:        the Python that opens it, with {} for the path.
+    Attributes:
+        architecture: The library's name for the exported architecture.
+        preprocess: The model's preprocessing, as closely as the library can reproduce it.
+        loader: The Python code that opens the export, with {} for the path.
     """
 
     architecture: str
@@ -106,8 +124,9 @@ class Exporter(Protocol):
 
 
 def check_weights(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], architecture: str) -> None:
-    """The names and shapes must be those of the library's own class."""
+    """Raise unless the weights have the names and shapes that the library's own class wants."""
     if extra := weights.keys() - wanted.keys():
-        raise Unsupported(f"{architecture} has no place for its {min(extra)}")
-    if unfit := [name for name, weight in wanted.items() if name not in weights or weights[name].shape != weight.shape]:
-        raise Unsupported(f"it has no {unfit[0]} of the shape that {architecture} needs")
+        raise Unsupported(f"{architecture} has no weight that corresponds to {min(extra)}")
+    mismatched = [name for name in wanted if name not in weights or weights[name].shape != wanted[name].shape]
+    if mismatched:
+        raise Unsupported(f"it has no {mismatched[0]} of the shape that {architecture} needs")

@@ -1,19 +1,27 @@
-"""Where an export may go, and moving it there once it has passed its checks. It replaces only an earlier export."""
+"""Checking an export's destination, and moving the files there. Only an earlier export is ever replaced."""
 
 import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from pydantic import Field
 
 from vitscope.errors import InputError
 from vitscope.exporters.onnx_format import is_export, weights_file
 from vitscope.models.model import Model
-from vitscope.runs.files import read_json
 from vitscope.runs.run import WORK, Run
+from vitscope.runs.stored_json import Stored, read_stored
 
-REPORT = "export.json"  # it lists a folder's files with their checksums, by which a later export knows them
+REPORT = "export.json"
+
+
+class ExportedFiles(Stored):
+    """What a later export reads of export.json: the SHA-256 of each file, which shows whether it may be replaced."""
+
+    files: dict[str, str] = Field(min_length=1)
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -26,8 +34,9 @@ def _sha256(path: Path) -> str:
 
 
 def check_not_source(folder: Path, model: Model) -> None:
+    """Raise if the model was loaded from this folder."""
     sources = model.provenance.folders()
-    for module in model.module.modules():  # a live module may know its folder too
+    for module in model.module.modules():  # a module in memory may record its folder too
         named = getattr(module, "name_or_path", None), (getattr(module, "pretrained_cfg", None) or {}).get("file")
         sources += [Path(name).resolve() for name in named if name and os.path.isdir(name)]
     if folder.resolve() in sources:
@@ -37,22 +46,22 @@ def check_not_source(folder: Path, model: Model) -> None:
 
 
 def earlier_in_folder(folder: Path) -> list[Path]:
-    """The files of an earlier export. It is an error if they have changed, or if the folder holds only others."""
+    """Return the files of an earlier export. Raise if they have changed, or if the folder has only other files."""
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {WORK}
-    listed: dict[str, str] = {}
-    with suppress(InputError, KeyError, TypeError, ValueError):
-        listed = dict(read_json(folder / REPORT)["files"])
-    if names and not listed:
+    if not names:
+        return []
+    if REPORT not in names:
         raise InputError(f"{folder} holds {min(names)}, which is not from an export. Give --out a new or empty folder.")
+    listed = read_stored(folder / REPORT, ExportedFiles, "Give --out a new or empty folder.").files
     files = [folder / name for name in sorted(names & listed.keys())]
     for file in files:
         if not file.is_file() or _sha256(file) != listed[file.name]:
             raise InputError(f"{file} has changed since it was exported. Remove it, or choose another --out.")
-    return [*files, folder / REPORT] if listed else []
+    return [*files, folder / REPORT]
 
 
 def earlier_onnx(path: Path) -> list[Path]:
-    """The same for an ONNX file."""
+    """Return the files of an earlier ONNX export at this path. Raise if another file is there."""
     if not path.exists():
         return []
     if not is_export(path):
@@ -62,7 +71,7 @@ def earlier_onnx(path: Path) -> list[Path]:
 
 @contextmanager
 def staging(run: Run) -> Iterator[Path]:
-    """An empty folder on the same disk as the run's. Nothing resumes, so it goes however the export ends."""
+    """Yield an empty folder on the destination's disk. An export never resumes, so the folder is always removed."""
     shutil.rmtree(run.scratch())  # what a killed export left
     folder = run.scratch()
     try:
@@ -72,16 +81,19 @@ def staging(run: Run) -> Iterator[Path]:
 
 
 def move_into(folder: Path, staged: Path, earlier: list[Path]) -> None:
-    """The file that a library opens first goes first and comes last, so that it never sees parts of two exports."""
-    files = sorted(staged.iterdir(), key=lambda file: (_is_entry(file), file.name != REPORT))
+    """Replace the earlier export with the staged one.
+
+    The file that a library opens first is removed first and added last, so the library never sees a mix of the two.
+    """
+    files = sorted(staged.iterdir(), key=lambda file: (_is_opened_first(file), file.name != REPORT))
     for target in (folder / file.name for file in files):
         if os.path.lexists(target) and target not in earlier:
             raise InputError(f"{target} exists, and is not from an export. Remove it, or choose another --out.")
-    for file in sorted(earlier, key=lambda file: (not _is_entry(file), file.name == REPORT)):
+    for file in sorted(earlier, key=lambda file: (not _is_opened_first(file), file.name == REPORT)):
         file.unlink(missing_ok=True)
     for file in files:
         file.replace(folder / file.name)
 
 
-def _is_entry(file: Path) -> bool:
+def _is_opened_first(file: Path) -> bool:
     return file.name == "config.json" or file.suffix == ".onnx"

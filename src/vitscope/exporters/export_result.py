@@ -5,23 +5,24 @@ from pathlib import Path
 
 from vitscope.exporters.destination import REPORT
 from vitscope.runs.files import write_json
-from vitscope.runs.results import Result, Table
+from vitscope.runs.results import REPORT_VERSION, Result, Table
 
 
 @dataclass(frozen=True, eq=False)
 class Export(Result):
-    """What was written, and how it compared with the model when read back. `save` writes this as export.json.
+    """What was exported, and how it compared with the model when it was read back. `save` writes export.json.
 
-    out:           the folder, or the ONNX file.
-    format:        "transformers", "timm" or "onnx".
-    architecture:  the library's class or architecture, or the ONNX opset.
-    files:         the SHA-256 of each, by name.
-    labels:        None if the outputs are features.
-    batch_sizes:   those at which the outputs were compared.
-    output_error:  the largest difference in an output, as a share of the largest output.
-    pixel_error:   the largest difference that the saved preprocessing made on a photo, in levels of 255.
-    notes:         any way in which the export is known to differ.
-    load_with:     the Python that opens it.
+    Attributes:
+        out: The folder, or the ONNX file.
+        format: "transformers", "timm" or "onnx".
+        architecture: The library's class or architecture, or the ONNX opset.
+        files: The SHA-256 of each file, by name.
+        labels: The class names, or None if the outputs are features.
+        batch_sizes: The batch sizes at which the outputs were compared.
+        output_error: The largest difference in an output, as a share of the largest output.
+        pixel_error: The largest difference that the saved preprocessing made on a photo, on a scale of 0 to 255.
+        notes: Any ways in which the export is known to differ from the model.
+        load_with: The Python code that opens the export.
     """
 
     out: str
@@ -40,12 +41,13 @@ class Export(Result):
         sizes = " and ".join(map(str, self.batch_sizes))
         return [
             f"Wrote {self.out} for {self.format}: {self.architecture}, {outputs}.",
-            f"Read back, its outputs are within {self.output_error:.1e} of the model's at batch sizes {sizes}, "
-            f"and its pixels within {self.pixel_error:.0f} of 255.",
+            f"At batch sizes {sizes}, its outputs differ from the model's by at most {self.output_error:.1e} of the "
+            "largest output.",
+            f"On a photo, its preprocessing differs by at most {self.pixel_error:.0f} of 255 intensity levels.",
             *self.notes,
             f"Open it with: {self.load_with}",
         ]
 
     def _write(self, folder: Path) -> None:
         portable = {key: value for key, value in self.items() if key not in ("out", "load_with")}  # no local path
-        write_json(folder / REPORT, {"format_version": 1, **portable})
+        write_json(folder / REPORT, {"format_version": REPORT_VERSION, **portable})

@@ -1,4 +1,4 @@
-"""The table of formats. Where one cannot hold a model, the error names those that can."""
+"""The exporter for each format. If a format does not support a model, the error names those that do."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,41 +7,42 @@ from pathlib import Path
 import torch
 
 from vitscope.errors import InputError, first_line
-from vitscope.exporters.base import Exporter, Source, Unsupported
-from vitscope.exporters.checks import Errors, check
+from vitscope.exporters.base import Exporter, SourceModel, Unsupported
+from vitscope.exporters.checks import Differences, check
 from vitscope.exporters.onnx_format import OnnxExporter
 from vitscope.exporters.timm_format import TimmExporter
 from vitscope.exporters.transformers_format import transformers_exporter
 
-FORMATS: dict[str, Callable[[Source], Exporter]] = {
+EXPORTERS: dict[str, Callable[[SourceModel], Exporter]] = {
     "transformers": transformers_exporter,
     "timm": TimmExporter,
     "onnx": OnnxExporter,
 }
 
 
-def exporter_for(source: Source, format: str) -> Exporter:
+def exporter_for(source: SourceModel, format: str) -> Exporter:
     try:
-        return FORMATS[format](source)
+        return EXPORTERS[format](source)
     except Unsupported as reason:
-        raise _refusal(source, format, reason, [name for name in FORMATS if name != format]) from reason
+        raise _refusal(source, format, reason, [name for name in EXPORTERS if name != format]) from reason
 
 
-def write_checked(source: Source, format: str, exporter: Exporter, path: Path) -> Errors:
+def write_checked(source: SourceModel, format: str, exporter: Exporter, path: Path) -> Differences:
     """Write the export to `path`, read it back, and compare it with the model."""
     try:
-        with _quoting("writing it"):
+        with _failing_as_unsupported("writing it"):
             exporter.write(path)
-        with _quoting("running the export"):
+        with _failing_as_unsupported("running the export"):
             return check(source, exporter.preprocess, exporter.read(path))
     except Unsupported as reason:
-        # What the weights do not show, such as a hook, is lost on both libraries. Only a trace keeps it.
+        # Both libraries lose behaviour that is not in the weights, such as a hook. Only an ONNX trace keeps it.
         others = ["transformers", "timm"] if format == "onnx" else ["onnx"]
         raise _refusal(source, format, reason, others) from reason
 
 
 @contextmanager
-def _quoting(step: str) -> Iterator[None]:
+def _failing_as_unsupported(step: str) -> Iterator[None]:
+    """Turn a library's error into `Unsupported`, unless it is about the disk or the memory."""
     try:
         yield
     except (Unsupported, InputError, OSError, MemoryError, torch.OutOfMemoryError):
@@ -52,19 +53,19 @@ def _quoting(step: str) -> Iterator[None]:
         raise Unsupported(f"{step} failed ({first_line(error)})") from error
 
 
-def _refusal(source: Source, format: str, reason: Unsupported, others: list[str]) -> InputError:
-    if able := [name for name in others if _holds(source, name)]:
-        remedy = f"Use --format {' or '.join(able)}."
+def _refusal(source: SourceModel, format: str, reason: Unsupported, others: list[str]) -> InputError:
+    if working := [name for name in others if _supports(source, name)]:
+        remedy = f"Use --format {' or '.join(working)}."
     elif source.preprocess.fit == "patches":
         remedy = "Use --format onnx with --resize squash."
     else:
-        remedy = "No other format can; in Python, as_module() gives the model as a plain torch module."
-    return InputError(f"The {format} format cannot hold {source.name}: {reason}. {remedy}")
+        remedy = "No other format does either. In Python, as_module() gives the model as a plain torch module."
+    return InputError(f"The {format} format does not support {source.name}: {reason}. {remedy}")
 
 
-def _holds(source: Source, format: str) -> bool:
+def _supports(source: SourceModel, format: str) -> bool:
     try:
-        FORMATS[format](source)
+        EXPORTERS[format](source)
     except Unsupported:
         return False
     return True

@@ -1,6 +1,6 @@
-"""ONNX: the traced graph, with a free batch size, and the labels and preprocessing in its metadata.
+"""ONNX: a traced graph with a variable batch size, and with the labels and preprocessing in its metadata.
 
-It uses torch's tracing exporter. The one built on torch.export fails on Swin, and is several times as slow.
+This uses torch's tracing exporter. The exporter based on torch.export fails on Swin, and is several times slower.
 """
 
 import json
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitscope import __version__
 from vitscope.data.preprocess import Preprocess
-from vitscope.exporters.base import Reloaded, Source, Unsupported
+from vitscope.exporters.base import Reloaded, SourceModel, Unsupported
 from vitscope.exporters.sparse_layers import with_dense_transcoder
 from vitscope.extras import require
 from vitscope.tracing.calling import Plain
@@ -35,9 +35,9 @@ class OnnxExporter:
     architecture = f"opset {OPSET}"
     loader = "onnxruntime.InferenceSession({})"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceModel) -> None:
         if source.preprocess.follows_photo:
-            raise Unsupported("its input follows each photo's shape, and a graph has one size")
+            raise Unsupported("its input size depends on each photo's shape, and an ONNX export has one fixed size")
         self.source, self.preprocess = source, source.preprocess
 
     def write(self, path: Path) -> None:
@@ -72,7 +72,7 @@ class OnnxExporter:
         network = _with_fixed_positions(with_dense_transcoder(source.network))
         module, pixels = Plain(network, source.head, source.call), source.noise()
         with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about what a trace may have fixed, which the check then measures
+            warnings.simplefilter("ignore")  # they warn of values that became constants, which our check would show
             shape = module(pixels).shape[1:]
             torch.onnx.export(
                 _Traceable(module, shape).eval(),
@@ -91,7 +91,7 @@ def weights_file(path: Path) -> Path:
 
 
 def is_export(path: Path) -> bool:
-    """Whether this file is an earlier export."""
+    """Return whether this file is an earlier export."""
     onnx = require("onnx", "onnx", "Exporting to ONNX")
     try:
         return bool(onnx.load(path, load_external_data=False).producer_name == PRODUCER)
@@ -111,7 +111,10 @@ class _Traceable(nn.Module):
 
 
 class _Unfused(TorchFunctionMode):
-    """Writes out RMSNorm, which the exporter lacks. Under any mode, nn.MultiheadAttention leaves its fused kernel."""
+    """Replaces RMSNorm, which the exporter lacks, with basic operations.
+
+    While any function mode is active, nn.MultiheadAttention also avoids its fused kernel.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_rms_norm if func in (F.rms_norm, torch.rms_norm) else func)(*args, **kwargs or {})
@@ -124,14 +127,14 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None
 
 
 def _with_fixed_positions(network: nn.Module) -> nn.Module:
-    """A twin that resamples its position table on the first pass alone, so that the trace holds it as a constant."""
-    twins = {}
+    """Return a copy that resamples its position embeddings only once, so that the trace stores them as a constant."""
+    copies = {}
     for module in network.modules():
         for name in _POSITION_METHODS:
             if callable(getattr(module, name, None)):
-                twins[module] = twin_of(module)
-                vars(twins[module])[name] = _once(getattr(module, name))
-    return replaced(network, twins)
+                copies[module] = twin_of(module)
+                vars(copies[module])[name] = _once(getattr(module, name))
+    return replaced(network, copies)
 
 
 def _once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

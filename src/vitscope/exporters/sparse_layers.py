@@ -1,6 +1,6 @@
-"""Feature edits and transcoders in a network: finding them, and a transcoder's dense form, which can be traced.
+"""Finding feature edits and transcoders in a network, and giving a transcoder a dense form that can be traced.
 
-Their classes lie in packages above this one, so they are known by the names of their parts.
+This package does not import their classes, so it recognises them by their attributes.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ def with_dense_transcoder(network: nn.Module) -> nn.Module:
 
 
 class DenseTranscoded(nn.Module):
-    """`transcoders.cascade.Transcoded` as matrix products. `codes` carries each layer's to the later ones."""
+    """`transcoders.cascade.Transcoded` as dense matrix products. `codes` passes activations on to later layers."""
 
     def __init__(self, sparse: Any, codes: dict[int, Tensor]) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class DenseTranscoded(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         sparse, layer = self.sparse, self.sparse.layer
         if sparse.state is None or layer.offsets is not None:
-            raise RuntimeError("it is a control for scoring a transcoder")
+            raise RuntimeError("the model is a control, which is only meant for scoring a transcoder")
         start, stop, _ = sparse.tokens.indices(int(x.shape[1]))
         self.codes[layer.index] = _encode(layer, x[:, start:stop])
         if not sparse.replaces:

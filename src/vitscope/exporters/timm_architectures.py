@@ -1,4 +1,4 @@
-"""The name and the arguments from which timm builds a network again."""
+"""The architecture name and the arguments from which timm can rebuild a network."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-VIT = "vit_base_patch16_224"  # it sets nothing but the sizes, so with other arguments it is any VisionTransformer
+VIT = "vit_base_patch16_224"  # it only sets sizes, so with other arguments it builds any VisionTransformer
 _SET_BY_THE_EXPORT = "num_classes", "img_size"
 
 
@@ -17,7 +17,7 @@ class Architecture(NamedTuple):
 
 
 def architectures_of(network: Any) -> Iterator[Architecture]:
-    """The one that it was created as, and then one that is read off its layers."""
+    """Yield the architecture that the network was created as, and then one that is inferred from its layers."""
     if name := getattr(network, "pretrained_cfg", {}).get("architecture"):
         given = getattr(network, "_model_args", {})  # timm 1.0.30 does not record them
         args = {key: value for key, value in given.items() if key not in _SET_BY_THE_EXPORT and _is_json(value)}
@@ -38,7 +38,7 @@ def _is_json(value: Any) -> bool:
 
 
 def mlp_ratio(layer: nn.Linear) -> float:
-    """Of an MLP's first layer. timm rounds width × ratio down."""
+    """Return the ratio for an MLP with this first layer, allowing for timm rounding width × ratio down."""
     ratio = layer.out_features / layer.in_features
     return ratio if int(layer.in_features * ratio) == layer.out_features else ratio + 1e-9
 

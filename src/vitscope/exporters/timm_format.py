@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import first_line
-from vitscope.exporters.base import Reloaded, Source, Unsupported, Weights, check_weights
+from vitscope.exporters.base import Reloaded, SourceModel, Unsupported, Weights, check_weights
 from vitscope.exporters.classifier import PROBLEM_TYPES, as_library_model, with_classifier
-from vitscope.exporters.conversion import to_timm
 from vitscope.exporters.timm_architectures import Architecture, architectures_of
+from vitscope.exporters.timm_conversion import to_timm
 from vitscope.runs.files import write_json
 from vitscope.tracing.calling import library
 
@@ -22,18 +22,18 @@ from vitscope.tracing.calling import library
 class TimmExporter:
     loader = "timm.create_model('local-dir:' + {}, pretrained=True)"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceModel) -> None:
         self.source = source = as_library_model(source)
         self.preprocess = replace(source.preprocess, round_crop=True)
         self.data_config = _data_config(self.preprocess)
         failures = []
         for architecture, weights in self._candidates():
             try:
-                self._adopt(architecture, weights)
+                self._use_architecture(architecture, weights)
                 return
             except Unsupported as reason:
                 failures.append(reason)
-        raise failures[0] if failures else Unsupported("it was not built by name, with timm.create_model")
+        raise failures[0] if failures else Unsupported("it was not built by name with timm.create_model")
 
     def _candidates(self) -> Iterator[tuple[Architecture, Weights]]:
         if library(self.source.network) == "timm":
@@ -43,8 +43,8 @@ class TimmExporter:
             architecture, weights, self.source = to_timm(self.source)
             yield architecture, weights
 
-    def _adopt(self, architecture: Architecture, weights: Weights) -> None:
-        """Take this architecture, if it has a place for each weight."""
+    def _use_architecture(self, architecture: Architecture, weights: Weights) -> None:
+        """Export as this architecture, or raise `Unsupported` if its weights do not match."""
         import timm
 
         self.architecture, self.model_args = architecture.name, architecture.args | {"img_size": self.preprocess.size}
@@ -89,7 +89,7 @@ class TimmExporter:
 
 def _data_config(preprocess: Preprocess) -> dict[str, Any]:
     if preprocess.fit not in ("squash", "cover") or preprocess.resample == "torch-nearest" or preprocess.bgr:
-        raise Unsupported("timm's transforms cannot resize a photo as it does")
+        raise Unsupported("timm's transforms cannot reproduce the way it resizes a photo")
     return {
         "input_size": preprocess.shape,
         "fixed_input_size": True,
@@ -108,4 +108,4 @@ def _crop_pct(preprocess: Preprocess) -> float:
         share = math.floor(ratio * 10**digits) / 10**digits
         if share and tuple(math.floor(size / share) for size in preprocess.size) == preprocess.resize:
             return share
-    raise Unsupported("timm's transforms crop the same share of the height and of the width")
+    raise Unsupported("timm's transforms can only crop the same share of the height and of the width")

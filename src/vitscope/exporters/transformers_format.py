@@ -1,6 +1,6 @@
 """transformers: a folder for `AutoModelForImageClassification`, `AutoImageProcessor` and `pipeline`.
 
-A model goes into its family's own class where that computes the same, and otherwise into transformers' timm wrapper.
+A model is exported as its family's own class if that gives the same outputs, and otherwise as the timm wrapper.
 """
 
 import copy
@@ -15,13 +15,13 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.data.preprocess import Preprocess, as_size
-from vitscope.exporters.base import Exporter, Reloaded, Source, Unsupported, Weights, check_weights
+from vitscope.exporters.base import Exporter, Reloaded, SourceModel, Unsupported, Weights, check_weights
 from vitscope.exporters.classifier import PROBLEM_TYPES, as_library_model, with_classifier
 from vitscope.exporters.timm_format import TimmExporter
 from vitscope.models.hub import quiet_transformers
 from vitscope.tracing.calling import call_module, library
 
-# The classes that read what a probe on the bare backbone reads. CLIP's and SigLIP's take a mean over the patches.
+# The classifiers that read the same features as a probe does. Those of CLIP and SigLIP average the patches instead.
 CLASSIFIERS = {
     "vit": "ViTForImageClassification",
     "deit": "DeiTForImageClassification",
@@ -31,10 +31,10 @@ CLASSIFIERS = {
     "swin": "SwinForImageClassification",
     "swinv2": "Swinv2ForImageClassification",
 }
-_UNREAD = "pooler.dense.weight", "pooler.dense.bias", "embeddings.mask_token"  # a class may have these or not
+_OPTIONAL = "pooler.dense.weight", "pooler.dense.bias", "embeddings.mask_token"  # unused, and not in every class
 
 
-def transformers_exporter(source: Source) -> Exporter:
+def transformers_exporter(source: SourceModel) -> Exporter:
     source = as_library_model(source)
     if library(source.network) != "transformers":
         return TimmWrapperExporter(source)
@@ -47,7 +47,7 @@ def transformers_exporter(source: Source) -> Exporter:
 
 
 class TransformersExporter:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceModel) -> None:
         import transformers
 
         self.source, self.preprocess = source, replace(source.preprocess, round_crop=False)
@@ -67,10 +67,10 @@ class TransformersExporter:
             weights = {f"{self.empty.base_model_prefix}.{name}": weight for name, weight in weights.items()}
         paths = [name for name, _ in self.empty.named_children() if name.endswith("classifier")]
         weights = with_classifier(weights, source, paths)
-        if gains_classifier and config.model_type.startswith("dinov2"):  # it reads the patches' mean too
+        if gains_classifier and config.model_type.startswith("dinov2"):  # its head also reads the mean patch
             weights["classifier.weight"] = F.pad(weights["classifier.weight"], (0, config.hidden_size))
         wanted = self.empty.state_dict()
-        optional = {name for name in weights.keys() ^ wanted.keys() if name.endswith(_UNREAD)}
+        optional = {name for name in weights.keys() ^ wanted.keys() if name.endswith(_OPTIONAL)}
         self.weights = {name: weight for name, weight in weights.items() if name not in optional}
         check_weights(self.weights, {name: wanted[name] for name in wanted if name not in optional}, self.architecture)
 
@@ -86,29 +86,31 @@ class TransformersExporter:
 
 
 class TimmWrapperExporter(TimmExporter):
-    """transformers opens a timm folder as it is."""
+    """Writes a timm folder, which transformers opens through its timm wrapper."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceModel) -> None:
         super().__init__(source)
         for layer in self.source.network.modules() if library(self.source.network) == "timm" else ():
             # transformers leaves an unsaved buffer as empty memory, unless its layer can fill it.
             unsaved = [name for name in layer._non_persistent_buffers_set if getattr(layer, name) is not None]
             if unsaved and not hasattr(layer, "init_non_persistent_buffers"):
-                raise Unsupported(f"with this release of timm, transformers would not restore its {min(unsaved)}")
+                raise Unsupported(
+                    f"with this release of timm, transformers would not restore the buffer {min(unsaved)}"
+                )
         self.loader = f"transformers.{_auto_class(source)}.from_pretrained({{}})"
 
     def read(self, path: Path) -> Reloaded:
         return _read(path, self.source)
 
 
-def _auto_class(source: Source) -> str:
+def _auto_class(source: SourceModel) -> str:
     if source.labels:
         return "AutoModelForImageClassification"
     name = type(source.network).__name__
     return name if name.endswith("WithProjection") else "AutoModel"
 
 
-def _config(source: Source) -> Any:
+def _config(source: SourceModel) -> Any:
     config = copy.deepcopy(source.network.config)
     if source.labels:
         config.id2label = dict(enumerate(source.labels))
@@ -118,7 +120,10 @@ def _config(source: Source) -> Any:
 
 
 def _at_input_size(network: Any, config: Any, preprocess: Preprocess) -> Weights:
-    """The weights. ViT and DeiT resample their position table only when asked, so it is stored at the size in use."""
+    """Return the weights, and set the input size in `config`.
+
+    ViT and DeiT resample their position embeddings only when asked, so those are stored at the size in use.
+    """
     weights: Weights = network.state_dict()
     if config.model_type in ("vit", "deit") and as_size(config.image_size) != preprocess.size:
         (height, width), embeddings = preprocess.size, network.base_model.embeddings
@@ -135,7 +140,7 @@ def _processor(preprocess: Preprocess, model_type: str) -> Any:
     (height, width), flexible = preprocess.resize, model_type.startswith("siglip2")
     fits = ["patches"] if flexible else ["squash", "cover"] if height == width else ["squash"]
     if preprocess.fit not in fits or preprocess.resample == "torch-nearest" or preprocess.bgr:
-        raise Unsupported("no image processor resizes a photo as it does")
+        raise Unsupported("no image processor of transformers reproduces the way it resizes a photo")
     options = {
         "resample": Image.Resampling[preprocess.resample.upper()],
         "image_mean": list(preprocess.mean),
@@ -152,7 +157,7 @@ def _processor(preprocess: Preprocess, model_type: str) -> Any:
     return transformers.BitImageProcessor(size=size, do_center_crop=True, crop_size=crop, **options)
 
 
-def _read(path: Path, source: Source) -> Reloaded:
+def _read(path: Path, source: SourceModel) -> Reloaded:
     import transformers
 
     with quiet_transformers():

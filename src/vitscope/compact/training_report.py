@@ -1,4 +1,4 @@
-"""The figures and the summary of `compact train`."""
+"""The plots, metrics.json and printed summary of `compact train`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,14 +9,13 @@ from matplotlib.figure import Figure
 from vitscope.compact.stored import Compact
 from vitscope.drawing.figures import line_style, plain, save_figure, tidy
 from vitscope.runs.files import write_json
-from vitscope.runs.results import Table
+from vitscope.runs.results import REPORT_VERSION, Table
 
-FORMAT_VERSION = 1  # of metrics.json
-_MOST_TABULATED = 12  # classes; more would not fit a terminal
+_MAX_CLASSES_IN_TABLE = 12  # more would not fit a terminal
 _PANELS = {
     "Loss": {"loss": "classification", "attribution_loss": "attribution"},
     "Score": {"accuracy": "training accuracy", "validation": "validation metric"},
-    "Evidence": {"entropy": "entropy (1 is flat)", "conflicts": "share of batches in conflict"},
+    "Evidence": {"entropy": "entropy (1 is flat)", "conflicts": "share of batches with a gradient conflict"},
 }
 
 
@@ -51,7 +50,7 @@ def confusion_figure(confusion: Sequence[Sequence[int]], labels: Sequence[str]) 
 
 def write_training_report(compact: Compact, folder: Path) -> None:
     labels, details = compact.classes.labels, compact.details
-    write_json(folder / "metrics.json", {"format_version": FORMAT_VERSION, "labels": labels, **details})
+    write_json(folder / "metrics.json", {"format_version": REPORT_VERSION, "labels": labels, **details})
     save_figure(curves_figure(details["history"]), folder / "curves.png")
     save_figure(confusion_figure(details["test"]["confusion"], labels), folder / "confusion.png")
 
@@ -63,7 +62,7 @@ def training_view(compact: Compact, folder: Path) -> list[Table | str]:
     by_teacher = compact.details.get("teacher", {}).get("test_is_model_labelled")
     images = "test images, model-labelled by the teacher" if by_teacher else "test images"
     sentence = f"On {test['images']} {images}: {scores}. Model and plots: {folder}"
-    if len(labels) > _MOST_TABULATED:
+    if len(labels) > _MAX_CLASSES_IN_TABLE:
         return [sentence]
     rows = [[label, *map(str, counts)] for label, counts in zip(labels, test["confusion"], strict=True)]
     return [Table(["true \\ predicted", *labels], rows), sentence]

@@ -1,7 +1,7 @@
-"""A plain ViT of transformers, torchvision or open_clip as timm's VisionTransformer, which differs only in its names.
+"""Converting a plain ViT of transformers, torchvision or open_clip to timm's VisionTransformer, by renaming weights.
 
-The class token, the registers and the position table are read off the tokens of a blank image. So they are those for
-the input size in use, however the library resamples them.
+The class token, the registers and the position embeddings are read from the tokens of a blank image. So they are
+correct for the input size in use, however the library resamples them.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitscope.exporters.base import Source, Unsupported, Weights
+from vitscope.exporters.base import SourceModel, Unsupported, Weights
 from vitscope.exporters.classifier import head_of, linear_weights, listed_backbone
 from vitscope.exporters.timm_architectures import VIT, Architecture, mlp_ratio
 from vitscope.tracing.families import part
@@ -20,10 +20,16 @@ from vitscope.tracing.parts import first_layer, patch_size
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a family keeps the parts that timm has. The first four are a block's.
+    """The paths at which a model family keeps the layers of timm's VisionTransformer.
 
-    classifier:  in the network, if its own reads what timm's does.
-    pre_norm:    a LayerNorm before the first block.
+    Attributes:
+        norm1: The norm before attention, within a block.
+        norm2: The norm before the MLP, within a block.
+        fc1: The MLP's first layer, within a block.
+        fc2: The MLP's second layer, within a block.
+        norm: The final norm, within the backbone.
+        classifier: The head, within the network. None if the family's head reads other features than timm's does.
+        pre_norm: A LayerNorm before the first block, within the backbone.
     """
 
     norm1: str
@@ -50,22 +56,22 @@ _CLIP_VIT = "vit_base_patch16_clip_224"  # as VIT, with CLIP's first LayerNorm a
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
 
 
-def to_timm(source: Source) -> tuple[Architecture, Weights, Source]:
-    """timm's architecture, its weights but for the head, and the source with the head that goes on those."""
+def to_timm(source: SourceModel) -> tuple[Architecture, Weights, SourceModel]:
+    """Return timm's architecture, its weights without the head, and the source with the head that fits them."""
     family, backbone = listed_backbone(source)
     if family.name not in LAYOUTS:
-        raise Unsupported(f"there is no conversion of a {family.name} model to timm")
+        raise Unsupported(f"a {family.name} model cannot be converted to timm")
     layout, blocks = LAYOUTS[family.name], family.blocks_of(backbone)
     if source.network is not backbone and hasattr(source.network, "classifier") and not layout.classifier:
         raise Unsupported(f"timm has no head that pools as {type(source.network).__name__} does")
     try:
         args, weights = _embeddings(source, backbone, part(backbone, layout.pre_norm) or blocks[0])
         for index, block in enumerate(blocks):
-            weights |= _under(f"blocks.{index}", _block(block, block.get_submodule(family.attention), layout))
+            weights |= _prefixed(f"blocks.{index}", _block(block, block.get_submodule(family.attention), layout))
         for name, path in (("norm", layout.norm), ("norm_pre", layout.pre_norm)):
-            weights |= _under(name, backbone.get_submodule(path).state_dict()) if path else {}
+            weights |= _prefixed(name, backbone.get_submodule(path).state_dict()) if path else {}
         if (pooler := part(backbone, family.pooler)) is not None:
-            weights |= _under("attn_pool", _attention_pool(pooler))
+            weights |= _prefixed("attn_pool", _attention_pool(pooler))
         fc1: Any = blocks[0].get_submodule(layout.fc1)
         attention: Any = blocks[0].get_submodule(family.attention)
         args |= {
@@ -77,13 +83,13 @@ def to_timm(source: Source) -> tuple[Architecture, Weights, Source]:
             "global_pool": "token" if pooler is None else "map",
         }
     except (AttributeError, KeyError) as error:
-        raise Unsupported(f"there is no conversion of this variant of {family.name} to timm") from error
+        raise Unsupported(f"this variant of {family.name} cannot be converted to timm") from error
     architecture = Architecture(_CLIP_VIT if layout.pre_norm else VIT, args)
     return architecture, weights, replace(source, head=_head(source, backbone, layout))
 
 
-def _embeddings(source: Source, backbone: nn.Module, first: nn.Module) -> tuple[dict[str, Any], Weights]:
-    """`first` is the first layer to read the tokens."""
+def _embeddings(source: SourceModel, backbone: nn.Module, first: nn.Module) -> tuple[dict[str, Any], Weights]:
+    """Return timm's arguments and weights for the embeddings. `first` is the first layer that reads the tokens."""
     read: list[Tensor] = []
     blank = torch.zeros(1, *source.preprocess.shape)
     with Hooks() as hooks:
@@ -94,7 +100,7 @@ def _embeddings(source: Source, backbone: nn.Module, first: nn.Module) -> tuple[
     assert patch is not None
     patches = embedding(blank).flatten(2).mT
     prefix, tokens = read[0].split([read[0].shape[1] - patches.shape[1], patches.shape[1]], dim=1)
-    weights = _under("patch_embed.proj", embedding.state_dict()) | {"pos_embed": tokens - patches}
+    weights = _prefixed("patch_embed.proj", embedding.state_dict()) | {"pos_embed": tokens - patches}
     special = {"cls_token": prefix[:, :1], "reg_token": prefix[:, 1:]}
     weights |= {name: value.clone() for name, value in special.items() if value.numel()}
     args = {
@@ -111,7 +117,7 @@ def _block(block: Any, attention: Any, layout: Layout) -> Weights:
     paths = {"norm1": layout.norm1, "norm2": layout.norm2, "mlp.fc1": layout.fc1, "mlp.fc2": layout.fc2}
     weights = linear_weights(getattr(attention, "o_proj", None) or attention.out_proj, "attn.proj")
     for name, path in paths.items():
-        weights |= _under(name, block.get_submodule(path).state_dict())
+        weights |= _prefixed(name, block.get_submodule(path).state_dict())
     if hasattr(attention, "in_proj_weight"):
         weights |= {"attn.qkv.weight": attention.in_proj_weight, "attn.qkv.bias": attention.in_proj_bias}
     else:
@@ -123,13 +129,13 @@ def _block(block: Any, attention: Any, layout: Layout) -> Weights:
 
 
 def _attention_pool(pooler: Any) -> Weights:
-    """SigLIP's."""
+    """Convert SigLIP's attention pooling head."""
     attention, width = pooler.attention, pooler.attention.embed_dim
     weights = {"latent": pooler.probe}
     for name, packed in (("weight", attention.in_proj_weight), ("bias", attention.in_proj_bias)):
         weights |= {f"q.{name}": packed[:width].clone(), f"kv.{name}": packed[width:].clone()}
     for name, layer in (("proj", attention.out_proj), ("norm", pooler.layernorm), ("mlp", pooler.mlp)):
-        weights |= _under(name, layer.state_dict())
+        weights |= _prefixed(name, layer.state_dict())
     return weights
 
 
@@ -139,14 +145,14 @@ def _activation(backbone: Any, block: nn.Module) -> str:
     return "quick_gelu" if any(type(layer).__name__ == "QuickGELU" for layer in block.modules()) else "gelu"
 
 
-def _head(source: Source, backbone: Any, layout: Layout) -> nn.Linear | None:
-    """CLIP's projection is linear too, so a probe's head takes it in."""
+def _head(source: SourceModel, backbone: Any, layout: Layout) -> nn.Linear | None:
+    """Return the head. CLIP's projection is linear too, so it is merged into a probe's head."""
     projection = getattr(backbone, "proj", None)  # as (width, features)
     if hasattr(source.network, "visual_projection"):
         projection = source.network.visual_projection.weight.T
     if not source.labels:
         if projection is not None:
-            raise Unsupported("a timm model with no classes has no place for its projection")
+            raise Unsupported("it ends in a projection, which a timm model with no classes does not have")
         return None
     head = head_of(source, layout.classifier or "classifier")
     if projection is None:
@@ -156,5 +162,5 @@ def _head(source: Source, backbone: Any, layout: Layout) -> nn.Linear | None:
     return merged
 
 
-def _under(path: str, weights: Weights) -> Weights:
+def _prefixed(path: str, weights: Weights) -> Weights:
     return {f"{path}.{name}": weight for name, weight in weights.items()}
