@@ -30,7 +30,7 @@ def calibrated(outputs=3, conditioning=None, narrow=False):
         for number, (name, weight) in enumerate(network.named_parameters()):
             if "bias" in name or "norm" in name:
                 weight += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(number))
-        network.draw_from(torch.Generator().manual_seed(0))
+        network.set_dropout_generator(torch.Generator().manual_seed(0))
         network(images(seed=9) / 255)
     labels = list("abc"[: max(outputs, 2)])
     return Compact(network.eval().requires_grad_(False), Classes(labels, labels, "macro_f1"))
@@ -80,8 +80,8 @@ def test_the_evidence_adds_up_and_shuffling_patches_only_moves_it(compact):
 
 def test_rounding_is_half_to_even_and_its_gradient_passes_straight_through():
     x = torch.tensor([0.25, 0.75, 1.25, -0.25, 100.0, -100.0], requires_grad=True)
-    whole = integers(x, torch.tensor(0.5))
-    assert whole.tolist() == [0, 2, 2, 0, 127, -128] and torch.autograd.grad(whole.sum(), x)[0].eq(2).all()
+    rounded = integers(x, torch.tensor(0.5))
+    assert rounded.tolist() == [0, 2, 2, 0, 127, -128] and torch.autograd.grad(rounded.sum(), x)[0].eq(2).all()
 
 
 def test_the_graph_computes_the_network_and_no_image_depends_on_its_batch(compact):
@@ -127,7 +127,7 @@ def test_no_input_can_saturate_a_product_of_the_default_file():
 
 
 def test_eight_bit_weights_never_get_the_product_that_could_saturate():
-    assert OnnxModel(export(calibrated(1))).metadata["arithmetic"] == "u8"
+    assert OnnxModel(export(calibrated(1))).metadata.arithmetic == "u8"
 
 
 def test_signed_and_unsigned_graphs_give_the_same_integers(compact):
@@ -138,8 +138,10 @@ def test_signed_and_unsigned_graphs_give_the_same_integers(compact):
     assert all(np.array_equal(*pair) and pair[0].any() for pair in zip(*sums.values(), strict=True))
     if not compact.network.conditioning:
         layer = compact.network.patch_embedding
-        whole = integers(compact.network.patches(images() / 255), layer.quantiser.scale).long()
-        assert np.array_equal(sums["u8"][0].reshape(3, 196, -1), whole @ layer.projection.integer_weight()[0].long().T)
+        rounded = integers(compact.network.patches(images() / 255), layer.quantiser.scale).long()
+        assert np.array_equal(
+            sums["u8"][0].reshape(3, 196, -1), rounded @ layer.projection.integer_weight()[0].long().T
+        )
 
 
 def test_the_adaptive_graph_gives_the_same_results_whichever_product_it_takes(compact):
@@ -172,11 +174,11 @@ def test_raso_never_opposes_the_first_loss_and_ignores_the_seconds_scale(seed):
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
-def test_the_attribution_loss_is_two_jensen_shannon_divergences(outputs):
+def test_the_agreement_loss_is_two_jensen_shannon_divergences(outputs):
     e1, e2, f1, f2 = torch.randn(4, 1, 20, outputs, generator=torch.Generator().manual_seed(0))
     sign = -1 if outputs == 1 else 1
     p1, p2, p, q = ((sign * e[0, :, 0]).softmax(0) for e in (e1, e2, 0.25 * e1 + 0.75 * e2, 0.25 * f1 + 0.75 * f2))
-    loss = losses.attribution_loss([e1, e2], [f1, f2], torch.tensor([0]))
+    loss = losses.agreement_loss([e1, e2], [f1, f2], torch.tensor([0]))
     assert loss.item() == pytest.approx(jensenshannon(p1, p2) ** 2 + jensenshannon(p, q) ** 2, rel=1e-4)
 
 
@@ -199,8 +201,8 @@ def test_a_flat_map_does_not_minimise_the_sufficiency_loss(outputs):
 
 def test_scores_have_their_known_values():
     scores = classification_scores(np.array([[-1.0], [-1], [2], [3], [-2]]), np.array([0, 0, 0, 1, 1]))
-    assert scores.pop("confusion") == [[2, 1], [1, 1]]
-    assert scores == pytest.approx({"accuracy": 0.6, "balanced_accuracy": 7 / 12, "macro_f1": 7 / 12})
+    assert scores.confusion == [[2, 1], [1, 1]]
+    assert (scores.accuracy, scores.balanced_accuracy, scores.macro_f1) == pytest.approx((0.6, 7 / 12, 7 / 12))
     first = np.arange(20.0)[None]
     second = first[:, [*range(17), 18, 17, 19]]
     agreement = map_agreement(first, second)

@@ -71,6 +71,16 @@ def assert_exports(model, out, format):
     return result
 
 
+@pytest.fixture
+def shallow(monkeypatch):
+    """Builds a model of the zoo with fewer blocks, since exporting takes time for each. A Swin keeps a shifted one."""
+    monkeypatch.setitem(zoo.HF, "num_hidden_layers", 1)
+    monkeypatch.setitem(zoo.TIMM, "depth", 1)
+    monkeypatch.setitem(zoo.SWIN, "depths", [2, 1])
+    monkeypatch.setitem(zoo.TIMM_SWIN, "depths", (2, 1))
+    return lambda name, **options: vitscope.load(zoo.shaken(zoo.ZOO[name].build()), **options)
+
+
 def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
@@ -89,7 +99,7 @@ def test_a_repaired_probe_on_dinov2_runs_in_a_plain_pipeline(tmp_path):
     assert {entry["label"]: entry["score"] for entry in scores} == pytest.approx(
         dict(zip(LABELS, expected.tolist(), strict=True)), abs=0.01
     )
-    assert "a pixel over" in assert_exports(model, tmp_path / "timm", "timm").notes[0]
+    assert "shifts by one pixel" in assert_exports(model, tmp_path / "timm", "timm").notes[0]
     assert_exports(model, tmp_path / "model.onnx", "onnx")
 
 
@@ -98,8 +108,8 @@ NOT_TIMM = ONLY_ONNX | {"deit", "beit", "dinov2", "dinov2-swiglu", "siglip-class
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_a_probe_on_every_family_exports_or_is_told_where_it_can(name, tmp_path):
-    model = probed(zoo.model(name, resize="squash"))
+def test_a_probe_on_every_family_exports_or_is_told_where_it_can(name, shallow, tmp_path):
+    model = probed(shallow(name, resize="squash"))
     before = zoo.state(model.module)
     for format, refused in (("transformers", ONLY_ONNX), ("timm", NOT_TIMM), ("onnx", ())):
         if (name, format) == ("timm-swinv2", "transformers") and not hasattr(
@@ -118,8 +128,8 @@ def test_a_probe_on_every_family_exports_or_is_told_where_it_can(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["vit", "deit", "dinov2", "swin", "timm-distilled", "timm-swin", "torchvision"])
-def test_a_model_keeps_its_own_head(name, tmp_path):
-    assert_exports(zoo.model(name), tmp_path, "transformers")
+def test_a_model_keeps_its_own_head(name, shallow, tmp_path):
+    assert_exports(shallow(name), tmp_path, "transformers")
 
 
 @pytest.mark.parametrize("format", ["transformers", "timm"])
@@ -128,8 +138,8 @@ def test_a_repaired_classifier_at_another_size(format, tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dinov3", "clip", "siglip2", "timm-map"])
-def test_a_backbone_exports_its_features(name, tmp_path):
-    model = without_head(zoo.model(name))
+def test_a_backbone_exports_its_features(name, shallow, tmp_path):
+    model = without_head(shallow(name))
     assert export(model, tmp_path).labels is None
     assert_same(vitscope.load(tmp_path, device="cpu").predict(PIXELS), model.predict(PIXELS))
 
@@ -213,7 +223,7 @@ def test_large_onnx_weights_get_a_file_of_their_own(tiny, tmp_path, monkeypatch)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
-def test_other_outputs_are_noticed_and_leave_the_earlier_export_whole(tmp_path):
+def test_other_outputs_are_noticed_and_leave_the_earlier_export_intact(tmp_path):
     module = zoo.module("vit")
     export(module, tmp_path / "earlier")
     before = contents(tmp_path)
@@ -256,6 +266,18 @@ def test_only_an_unchanged_export_is_replaced(tiny, tmp_path):
         with pytest.raises(InputError, match=cause):
             export(tiny, tmp_path)
         assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"files": ["config.json"]}, "altered"), ({"files": {}}, "altered"), ({"format_version": 99}, "Upgrade")],
+)
+def test_a_folder_with_an_invalid_export_json_is_not_replaced(tiny, tmp_path, change, words):
+    (tmp_path / "export.json").write_text(json.dumps({"format_version": 1, "files": {"config.json": "0"}} | change))
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=words):
+        export(tiny, tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_the_source_and_unrelated_files_are_never_replaced(tiny, tiny_folder, tmp_path):
