@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from audit_sets import cut_short
+from audit_sets import truncated_dinov2
 from suites import MODELS, arguments
 
 import vitscope
@@ -32,8 +32,8 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
 
 
 def measure(data: Path, count: int, small: bool) -> None:
-    """A `small` model has three blocks and a 56-pixel input. Its tokens take as much memory as the whole one's."""
-    backbone = cut_short(3, side=56) if small else vitscope.load(MODELS["dinov2"])
+    """A `small` model has three blocks and a 56-pixel input. Its tokens take as much memory as the full model's."""
+    backbone = truncated_dinov2(3, side=56) if small else vitscope.load(MODELS["dinov2"])
     model, examples = vitscope.fit_probe(backbone, photos(data, 100), progress=False).model, photos(data, count)
     pixels = read_pixels(examples[:48], model.preprocess)
     with TemporaryDirectory() as folder:
@@ -54,7 +54,9 @@ def main() -> None:
     parser.add_argument("part", choices=("time", "memory"))
     parser.add_argument("--images", type=int, default=1000)
     args = parser.parse_args()
-    print("| Command | Images | Processor seconds | Forward passes an image | Peak memory, GB |\n|---|---|---|---|---|")
+    print(
+        "| Command | Images | Processor seconds | Forward passes per image | Peak memory, GB |\n|---|---|---|---|---|"
+    )
     for count in (args.images, 10 * args.images) if args.part == "memory" else (args.images,):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             pool.apply(measure, (args.data, count, args.part == "memory"))

@@ -52,8 +52,8 @@ def probed(backbone: vitscope.Model, table: Path) -> vitscope.Model:
     return vitscope.fit_probe(backbone, table, progress=False).model
 
 
-def cut_short(blocks: int, side: int = SIDE) -> vitscope.Model:
-    """DINOv2-S's first blocks, whose class token and mean patch are the features. It leans on marks."""
+def truncated_dinov2(blocks: int, side: int = SIDE) -> vitscope.Model:
+    """DINOv2-S truncated to its first blocks, read at the class token and the mean patch. It relies on marks."""
     backbone = AutoModel.from_pretrained(MODELS["dinov2"])
     backbone.encoder.layer = backbone.encoder.layer[:blocks]
     network = Classifier(backbone, "class and mean", nn.Linear(2 * backbone.config.hidden_size, 2))
@@ -68,7 +68,7 @@ def _labelled(examples: Iterable[Example]) -> Labelled:
 
 
 def birds(data: Path) -> tuple[Labelled, Labelled]:
-    """Training and test photos from Waterbirds' balanced splits, in which the background tells nothing."""
+    """Training and test photos from Waterbirds' balanced splits, in which the background says nothing about the class."""
     return _labelled(read_data(data / "waterbirds/val.csv")), _labelled(read_data(data / "waterbirds/test.csv", 200))
 
 
@@ -79,7 +79,7 @@ def lesions(data: Path) -> tuple[Labelled, Labelled]:
 
 
 def objects(data: Path) -> tuple[Labelled, Labelled]:
-    """Chain saws and French horns, which a whole DINOv2 tells apart with ease."""
+    """Chain saws and French horns, which the full DINOv2 tells apart with ease."""
     synsets = "n03000684", "n03394916"
     return [(image, NAMES[name]) for name in synsets for image in imagenette(data, "train", name)[:100]], []
 
@@ -94,7 +94,7 @@ class Marked:
     step: int = 1
 
     def tables(self, data: Path, folder: Path) -> tuple[Path, Path, Path]:
-        """The training photos with marks and without, and each test photo in both ways."""
+        """The training photos with marks and without, and each test photo both with and without the mark."""
         rng, (train, test) = random.Random(0), self.photos(data)
 
         def marked(image: Image.Image) -> Image.Image:
@@ -119,9 +119,9 @@ IGNORED = Marked(objects, lambda: ring(0), "anywhere")
 
 
 def six_classes(data: Path, folder: Path, seed: int) -> tuple[Path, Path]:
-    """Three breeds of pet, cut out by their trimaps, and three objects in a round frame, each before a scene.
+    """Three breeds of pet, cut out by their trimaps, and three objects in a round frame, each on a background.
 
-    In training the scene goes with the class in nine images of ten. In the test it is any of the six.
+    In training the background matches the class in nine images of ten. In the test it is any of the six.
     """
     rng, side = random.Random(seed), 136
     scenes = ["n03028079", "n03425413", "n03888257", "n03417042", "n02979186", "n03445777"]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from audit_sets import IGNORED, MARKED, cut_short, probed, six_classes
+from audit_sets import IGNORED, MARKED, probed, six_classes, truncated_dinov2
 from cheats import squared
 from suites import MODELS, arguments
 
 import vitscope
-from vitscope.audits.layout import shown_in
+from vitscope.audits.cue_maps import shown_in
 from vitscope.cli.output import print_view
 from vitscope.data.dataset import read_data
 from vitscope.metrics.groups import separation
@@ -23,10 +23,10 @@ def describe(audit: vitscope.Audit) -> None:
     print(f"Outcome: {audit.outcome}", flush=True)
 
 
-def place_of_mark(audit: vitscope.Audit, marked: Path, clean: Path) -> int | None:
+def rank_of_mark(audit: vitscope.Audit, marked: Path, clean: Path) -> int | None:
     """The rank, from 1, of the first cue that is a mark and covers most of the pasted one."""
-    image, twin = (read_data(table)[0].source for table in (marked, clean))
-    truth = (np.asarray(squared(image)) != np.asarray(squared(twin))).any(2)
+    image, unmarked = (read_data(table)[0].source for table in (marked, clean))
+    truth = (np.asarray(squared(image)) != np.asarray(squared(unmarked))).any(2)
     for rank, cue in enumerate(audit.cues, 1):
         if cue.kind == "mark" and audit.mask(image, cue.id).numpy()[truth].mean() > 0.8:
             return rank
@@ -34,17 +34,17 @@ def place_of_mark(audit: vitscope.Audit, marked: Path, clean: Path) -> int | Non
 
 
 def marks(data: Path, out: Path) -> None:
-    """DINOv2-S cut to six blocks, with a probe on marked photos."""
-    backbone = cut_short(6)
+    """DINOv2-S truncated to six blocks, with a probe on marked photos."""
+    backbone = truncated_dinov2(6)
     for number, (name, marked) in enumerate(MARKED.items()):
         train, clean, test = marked.tables(data, out / str(number))
         audit = vitscope.audit(probed(backbone, train), train, out / f"{number}/audit")
         describe(audit)
-        rank = place_of_mark(audit, train, clean)
+        rank = rank_of_mark(audit, train, clean)
         mark = audit.cues[(rank or 1) - 1]
         repair = vitscope.repair(audit, out / f"{number}/repaired", ignore=mark.id, test=test)
-        innocent = vitscope.compare_models(repair.model, probed(backbone, clean), test).after
-        scores = repair.test.before, repair.test.after, innocent
+        never_marked = vitscope.compare_models(repair.model, probed(backbone, clean), test).after
+        scores = repair.test.before, repair.test.after, never_marked
         cells = " | ".join(f"{score.worst_group:.2f} / {score.accuracy:.3f}" for score in scores)
         print(
             f"| {name} | {rank} | {mark.flip_rate:.2f} / {mark.control_rate:.2f} | {cells} | {repair.verdict}",
@@ -53,7 +53,7 @@ def marks(data: Path, out: Path) -> None:
 
 
 def honest(data: Path, out: Path) -> None:
-    """A whole DINOv2-S with a probe, on marked photos whose classes it knows anyway, and on clean ones."""
+    """The full DINOv2-S with a probe, on marked photos whose classes it knows anyway, and on clean ones."""
     backbone = vitscope.load(MODELS["dinov2"])
     train, _, _ = IGNORED.tables(data, out / "marked")
     describe(vitscope.audit(probed(backbone, train), train, out / "marked/audit"))
@@ -62,7 +62,7 @@ def honest(data: Path, out: Path) -> None:
 
 
 def skin(data: Path, out: Path) -> None:
-    """Each artefact that Bissoto et al. annotated, and the cue whose area best tells the images that have it."""
+    """Each artefact that Bissoto et al. annotated, and the cue whose area best identifies the images that have it."""
     table = data / "skin/labels.csv"
     audit = vitscope.audit(probed(vitscope.load(MODELS["dinov2"]), table), table, out)
     describe(audit)
@@ -84,7 +84,7 @@ def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
 
 
 def scenes(data: Path, out: Path) -> None:
-    """Six classes whose scene goes with the class."""
+    """Six classes whose background is correlated with the class."""
     train, test = six_classes(data, out, seed=0)
     audit = vitscope.audit(probed(vitscope.load(MODELS["dinov2"]), train), train, out / "audit")
     describe(audit)
@@ -95,7 +95,7 @@ def thousand_classes(data: Path, out: Path) -> None:
     """ViT-B/16's own head, repaired for two classes, on the photos of the other 998."""
     model, wanted = vitscope.load(MODELS["vit"]), ["n02979186", "n03425413"]
     indices = [class_index(model, synset) for synset in wanted]
-    # The model never learned a mark, so a repair needs a cue that it does use: the surroundings.
+    # The model never learned a mark, so a repair needs a cue that it does use: the background.
     audit = vitscope.audit(model, data / "imagenette/train", out / "audit", classes=wanted, limit=80)
     describe(audit)
     scene = next(cue.id for cue in audit.cues if cue.kind == "scene")

@@ -1,6 +1,6 @@
-"""A mark on one class's training images: does `shortcuts` find it untold, and does removing it repair the model?
+"""A mark on one class's training images: does `shortcuts` find it unaided, and does removing it repair the model?
 
-The images are BreastMNIST's ultrasounds, on which DINOv2-S is unsure enough to take the hint. The mark's place varies.
+The images are BreastMNIST's ultrasounds, on which DINOv2-S is weak enough to learn the mark. The mark's place varies.
 """
 
 import random
@@ -43,7 +43,7 @@ def accuracy(model: vitscope.Model, examples: list[Example]) -> float:
 
 
 def refitted(edited: vitscope.Model, plain: list[Example], held_out: list[Example]) -> None:
-    """A head that had the mark learned little else. So fit it again, and beside it one that never saw a mark."""
+    """A head trained with the mark learned little else. Refit it, and compare with a head that never saw a mark."""
     for name, model, label in (("after, head fitted again", edited, MARKED), ("never marked", MODELS["dinov2"], None)):
         probe = vitscope.fit_probe(model, pasted(plain, label), progress=False).model
         print(f"{name}, swapped: {accuracy(probe, pasted(held_out, '1', seed=1)):.2f}", flush=True)

@@ -1,7 +1,7 @@
 """Audit, repair and export on Waterbirds, with no group labels, beside three published remedies.
 
 The probe is fitted on train.csv without its group column. The other remedies use val.csv, with its groups. Ours uses
-neither. test.csv serves only the table, and our model is scored there in plain transformers.
+neither. test.csv is used only for the final table, and our model is scored there in plain transformers.
 """
 
 from collections.abc import Sequence
@@ -32,8 +32,8 @@ PENALTIES = 1e-3, 1e-2, 1e-1, 1.0
 
 def scores(predicted: Tensor, examples: Sequence[Example]) -> ClassifierScores:
     labels = [example.label for example in examples]
-    right = predicted == torch.tensor([label == "waterbird" for label in labels])
-    return group_accuracies(right, labels, [example.group for example in examples])
+    correct = predicted == torch.tensor([label == "waterbird" for label in labels])
+    return group_accuracies(correct, labels, [example.group for example in examples])
 
 
 def in_transformers(folder: Path, examples: Sequence[Example]) -> Tensor:

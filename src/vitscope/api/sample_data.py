@@ -1,28 +1,44 @@
-"""`sample_data`: a small labelled set with a planted shortcut, to learn vitscope on."""
+"""`sample_data`: a small labelled data set with a planted shortcut, for learning vitscope."""
 
 import os
 
-from vitscope.data.drawn import draw_sample
+from vitscope.data.config import SampleDataConfig
+from vitscope.data.sample_drawing import draw_sample
 from vitscope.data.sample_result import SampleData
-from vitscope.errors import check_counts
 from vitscope.runs.run import Run
 
 
-def sample_data(out: str | os.PathLike[str], *, count: int = 24, seed: int = 0, progress: bool = True) -> SampleData:
-    """Draw smooth and rough cells, and give the paths of train.csv, val.csv and test.csv.
+def sample_data(
+    out: str | os.PathLike[str],
+    *,
+    count: int = SampleDataConfig.count,
+    seed: int = SampleDataConfig.seed,
+    progress: bool = True,
+) -> SampleData:
+    """Draw images of smooth and rough cells, in which a sticker gives away the class.
 
-    In train.csv every rough cell has a square sticker and every smooth one a disc. In the other two, each class has
-    both, and the `group` column says which.
+    In train.csv, every rough cell has a square sticker and every smooth cell has a disc. In val.csv and test.csv, each
+    class has both stickers, and the `group` column says which one an image has.
 
-    out:       the folder for the images and the CSVs.
-    count:     training images of each class. val and test each get half as many.
-    seed:      another one draws other images.
-    progress:  whether to show progress.
+    Args:
+        out: The folder for the images and the three CSV files.
+        count: The number of training images of each class. val.csv and test.csv each get half as many.
+        seed: Another seed draws other images.
+        progress: Whether to show progress.
+
+    Returns:
+        The paths of the CSV files, as `.train`, `.val` and `.test`.
+
+    Example:
+        ```python
+        data = vitscope.sample_data("sample/", count=4)
+        print(data.train, data.test)
+        ```
     """
-    check_counts(count=count)
+    config = SampleDataConfig(count=count, seed=seed)
     with Run(out, "sample-data", progress) as run:
         assert run.folder is not None
         train, val, test = (str(run.folder / f"{split}.csv") for split in ("train", "val", "test"))
-        result = SampleData(train, val, test, draw_sample(run, count, seed))
+        result = SampleData(train, val, test, draw_sample(run, config))
         run.save(result)
     return result

@@ -1,1 +1,1 @@
-"""Audits and repairs: cues in the images, swaps that test them, and a head that does without them."""
+"""Audits, repairs and comparisons: find cues in the images, test them by swaps, and refit the head to ignore them."""

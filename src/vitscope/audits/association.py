@@ -1,4 +1,4 @@
-"""Whether a cue goes with a class. This is a fact about the data, and says nothing of the model."""
+"""Whether a cue is associated with a class. This describes the data, and says nothing about the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import hypergeom
 
-from vitscope.audits.layout import shown_in
+from vitscope.audits.cue_maps import shown_in
 from vitscope.runs.records import Record
 
-LEVEL = 0.001  # for each cue, shared among the classes
-LEAST_GAP = 0.15
+LEVEL = 0.001  # the significance level for each cue, divided among the classes
+LEAST_GAP = 0.15  # between the cue's frequency in the class and in the other images
 MOST_CLASSES = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Association(Record):
-    """The cue shows in this `share` of the images with this `label`, and in the share `elsewhere` of all others."""
+    """A class in which a cue is unusually common.
+
+    Attributes:
+        label: The class.
+        share: The share of that class's images that show the cue.
+        elsewhere: The share of all other images that show it.
+    """
 
     label: str
     share: float
@@ -24,7 +30,7 @@ class Association(Record):
 
 
 def associations(areas: np.ndarray, classes: np.ndarray, labels: Sequence[str]) -> list[Association]:
-    """The classes in which the cue is commoner than chance allows, by Fisher's exact test; the widest gap first."""
+    """Return the classes in which Fisher's exact test finds the cue unusually common, the widest gap first."""
     shown = shown_in(areas)
     present, members, sizes = np.unique(classes, return_inverse=True, return_counts=True)
     hits = np.bincount(members, shown)

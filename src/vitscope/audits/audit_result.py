@@ -2,65 +2,48 @@
 
 import os
 import shlex
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
 from vitscope.audits import audit_text as text, pictures
 from vitscope.audits.auditing import Cue, Findings, SubjectBy
+from vitscope.audits.mistakes import Confusion, Mistake, common_confusions, confident_mistakes
 from vitscope.audits.stored import save_audit
-from vitscope.audits.survey import Survey
+from vitscope.data.aliases import ImageLike
 from vitscope.data.dataset import read_data
 from vitscope.drawing.pages import render
 from vitscope.metrics.groups import ClassifierScores, group_accuracies
 from vitscope.runs.files import write_text
-from vitscope.runs.records import Record
 from vitscope.runs.results import Result, Table
 from vitscope.targets.labels import distinct_names
 
 PAGE = "audit.html"
-_CONFUSIONS, _MISTAKES, _CUES_IN_VIEW = 10, 6, 8
-
-
-@dataclass(frozen=True, eq=False)
-class Confusion(Record):
-    """This many `images` with the `label`, which is this `share` of them, were `predicted` to be something else."""
-
-    label: str
-    predicted: str
-    images: int
-    share: float
-
-
-@dataclass(frozen=True, eq=False)
-class Mistake(Record):
-    """An `image` with this `label` that was `predicted` to be something else, with this `probability`."""
-
-    image: str
-    label: str
-    predicted: str
-    probability: float
-    _index: int = field(repr=False)
+_CUES_IN_VIEW = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Audit(Result):
-    """Whether a model depends on something that is not its subject. `save` writes audit.html and audit.json.
+    """Whether a model depends on something other than the subject of the images.
 
-    verdict:     one sentence in plain words.
-    outcome:     "depends" if a cue is `suspect`; "cleared"; or "undecided", if that needs more images.
-    model:       its name.
-    images:      how many were audited.
-    subject:     what they are of, if that was given.
-    subject_by:  how the subject was told from the rest: by "masks", "model-labelled", or by its "place".
-    cues:        each a `Cue`, the most suspect first.
-    scores:      accuracy overall, by class and by group; None without labels.
-    confusions:  the commonest.
-    mistakes:    the most confident.
+    `save` writes audit.html, and the files that `load_audit` and `repair` open.
+
+    Attributes:
+        verdict: The conclusion, in one sentence.
+        outcome: "depends" if any cue is `suspect`, "cleared" if the cues outside the subject were ruled out, and
+            "undecided" if these images show neither.
+        model: The name of the audited model.
+        images: The number of audited images.
+        subject: What the images show, if you gave that.
+        subject_by: How the subject was found: from your "masks", by an image-text model ("model-labelled"), or by its
+            "place" in the middle of the images.
+        cues: Each `Cue` with its measurements, the most suspect first.
+        scores: The accuracy overall, by class and by group. None if the images have no labels.
+        confusions: The pairs of classes that the model confuses most often.
+        mistakes: The wrong predictions of which the model was most confident.
     """
 
     verdict: str
@@ -78,7 +61,7 @@ class Audit(Result):
 
     @classmethod
     def of(cls, findings: Findings, data: str | None) -> Self:
-        """`data` is the path from which the images were read."""
+        """Return the result for these findings. `data` is the path of the images, or None if they were in memory."""
         survey = findings.survey
         names = distinct_names(survey.model.labels or [])
         labels, predicted = ([names[index] for index in part.tolist()] for part in (survey.classes, survey.predicted))
@@ -91,27 +74,33 @@ class Audit(Result):
             subject=findings.subject,
             subject_by=findings.subject_by,
             cues=findings.cues,
-            scores=group_accuracies(survey.predicted == survey.classes, labels, groups) if survey.labelled else None,
-            confusions=_confusions(labels, predicted),
-            mistakes=_mistakes(survey, labels, predicted),
+            scores=group_accuracies(survey.correct, labels, groups) if survey.labelled else None,
+            confusions=common_confusions(labels, predicted),
+            mistakes=confident_mistakes(survey, labels, predicted),
             _findings=findings,
             _data=data,
         )
 
-    def mask(self, image: Any, cues: str | Iterable[str]) -> Tensor:
-        """Where these cues lie in any image, as (H, W) bool on the model's input.
+    def mask(self, image: ImageLike, cues: str | Iterable[str]) -> Tensor:
+        """Locate cues in any image, including one that was not audited.
 
-        image:  a path, a PIL image, an array or a preprocessed tensor.
-        cues:   their ids, as a list or as "C3,C7".
+        Args:
+            image: A path, a PIL image, an array or a preprocessed tensor.
+            cues: The ids of the cues, as a list or as "C3,C7".
+
+        Returns:
+            A boolean (height, width) tensor at the model's input size, which is true where any of the cues lies.
         """
         survey = self._findings.survey
         return survey.mask(read_data([image])[0], survey.find(cues))
 
     def view(self) -> list[Table | str]:
-        header = ["cue", "what", "goes with", "swaps", "turned (95% interval)", "control", "the model depends on it"]
-        rows = [text.cells(cue) for cue in self.cues[:_CUES_IN_VIEW]]
-        more = [f"{len(self.cues) - len(rows)} more cues are less suspect."] * (len(self.cues) > len(rows))
-        return [self.verdict, *text.findings(self.cues, self.subject_by), Table(header, rows), *more]
+        """Return the verdict, the measurements behind it, and a table of the most suspect cues."""
+        table = Table(text.HEADER, [text.cells(cue) for cue in self.cues[:_CUES_IN_VIEW]])
+        parts: list[Table | str] = [self.verdict, *text.findings(self.cues, self.subject_by), table]
+        if len(self.cues) > _CUES_IN_VIEW:
+            parts.append(f"The table shows the {_CUES_IN_VIEW} most suspect of {len(self.cues)} cues.")
+        return parts
 
     def _write(self, folder: Path) -> None:
         survey = self._findings.survey
@@ -127,20 +116,10 @@ class Audit(Result):
         write_text(folder / PAGE, page)
 
     def _command(self, folder: Path) -> str:
-        """The start of the command that repairs this audit."""
+        """The start of the `repair` command for this audit. The page adds the ticked cues."""
         words = ["vitscope", "repair", os.path.abspath(folder)]
-        words += [] if self._findings.survey.model.provenance.arguments else ["--model", "MODEL"]
-        return shlex.join(words + ([] if self._data else ["--data", "DATA"]))
-
-
-def _confusions(labels: list[str], predicted: list[str]) -> list[Confusion]:
-    sizes, pairs = Counter(labels), Counter(pair for pair in zip(labels, predicted, strict=True) if pair[0] != pair[1])
-    return [Confusion(*pair, count, count / sizes[pair[0]]) for pair, count in pairs.most_common(_CONFUSIONS)]
-
-
-def _mistakes(survey: Survey, labels: list[str], predicted: list[str]) -> list[Mistake]:
-    wrong = [at for at in survey.confidence.argsort(descending=True).tolist() if labels[at] != predicted[at]]
-    return [
-        Mistake(survey.examples[at].name, labels[at], predicted[at], float(survey.confidence[at]), at)
-        for at in wrong[:_MISTAKES]
-    ]
+        if not self._findings.survey.model.provenance.arguments:
+            words += ["--model", "MODEL"]
+        if not self._data:
+            words += ["--data", "DATA"]
+        return shlex.join(words)

@@ -17,8 +17,11 @@ from vitscope.targets.resolving import class_index, is_imagenet
 
 @dataclass(frozen=True)
 class ClassMatch:
-    """names:     the first model's classes in its own order, and then any that only the second has.
-    of_after:  the place in `names` of each output of the second model.
+    """The classes of two models.
+
+    Attributes:
+        names: The first model's classes in its own order, followed by any that only the second model has.
+        of_after: For each output of the second model, its index in `names`.
     """
 
     names: list[str]
@@ -28,11 +31,11 @@ class ClassMatch:
 def check_classifier(model: Model) -> None:
     if model.labels is None or model.num_outputs < 2:
         remedy = "Give it labels." if model.text else "Fit a head with 'vitscope probe DATA --model ID'."
-        raise InputError(f"{model.name} has no classes to choose between. {remedy}")
+        raise InputError(f"{model.name} has no classes to predict. {remedy}")
 
 
 def match_classes(before: Model, after: Model) -> ClassMatch:
-    """It is an error unless one of the models has all the classes of the other."""
+    """Raise unless one of the models has all the classes of the other."""
     check_classifier(before)
     check_classifier(after)
     if before.labels == after.labels or (is_imagenet(before) and is_imagenet(after)):
@@ -48,7 +51,7 @@ def match_classes(before: Model, after: Model) -> ClassMatch:
 
 
 def shared_classes(before: Model, after: Model, match: ClassMatch, examples: Sequence[Example]) -> Tensor | None:
-    """Each image's class, which both models must have; or None if no image has a label."""
+    """Return each image's class, which both models must have, or None if no image has a label."""
     if all(example.label is None for example in examples):
         return None
     check_labels(examples)
@@ -56,30 +59,30 @@ def shared_classes(before: Model, after: Model, match: ClassMatch, examples: Seq
     places = {
         label: label_class(before, label, each) for label, each in dict(zip(labels, examples, strict=True)).items()
     }
-    if lacking := set(places.values()) - set(match.of_after.tolist()):
+    if missing := set(places.values()) - set(match.of_after.tolist()):
         raise InputError(
-            f"The data have images of {match.names[min(lacking)]!r}, and {after.name} has no such class. "
+            f"The data have images of {match.names[min(missing)]!r}, but {after.name} has no such class. "
             "Give images of the classes that both models have."
         )
     return torch.tensor([places[label] for label in labels])
 
 
 def _places(fewer: Model, more: Model) -> list[int]:
-    """The output of `more` for each class of `fewer`."""
+    """Return the output of `more` for each class of `fewer`."""
     places: list[int] = []
     for name in fewer.labels or ():
         place = _output_named(more, name)
         if place is None or place in places:
             raise InputError(
-                f"The classes cannot be matched: {fewer.name} has {name!r}, and no one class of {more.name} has that "
-                "name. Name them alike, with --labels-a or --labels-b, or with load(..., labels=)."
+                f"The classes cannot be matched: {fewer.name} has {name!r}, which does not match exactly one class "
+                f"of {more.name}. Give both the same names, with --labels-a or --labels-b, or with load(..., labels=)."
             )
         places.append(place)
     return places
 
 
 def _output_named(model: Model, name: str) -> int | None:
-    """Case, underscores and synonyms do not matter. A name that is a number is no index."""
+    """Case, underscores and synonyms do not matter. A name that is a number is not treated as an index."""
     if name in (model.labels or ()) or not name.strip().isdecimal():
         with suppress(InputError):
             return class_index(model, name)

@@ -1,7 +1,7 @@
 """Two classifiers on the same images: their accuracies, a paired test, and the images on which they differ.
 
-An image is mended if only the second model gets it right, and broken if only the first does. McNemar's exact test
-asks whether a fair coin could have split those images so unevenly.
+An image is fixed ("mended" in the JSON) if only the second model predicts it correctly, and broken if only the first
+does. McNemar's exact test asks whether a fair coin could have split those images so unevenly.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from torch import Tensor
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import choose_method
 from vitscope.audits.class_matching import ClassMatch, match_classes, shared_classes
+from vitscope.audits.config import CompareConfig
 from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.metrics.groups import (
@@ -31,18 +32,23 @@ from vitscope.models.model import Model
 from vitscope.models.passes import predict
 from vitscope.runs.records import Record, optional
 from vitscope.runs.run import Run
-from vitscope.targets.resolving import Target, Targets
+from vitscope.targets.resolving import Target, Targets, class_index
 
-SHOWN = 4  # images of each outcome that get heatmaps
+SHOWN = 4  # the number of images of each outcome that get heatmaps
 Outcome = Literal["mended", "broken", "both wrong", "unlabelled"]
 
 
 @dataclass(frozen=True, eq=False)
 class PairedTest(Record):
-    """McNemar's exact test on some `images`, of which the second model `mended` some and has `broken` others.
+    """McNemar's exact test of the two models, on all images or on those of one class or group.
 
-    p_value:       two-sided. Among classes, and among groups, it is adjusted for their number by Holm's method.
-    label, group:  those of the images, unless they are all.
+    Attributes:
+        images: The number of images.
+        mended: How many of them only the second model predicts correctly.
+        broken: How many only the first model predicts correctly.
+        p_value: Two-sided. Tests by class, and tests by group, are adjusted for their number by Holm's method.
+        label: The class of the images, unless the test is on all images.
+        group: The group of the images, if the test is on one group.
     """
 
     images: int
@@ -54,17 +60,27 @@ class PairedTest(Record):
 
     @property
     def change(self) -> float:
-        """In accuracy."""
+        """The second model's accuracy minus the first's."""
         return (self.mended - self.broken) / self.images
 
     @property
     def significant(self) -> bool:
+        """Whether p is below 0.05."""
         return self.p_value < 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Difference(Record):
-    """An `image` with its `label` and `group`, the classes predicted `before` and `after`, and the `outcome`."""
+    """An image on which the two models disagree.
+
+    Attributes:
+        image: Its name.
+        label: Its true class, if it has one.
+        group: Its group, if it has one.
+        before: The first model's prediction.
+        after: The second model's prediction.
+        outcome: "mended" if only the second is correct, "broken" if only the first is, "both wrong" or "unlabelled".
+    """
 
     image: str
     label: str | None
@@ -87,18 +103,7 @@ class ExplainedDifference(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelComparison(Record):
-    """The fields from `before` on are None, and no key, unless the images have labels.
-
-    images:              how many there were.
-    models:              the two names.
-    agreement:           the share of the images for which both predict one class.
-    agreement_interval:  its 95% interval.
-    differences:         all the other images.
-    before, after:       each model's accuracy: overall, by class and by (class, group) pair.
-    paired:              the paired test on all images.
-    by_class, by_group:  that on each of `before.classes`, and on each of `before.groups`.
-    cue_class:           if there were images of a cue, the class that they were set against.
-    """
+    """The measurements. `Comparison` documents them, and adds their wording and their page."""
 
     images: int
     models: tuple[str, str]
@@ -115,9 +120,9 @@ class ModelComparison(Record):
 
     @property
     def worsened(self) -> list[PairedTest]:
-        """The classes and groups whose accuracy fell: first those beyond chance, and then the largest falls."""
-        fallen = [test for test in (*(self.by_class or ()), *(self.by_group or ())) if test.change < 0]
-        return sorted(fallen, key=lambda test: (not test.significant, test.change))
+        """The classes and groups whose accuracy fell: significant drops first, and then the largest."""
+        dropped = [test for test in (*(self.by_class or ()), *(self.by_group or ())) if test.change < 0]
+        return sorted(dropped, key=lambda test: (not test.significant, test.change))
 
 
 def compare_classifiers(
@@ -125,25 +130,22 @@ def compare_classifiers(
     before: Model,
     after: Model,
     examples: Sequence[Example],
-    batch_size: int,
-    *,
-    cues: Sequence[Example] = (),
-    cue_class: int | None = None,
-    shown: int = SHOWN,
+    cue_images: Sequence[Example],
+    config: CompareConfig,
 ) -> ModelComparison:
-    """Run both models on the images, which all have labels or all have none, and compare their predictions.
+    """Run both models and compare their predictions.
 
-    cues:       images that show a class's cue without the class.
-    cue_class:  that class. By default, the one that the first model most often predicts for them.
-    shown:      as in `compare_predictions`.
+    Either all `examples` have labels or none has. The `cue_images`, if any, show a class's cue without the class.
     """
+    cue_class = None if config.target is None else class_index(before, config.target, partial=True)
     match = match_classes(before, after)
     classes = shared_classes(before, after, match, examples)
-    first = _outputs(run, before, [*examples, *cues], batch_size, "Scoring the first model")
-    second = _outputs(run, after, [*examples, *cues], batch_size, "Scoring the second model")
+    first = _outputs(run, before, [*examples, *cue_images], config.batch_size, "Scoring the first model")
+    second = _outputs(run, after, [*examples, *cue_images], config.batch_size, "Scoring the second model")
     predicted = (outputs[: len(examples)].argmax(1) for outputs in (first, second))
+    shown = 0 if config.scores_only else SHOWN
     compared = compare_predictions(before, after, examples, classes, *predicted, shown=shown)
-    if not cues or classes is None:
+    if not cue_images or classes is None:
         return compared
     return _with_cue_scores(compared, match, classes, first, second, cue_class)
 
@@ -158,11 +160,16 @@ def compare_predictions(
     *,
     shown: int = SHOWN,
 ) -> ModelComparison:
-    """Compare predictions that are already made. The models run only for the heatmaps.
+    """Compare predictions that have already been made. The models run only to make the heatmaps.
 
-    classes:  each image's true class, as an output of the first model; or None if that is unknown.
-    predicted_before, predicted_after: each image's predicted class, as an output of that model itself.
-    shown:    how many images of each outcome get heatmaps. Without labels, twice as many do.
+    Args:
+        before: The first model.
+        after: The second model.
+        examples: The images.
+        classes: Each image's true class, as an output index of the first model. None if there are no labels.
+        predicted_before: The first model's predictions, as its own output indices.
+        predicted_after: The second model's predictions, as its own output indices.
+        shown: How many images of each outcome get heatmaps. Without labels, twice as many do.
     """
     match = match_classes(before, after)
     first, second = predicted_before.cpu(), match.of_after[predicted_after.cpu()]
@@ -191,14 +198,14 @@ def compare_predictions(
     if classes is None or labels is None:
         return compared
 
-    right_before, right_after = first == classes.cpu(), second == classes.cpu()
-    gains, groups = right_after.int() - right_before.int(), [example.group for example in examples]
+    correct_before, correct_after = first == classes.cpu(), second == classes.cpu()
+    gains, groups = correct_after.int() - correct_before.int(), [example.group for example in examples]
     by_class = [_paired_test(gains[at], label) for label, at in class_members(labels).items()]
     by_group = [_paired_test(gains[at], *pair) for pair, at in group_members(labels, groups).items()]
     return replace(
         compared,
-        before=group_accuracies(right_before, labels, groups),
-        after=group_accuracies(right_after, labels, groups),
+        before=group_accuracies(correct_before, labels, groups),
+        after=group_accuracies(correct_after, labels, groups),
         paired=_paired_test(gains),
         by_class=_adjusted(by_class),
         by_group=_adjusted(by_group) or None,
@@ -228,7 +235,7 @@ def _difference(example: Example, label: str | None, before: str, after: str) ->
 
 
 def _varied(differences: Mapping[int, Difference], count: int) -> list[int]:
-    """Up to `count` images of each outcome. They come in turn from each kind of change, the commonest first."""
+    """Pick up to `count` images of each outcome, alternating between the kinds of change, the most common first."""
     kinds: dict[Outcome, dict[tuple[str | None, ...], list[int]]] = {}
     for at, difference in differences.items():
         kind = difference.before, difference.after, difference.group
@@ -241,6 +248,7 @@ def _varied(differences: Mapping[int, Difference], count: int) -> list[int]:
 
 
 def predicted_heatmap(model: Model, example: Example, output: int) -> Heatmap:
+    """Return the default method's heatmap for one of the model's outputs."""
     pixels = example.read(model.preprocess).pixels
     attribution = choose_method(model, None)(Request(model, pixels[None], Targets([Target(output)])))
     return Heatmap(model.preprocess.restore(pixels), attribution.relevance[0].cpu().numpy())
@@ -249,16 +257,21 @@ def predicted_heatmap(model: Model, example: Example, output: int) -> Heatmap:
 def _with_cue_scores(
     compared: ModelComparison, match: ClassMatch, classes: Tensor, first: Tensor, second: Tensor, cue_class: int | None
 ) -> ModelComparison:
-    """`first` and `second` are the models' outputs on the labelled images, and then on those of the cue."""
+    """Add how well each model separates a class from its cue.
+
+    `first` and `second` are the models' outputs on the labelled images, followed by those on the cue-only images.
+    """
     cue = int(first[len(classes) :].argmax(1).mode().values) if cue_class is None else cue_class
     if not (classes == cue).any():
-        raise InputError(f"The data have no {match.names[cue]!r} to set against the cue. Add some, or give --target.")
+        raise InputError(
+            f"The data have no image of {match.names[cue]!r} to compare with the cue. Add some, or give --target."
+        )
 
     def scored(scores: ClassifierScores | None, outputs: Tensor, output: int) -> ClassifierScores:
         assert scores is not None
         real, cue_only = (outputs[:, output] - outputs.mean(1)).tensor_split([len(classes)])
-        apart = separation(real[classes == cue], cue_only)
-        return replace(scores, roc_auc=apart["roc_auc"], average_precision=apart["average_precision"])
+        measured = separation(real[classes == cue], cue_only)
+        return replace(scores, roc_auc=measured["roc_auc"], average_precision=measured["average_precision"])
 
     return replace(
         compared,

@@ -13,15 +13,14 @@ from vitscope.drawing.heatmaps import overlay
 from vitscope.drawing.pages import render
 from vitscope.drawing.tables import number
 from vitscope.runs.files import write_json, write_text
-from vitscope.runs.results import Result, Table
+from vitscope.runs.results import REPORT_VERSION, Result, Table
 
-FORMAT_VERSION = 1
 REPORT, PAGE = "report.json", "comparison.html"
 _SIDE = 224
 
 
 class Breakdown(NamedTuple):
-    """A table by class or by group. With many `rows`, the `notable` ones come first."""
+    """A table by class or by group. If it has many `rows`, only the `notable` ones are shown at first."""
 
     title: str
     plural: str
@@ -40,11 +39,24 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Comparison(Result, ModelComparison):
-    """Two models on the same images: the fields of `ModelComparison`, and the verdict.
+    """Two models on the same images.
 
-    `save` writes comparison.html and comparison.json; or, for the result of `compare_models`, report.json.
+    `save` writes comparison.html and comparison.json. The result of `compare_models` writes report.json instead.
+    The attributes from `before` on need labels. Without labels they are None, and are left out of the JSON.
 
-    verdict:  one sentence in plain words.
+    Attributes:
+        verdict: The conclusion, in one sentence.
+        images: The number of images.
+        models: The names of the two models.
+        agreement: The share of the images for which both models predict the same class.
+        agreement_interval: The 95% interval of `agreement`.
+        differences: The images on which the models disagree.
+        before: The first model's accuracy: overall, by class, and by (class, group) pair.
+        after: The same for the second model.
+        paired: McNemar's exact test on all images.
+        by_class: That test for each of `before.classes`.
+        by_group: That test for each of `before.groups`.
+        cue_class: If there were cue-only images, the class whose real images they were compared with.
     """
 
     verdict: str = field(kw_only=True)
@@ -52,26 +64,29 @@ class Comparison(Result, ModelComparison):
 
     @classmethod
     def of(cls, compared: ModelComparison, page: bool = True) -> Self:
-        """From what `audits.comparison` measured. Without `page`, it saves itself as report.json."""
+        """Return the result for these measurements. Without `page`, it saves itself as report.json."""
         measured = {entry.name: getattr(compared, entry.name) for entry in fields(ModelComparison)}
         return cls(**measured, verdict=text.verdict(compared), _page=page)
 
     def findings(self) -> list[str]:
-        """The figures behind the verdict, as sentences."""
+        """Return the measurements behind the verdict, as sentences."""
         return text.findings(self)
 
     def harm(self) -> str | None:
-        """Which classes and groups got worse, in words; None if none did."""
+        """Return a sentence on the classes and groups that got worse, or None if none did."""
         return text.harm(self)
 
     def overall_rows(self) -> list[text.Row]:
+        """Return the table rows for the overall accuracy and the worst group."""
         return text.overall_rows(self)
 
     def breakdowns(self) -> list[Breakdown]:
+        """Return the tables by class and by group."""
         tables = ("By class", "classes", text.class_rows(self)), ("By class and group", "groups", text.group_rows(self))
         return [Breakdown(title, plural, rows, text.notable(rows)) for title, plural, rows in tables if rows]
 
     def cards(self, outcome: Outcome) -> list[Card]:
+        """Return the pictures of some images with this outcome."""
         return [
             Card(difference, data_uri(_small(before.photo)), _drawn(before), _drawn(after))
             for difference, before, after in self._explained
@@ -79,7 +94,7 @@ class Comparison(Result, ModelComparison):
         ]
 
     def tables(self) -> list[Table | str]:
-        """The accuracies with their intervals, for the terminal and the notebook."""
+        """Return the accuracies with their intervals, for the terminal and the notebook."""
         if self.before is None or self.after is None:
             return []
         rows = [row.cells() for row in self.overall_rows()]
@@ -92,9 +107,11 @@ class Comparison(Result, ModelComparison):
             rows += [row.cells() for row in breakdown.notable]
             if len(breakdown.notable) < len(breakdown.rows):
                 notes.append(f"Of {len(breakdown.rows):,} {breakdown.plural}, only those that changed most are listed.")
-        return [Table(["", "images", "before (95% interval)", "after (95% interval)", "points", "p"], rows), *notes]
+        header = ["", "images", "before (95% interval)", "after (95% interval)", "change (points)", "p"]
+        return [Table(header, rows), *notes]
 
     def view(self) -> list[Table | str]:
+        """Return the verdict, the table of accuracies, and the measurements behind the verdict."""
         return [self.verdict, *self.tables(), *self.findings(), *filter(None, [self.harm()])]
 
     def _write(self, folder: Path) -> None:
@@ -104,7 +121,7 @@ class Comparison(Result, ModelComparison):
 
 
 def write_report(folder: Path, report: dict[str, Any], name: str = REPORT) -> None:
-    write_json(folder / name, {"format_version": FORMAT_VERSION, **report})
+    write_json(folder / name, {"format_version": REPORT_VERSION, **report})
 
 
 def _small(photo: Image.Image) -> Image.Image:

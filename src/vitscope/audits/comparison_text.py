@@ -1,4 +1,4 @@
-"""A comparison in words, and as the rows of its tables. The terminal and the page share them."""
+"""The wording of a comparison and the rows of its tables, shared by the terminal and the page."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ Score = ClassifierScores | ClassAccuracy | GroupAccuracy
 
 
 class Row(NamedTuple):
-    """Two accuracies. They have a `test` if they are of the same images."""
+    """The two models' accuracies. They have a `test` if both were measured on the same images."""
 
     name: str
     before: Score
@@ -41,7 +41,7 @@ def p_text(test: PairedTest) -> str:
 
 
 def overall_rows(compared: ModelComparison) -> list[Row]:
-    """Each model's worst group is its own, so that row has no paired test."""
+    """The models may have different worst groups, so that row has no paired test."""
     before, after = compared.before, compared.after
     if before is None or after is None:
         return []
@@ -66,14 +66,14 @@ def _rows(before: Sequence[Score], after: Sequence[Score], tests: Sequence[Paire
 
 
 def notable(rows: Sequence[Row]) -> list[Row]:
-    """All of a few rows. Of many, the clearest falls and then the clearest rises."""
+    """Return all rows if there are few. Otherwise return the clearest drops, and then the clearest gains."""
     if len(rows) <= MOST_ROWS:
         return list(rows)
     tested = [(row.test, row) for row in rows if row.test]
     tested.sort(key=lambda pair: (pair[0].p_value, -abs(pair[0].mended - pair[0].broken), -abs(pair[0].change)))
-    falls = [row for test, row in tested if test.change < 0]
-    rises = [row for test, row in tested if test.change > 0]
-    return falls[: MOST_ROWS // 2] + rises[: MOST_ROWS // 2]
+    drops = [row for test, row in tested if test.change < 0]
+    gains = [row for test, row in tested if test.change > 0]
+    return drops[: MOST_ROWS // 2] + gains[: MOST_ROWS // 2]
 
 
 def verdict(compared: ModelComparison) -> str:
@@ -96,19 +96,23 @@ def verdict(compared: ModelComparison) -> str:
 
 
 def findings(compared: ModelComparison) -> list[str]:
-    """The figures behind the verdict."""
+    """The measurements behind the verdict."""
     before, after, paired = compared.before, compared.after, compared.paired
-    agreement = f"The models agree on {with_interval(compared.agreement, compared.agreement_interval)} of the images."
+    low, high = compared.agreement_interval
+    agreement = f"The models agree on {compared.agreement:.1%} of the images (95% interval: {low:.1%} to {high:.1%})."
     if before is None or after is None or paired is None:
-        return [agreement, "The images have no labels, so this cannot say which model is right."]
-    chance = "is unlikely to be chance" if paired.significant else "could be chance"
-    accuracy = f"Accuracy goes from {before.accuracy:.1%} to {after.accuracy:.1%} on {_images(compared.images)}"
+        return [agreement, "The images have no labels, so the comparison cannot say which model is correct."]
+    sentences = [f"Accuracy goes from {before.accuracy:.1%} to {after.accuracy:.1%} on {_images(compared.images)}."]
     if paired.mended or paired.broken:
-        accuracy += f": {paired.mended:,} mended and {paired.broken:,} broken, which {chance} ({p_text(paired)})"
-    sentences = [f"{accuracy}."]
+        chance = "is unlikely to be" if paired.significant else "could be"
+        sentences.append(
+            f"The second model fixes {paired.mended:,} of the predictions and breaks {paired.broken:,}, "
+            f"a difference that {chance} due to chance ({p_text(paired)})."
+        )
     if (old := before.worst) and (new := after.worst):
         sentences.append(
-            f"The worst group goes from {old.accuracy:.1%} ({_name(old)}) to {new.accuracy:.1%} ({_name(new)})."
+            f"Accuracy on the worst group goes from {old.accuracy:.1%} ({_name(old)}) "
+            f"to {new.accuracy:.1%} ({_name(new)})."
         )
     return [*sentences, agreement]
 
@@ -119,15 +123,20 @@ def harm(compared: ModelComparison) -> str | None:
     if not worsened:
         return None
     rows = {row.name: row for row in (*class_rows(compared), *group_rows(compared))}
-    falls = [
+    drops = [
         f"{row.name} from {row.before.accuracy:.1%} to {row.after.accuracy:.1%}"
         for row in (rows[_name(test)] for test in worsened[:_MOST_NAMED])
     ]
-    more = [f"and {len(worsened) - _MOST_NAMED:,} more"] * (len(worsened) > _MOST_NAMED)
-    if clear := sum(test.significant for test in worsened):
-        chance = "That is" if clear == len(worsened) else f"For {clear:,} of them, that is"
-        return f"Accuracy fell on {'; '.join(falls + more)}. {chance} unlikely to be chance."
-    return f"Accuracy fell on {'; '.join(falls + more)}. On this many images, that could be chance."
+    if len(worsened) > _MOST_NAMED:
+        drops.append(f"and {len(worsened) - _MOST_NAMED:,} more")
+    significant = sum(test.significant for test in worsened)
+    if not significant:
+        chance = "With this number of images, that could be due to chance."
+    elif significant == len(worsened):
+        chance = "That is unlikely to be due to chance."
+    else:
+        chance = f"For {significant:,} of them, that is unlikely to be due to chance."
+    return f"Accuracy fell on {'; '.join(drops)}. {chance}"
 
 
 def _name(part: PairedTest | GroupAccuracy) -> str:
@@ -135,7 +144,7 @@ def _name(part: PairedTest | GroupAccuracy) -> str:
 
 
 def _names(tests: Sequence[PairedTest]) -> str:
-    """The one that changed most, and how many others there are."""
+    """Name the class or group that changed most, and count the others."""
     first, others = _name(max(tests, key=lambda test: abs(test.change))), len(tests) - 1
     if not others:
         return first

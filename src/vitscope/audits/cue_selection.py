@@ -1,12 +1,14 @@
-"""What a user chooses: the classes to audit, and the cues to repair."""
+"""What the user selects: the images to audit, and the cues to repair."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vitscope.audits.auditing import Findings
-from vitscope.audits.layout import SCENE, Pattern
+from vitscope.audits.config import AuditConfig, RepairConfig
+from vitscope.audits.cue_maps import SCENE, Pattern
 from vitscope.audits.survey import Survey
+from vitscope.data.dataset import sample
 from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.models.model import Model
@@ -19,7 +21,14 @@ ChosenBy = Literal["you", "model-labelled", "audit"]
 
 
 class Choice(NamedTuple):
-    """The `patterns` to swap, in a `survey` whose subject is the chosen one, and the `ids` of the cues among them."""
+    """What a repair will swap.
+
+    Attributes:
+        survey: The audit's survey, with its subject changed if the user chose another.
+        patterns: What to swap.
+        ids: The ids of those patterns that the audit lists as cues.
+        by: Who chose them.
+    """
 
     survey: Survey
     patterns: set[Pattern]
@@ -27,49 +36,45 @@ class Choice(NamedTuple):
     by: ChosenBy
 
 
-def of_classes(
+def select_images(run: Run, model: Model, examples: Sequence[Example], config: AuditConfig) -> Sequence[Example]:
+    """Apply `classes` and then `limit`."""
+    if config.classes:
+        examples = _of_classes(run, model, examples, config.classes, config.batch_size)
+    return sample(examples, config.limit, config.seed)
+
+
+def _of_classes(
     run: Run, model: Model, examples: Sequence[Example], wanted: Sequence[int | str], batch_size: int
 ) -> list[Example]:
-    """The images with these labels, or if none has a label, with these predictions."""
+    """Return the images with these labels. If no image has a label, the predictions are used."""
     names = [wanted] if isinstance(wanted, int | str) else wanted
     chosen = {class_index(model, name, partial=True) for name in names}
     if len(chosen) < 2:
-        raise InputError("One class is chosen. Cues are swapped between classes, so choose two or more.")
+        raise InputError("Only one class is chosen. Cues are swapped between classes, so choose two or more.")
     if any(example.label is not None for example in examples):
         classes = classes_of(model, examples).tolist()
     else:
         classes = collect(run, model, examples, batch_size, "Predicting", lambda x: model.predict(x).argmax(1)).tolist()
-    if lacking := chosen - set(classes):
-        raise InputError(f"The data have no image of {(model.labels or [])[min(lacking)]!r}. Choose other classes.")
+    if missing := chosen - set(classes):
+        raise InputError(f"The data have no image of {(model.labels or [])[min(missing)]!r}. Choose other classes.")
     return [example for example, index in zip(examples, classes, strict=True) if index in chosen]
 
 
-def check_one_choice(**choices: Any) -> None:
-    if len(given := [f"--{name}" for name, value in choices.items() if value is not None]) > 1:
-        raise InputError(f"{' and '.join(given)} each say what to swap. Give one of them.")
-
-
-def chosen_cues(
-    run: Run,
-    findings: Findings,
-    ignore: str | Iterable[str] | None,
-    keep: str | Iterable[str] | None,
-    subject: str | None,
-    new_subject: tuple[str, Model] | None,
-) -> Choice:
-    """`new_subject` is the `subject` with its image-text model, unless the audit has looked for it already."""
+def select_cues(run: Run, findings: Findings, namer: Model | None, config: RepairConfig) -> Choice:
+    """`namer` is the image-text model that looks for `config.subject`, or None if the audit has already found it."""
     survey = findings.survey
     by: ChosenBy = "you"
-    if ignore is not None:
-        patterns = survey.find(ignore)
-    elif keep is not None:
-        kept = survey.find(keep)
-        # With the scene kept, or only a detail, there is no new outline of a subject to go by.
+    if config.ignore is not None:
+        patterns = survey.find(config.ignore)
+    elif config.keep is not None:
+        kept = survey.find(config.keep)
+        # The kept cues become the subject, unless they include the background or are only small details.
         if SCENE not in kept and any(pattern.kind == "region" for pattern in kept):
             survey = replace(survey, layout=replace(survey.layout, subject=frozenset(kept)))
         patterns = survey.beside_subject() - kept if kept else set()
-    elif subject is not None:
-        survey = survey.with_subject(run, *new_subject)[0] if new_subject else survey
+    elif config.subject is not None:
+        if namer:
+            survey, _ = survey.with_subject(run, config.subject, namer)
         patterns, by = survey.beside_subject(), "model-labelled"
     else:
         patterns = survey.find([cue.id for cue in findings.cues if cue.ticked])
@@ -77,5 +82,5 @@ def chosen_cues(
         if not patterns:
             raise InputError("The audit found no shortcut to repair. To swap a cue anyway, name it, as in --ignore C0.")
     if not patterns:
-        raise InputError("That leaves no cue to swap. Name those that should not matter, as in --ignore C0,C3.")
+        raise InputError("That leaves no cue to swap. Name the cues that the model should ignore: --ignore C0,C3.")
     return Choice(survey, patterns, [name for name, pattern in survey.patterns.items() if pattern in patterns], by)

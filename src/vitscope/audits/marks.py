@@ -1,13 +1,13 @@
 """Marks: small things that recur almost unchanged, such as a stamp, a sticker or a logo. The method is ours.
 
-k-means spends no cluster on a thousandth of the tokens, so marks are mined from examples:
+k-means would not give a cluster to something that covers a thousandth of the tokens, so marks are mined from examples:
 
-1. Unusual early tokens, each mixed with its neighbours, are the first templates.
-2. A template moves to the mean of its best matches, one from each of a few images.
-3. Its likeness is its cosine to those, and its backdrop is its best cosine far from them in the same images.
+1. The first templates are unusual tokens from an early block, each mixed with its neighbours.
+2. Each template moves to the mean of its best matches, taking one match from each of a few images.
+3. Its *likeness* is its cosine with those matches. Its *backdrop* is its best cosine far from them in the same images.
    sharpness = likeness · (likeness − backdrop) is low for sky, which matches everywhere, and for eyes, which vary.
-4. The sharpest templates that do not lie on each other are the marks. Pasted ones that often touch are one mark, such
-   as the halves of a word, or one sticker at two offsets from the patch grid.
+4. The sharpest templates that do not overlap become the marks. Pasted marks that often touch are joined into one, such
+   as the two halves of a word, or one sticker at two offsets from the patch grid.
 """
 
 from dataclasses import dataclass, replace
@@ -19,20 +19,26 @@ from torch import Tensor
 
 from vitscope.audits.tokens import with_neighbours
 
-MOST_MARKS = 8  # a bit for each in one byte
-LISTED, PASTED = 0.27, 0.43  # sharpness. On photos, natural parts stayed under 0.37, and pasted marks were over 0.5.
-TEMPLATES = 768, 192, 192  # in each round
-REACH = 3  # cells from a mark's middle
-CONTEXT = 0.75  # the neighbours' share in a token
-PRESENT = 0.78  # of the likeness
-TOUCHING = 0.3  # of the images that show the rarer of two templates
+MOST_MARKS = 8  # each has one bit of a byte
+LISTED = 0.27  # the sharpness from which a template is a mark
+PASTED = 0.43  # and from which it is pasted. On photos, natural parts stayed under 0.37 and pasted marks were over 0.5.
+TEMPLATES = 768, 192, 192  # the number of templates in each round
+REACH = 3  # how many cells a mark may extend from its centre
+CONTEXT = 0.75  # the weight of a token's neighbours when it is mixed with them
+PRESENT = 0.78  # a mark is present where the cosine reaches this share of its likeness
+TOUCHING = 0.3  # two templates are joined if they touch in this share of the images that show the rarer one
 
 
 @dataclass(frozen=True)
 class Marks:
-    """positions:  what is common to all tokens of a row or a column, as (rows, columns, width).
-    templates:  unit rows, each with its `likeness` and `backdrop`.
-    numbers:    the mark to which each template belongs: the place of that mark's first template.
+    """The templates by which marks are recognised.
+
+    Attributes:
+        positions: What all tokens of a row or a column have in common, as (rows, columns, width).
+        templates: Unit vectors, as (templates, width).
+        likeness: Each template's likeness.
+        backdrop: Each template's backdrop.
+        numbers: The mark to which each template belongs, given as the index of that mark's first template.
     """
 
     positions: Tensor
@@ -43,13 +49,13 @@ class Marks:
 
     @property
     def pasted(self) -> Tensor:
-        """Whether each is too constant to be a natural thing."""
+        """Whether each template varies too little to be a natural thing."""
         return _sharpness(self.likeness, self.backdrop) >= PASTED
 
     @classmethod
     def fit(cls, tokens: Tensor, generator: torch.Generator) -> "Marks":
-        """From early tokens, as (images, rows, columns, width)."""
-        # Not the mean at each position, which would take away a mark that is always in one corner.
+        """Find the marks in tokens from an early block, given as (images, rows, columns, width)."""
+        # Subtracting the mean at each position instead would erase a mark that is always in the same corner.
         mean = torch.stack([chunk.float().sum(0) for chunk in tokens.split(16)]).sum(0) / len(tokens)
         positions = mean.mean(0, keepdim=True) + mean.mean(1, keepdim=True) - mean.mean((0, 1))
         points, lengths = torch.empty_like(tokens).flatten(1, 2), torch.empty(tokens.shape[:3]).flatten(1)
@@ -74,13 +80,14 @@ class Marks:
                 chosen.append(number)
                 cosines = torch.stack([image.float() @ templates[number] for image in points])
                 peaks, places = cosines.max(1)
-                # Only where it matches best, or it would hide another mark that resembles it.
+                # Claim only the best matches, so as not to hide another mark that resembles this one.
                 level = (1 + PRESENT) / 2 if sharpness[number] >= PASTED else PRESENT
                 taken |= ~far[places] & (peaks > level * likeness[number])[:, None]
-        apart = cls(positions, templates[chosen], likeness[chosen], backdrop[chosen], torch.arange(len(chosen)))
-        return apart._joined(tokens)
+        separate = cls(positions, templates[chosen], likeness[chosen], backdrop[chosen], torch.arange(len(chosen)))
+        return separate._joined(tokens)
 
     def _joined(self, tokens: Tensor) -> "Marks":
+        """Give pasted templates that often touch the same number."""
         if self.pasted.sum() < 2:
             return self
         masks = torch.cat([self._masks(chunk) & self.pasted for chunk in tokens.split(16)]).flatten(1, 2).float()
@@ -90,7 +97,7 @@ class Marks:
         return replace(self, numbers=torch.tensor([groups.tolist().index(group) for group in groups]))
 
     def locate(self, tokens: Tensor) -> Tensor:
-        """(images, rows, columns), with bit n set where mark n lies."""
+        """Return (images, rows, columns), with bit n set where mark n lies."""
         bits = torch.zeros(tokens.shape[:3], dtype=torch.uint8)
         if len(self.templates):
             for number, mask in zip(self.numbers.tolist(), self._masks(tokens).unbind(-1), strict=True):
@@ -98,13 +105,13 @@ class Marks:
         return bits
 
     def _masks(self, tokens: Tensor) -> Tensor:
-        """(images, rows, columns, templates)."""
+        """Return where each template matches, as (images, rows, columns, templates)."""
         cosines = F.normalize(_mixed(tokens, self.positions), dim=-1) @ self.templates.T
         relative, edge = cosines / self.likeness, (self.likeness + self.backdrop) / 2
-        rival = (relative * self.pasted).amax(-1, keepdim=True)  # a pasted mark is no other mark
-        middles = (relative > PRESENT) & (relative >= rival) & (cosines > edge)
-        # A mask grows by one cell, or the mark's rim would stay behind.
-        return _grown(_grown(middles, REACH) & (cosines > edge), 1)
+        rival = (relative * self.pasted).amax(-1, keepdim=True)  # where a pasted mark matches better, it wins
+        centres = (relative > PRESENT) & (relative >= rival) & (cosines > edge)
+        # Grow each mask by one cell, so that a swap does not leave the mark's edge behind.
+        return _grown(_grown(centres, REACH) & (cosines > edge), 1)
 
 
 def _sharpness(likeness: Tensor, backdrop: Tensor) -> Tensor:
@@ -126,7 +133,7 @@ def _far(rows: int, columns: int) -> Tensor:
 
 
 def _best_matches(templates: Tensor, points: Tensor, far: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each template: the images and the cells of its best matches, its likeness and its backdrop."""
+    """For each template, return the images and the cells of its best matches, its likeness and its backdrop."""
     peaks, backdrops = torch.empty(2, len(templates), len(points))
     cells = torch.empty(len(templates), len(points), dtype=torch.long)
     for number, image in enumerate(points):

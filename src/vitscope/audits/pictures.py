@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from vitscope.audits.auditing import Cue
 from vitscope.audits.comparison import predicted_heatmap
-from vitscope.audits.layout import shown_in, to_mask
+from vitscope.audits.cue_maps import shown_in, to_mask
 from vitscope.audits.subject import clear_examples
 from vitscope.audits.survey import Survey
 from vitscope.audits.trials import plan
@@ -20,7 +20,7 @@ _SIDE, _EXAMPLES = 160, 5
 
 
 class CuePictures(NamedTuple):
-    """Images with the cue outlined; and one image, a donor, and their swap."""
+    """Some `examples` with the cue outlined, and one `swap` in three pictures: original, donor image and result."""
 
     examples: list[str]
     swap: list[str]
@@ -33,21 +33,21 @@ def cue_pictures(survey: Survey, cue: Cue) -> CuePictures:
         data_uri(_outlined(photo(survey, survey.examples[index]), cells[index]))
         for index in clear_examples(survey.layout, pattern, _EXAMPLES)
     ]
-    right, shows = (survey.predicted == survey.classes).numpy(), shown_in(cells.mean((1, 2)))
-    swap = plan(swapper, shows, survey.classes.numpy(), right, random.Random(0), most=1)[0][0]
+    shows = shown_in(cells.mean((1, 2)))
+    swap, _ = plan(swapper, shows, survey.classes.numpy(), survey.correct.numpy(), random.Random(0), most=1)[0]
     steps = survey.examples[swap.recipient], survey.examples[swap.donor], swapper.example(swap)
     return CuePictures(examples, [data_uri(photo(survey, example)) for example in steps])
 
 
 def mistake_pictures(survey: Survey, index: int) -> tuple[str, str]:
-    """The photo, and the heatmap of the class that was predicted."""
+    """Return the photo, and the heatmap of the class that was predicted."""
     heatmap = predicted_heatmap(survey.model, survey.examples[index], int(survey.predicted[index]))
     small = ImageOps.contain(heatmap.photo, (224, 224))
     return data_uri(small), data_uri(overlay(small, heatmap.relevance))
 
 
 def photo(survey: Survey, example: Example) -> Image.Image:
-    """As the model sees it, but small."""
+    """Return a small copy of the image as the model sees it."""
     preprocess = survey.model.preprocess
     return ImageOps.contain(preprocess.restore(example.read(preprocess).pixels), (_SIDE, _SIDE))
 

@@ -8,34 +8,34 @@ from torch import Tensor
 
 from vitscope.audits.tokens import with_neighbours
 
-SAMPLE = 30_000  # tokens
+SAMPLE = 30_000  # the number of tokens that are clustered
 ITERATIONS = 20
-SMOOTHING = 0.35  # removes specks, and leaves a beak or a leg
+SMOOTHING = 0.35  # enough to remove specks, but not a beak or a leg
 
 
 @dataclass(frozen=True)
 class Regions:
-    """The `mean` token, and a unit row of `centres` for each region."""
+    """The `mean` token, and in `centres` one unit vector for each region."""
 
     mean: Tensor
     centres: Tensor
 
     @classmethod
     def fit(cls, tokens: Tensor, usable: Tensor, count: int, generator: torch.Generator) -> "Regions":
-        """From the cells of (images, rows, columns, width) that are `usable`."""
+        """Cluster the `usable` cells of `tokens`, which are (images, rows, columns, width)."""
         places = usable.nonzero()
         sample = tokens[places[torch.randperm(len(places), generator=generator)[:SAMPLE]].unbind(1)].float()
         mean = sample.mean(0)
         return cls(mean, spherical_k_means(F.normalize(sample - mean), count, generator))
 
     def locate(self, tokens: Tensor) -> Tensor:
-        """Each cell's region, as (images, rows, columns)."""
+        """Return each cell's region, as (images, rows, columns)."""
         similarities = F.normalize(tokens.float() - self.mean, dim=-1) @ self.centres.T
         return with_neighbours(similarities, SMOOTHING).argmax(-1).to(torch.uint8)
 
 
 def spherical_k_means(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Unit centres of unit `points`, seeded as in k-means++ (Arthur and Vassilvitskii)."""
+    """Return unit centres for unit `points`, initialised as in k-means++ (Arthur and Vassilvitskii)."""
     distances, seeds = torch.full((len(points),), 2.0), []
     for _ in range(count):
         seeds.append(points[torch.multinomial(distances.square() + 1e-12, 1, generator=generator)[0]])

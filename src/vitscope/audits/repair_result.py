@@ -1,46 +1,46 @@
-"""`Repair`: the result of `vitscope.repair`, its page, and its swapped images."""
+"""`Repair`: the result of `vitscope.repair`, and its page."""
 
-import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
-
-import numpy as np
 
 from vitscope.audits.comparison_result import Comparison
 from vitscope.audits.cue_selection import Choice, ChosenBy
 from vitscope.audits.pictures import photo
 from vitscope.audits.repairing import Repaired
 from vitscope.audits.stored import save_repair
-from vitscope.data.tables import table_text
+from vitscope.audits.swap_files import write_swaps
 from vitscope.drawing.figures import data_uri
 from vitscope.drawing.pages import render
 from vitscope.models.model import Model
 from vitscope.models.refit import RefitSettings
-from vitscope.runs.files import write_bytes, write_text
+from vitscope.runs.files import write_text
 from vitscope.runs.results import Result, Table
 from vitscope.runs.run import Run
 
-PAGE, SWAPS = "repair.html", "swaps.csv"
+PAGE = "repair.html"
 _SWAPS_SHOWN = 12
-_CHOSEN_BY = {"you": "as you chose", "audit": "as the audit suggested", "model-labelled": "a model-labelled choice"}
+_CHOSEN_BY = {"you": "your choice", "audit": "the audit's suggestion", "model-labelled": "a model-labelled choice"}
 
 
 @dataclass(frozen=True, eq=False)
 class Repair(Result):
-    """A repair, whose `model` is the repaired one. `save` writes repair.html, and what `load` needs to give that model.
+    """A repaired model, in `model`, with its accuracy before and after.
 
-    verdict:    one sentence in plain words.
-    helped:     whether it did, on held-out images. If not, `model` is the original.
-    cues:       the ids of those that were swapped.
-    chosen_by:  "you", "model-labelled" or "audit".
-    images:     how many it was fitted on.
-    swaps:      how many changed images were made of them.
-    settings:   the head's, as chosen on held-out images.
-    blocks:     how many of the last blocks have changed too.
-    held_out:   a `Comparison` on those images, in the groups "original" and "swapped".
-    test:       a `Comparison` on the test images, if there were any.
+    `save` writes repair.html and the new weights, in a folder that `load` opens as a model.
+
+    Attributes:
+        verdict: The conclusion, in one sentence or two.
+        helped: Whether the repair helped on held-out images. If it did not, `model` is the original model.
+        cues: The ids of the cues that were swapped.
+        chosen_by: Who chose those cues: "you", an image-text model ("model-labelled"), or the "audit".
+        images: The number of original images that the new head was fitted on.
+        swaps: The number of swapped copies that were made of them.
+        settings: The settings of the refit, as tuned on held-out images.
+        blocks: How many of the last blocks were fine-tuned and kept.
+        held_out: A `Comparison` on the held-out images, in the groups "original" and "swapped".
+        test: A `Comparison` on the test images, or None if you gave none.
     """
 
     verdict: str
@@ -59,6 +59,7 @@ class Repair(Result):
 
     @classmethod
     def of(cls, repaired: Repaired, choice: Choice, blocks_tried: int) -> Self:
+        """Return the result for a finished repair. `blocks_tried` is the number that the user asked for."""
         test = None if repaired.test is None else Comparison.of(repaired.test)
         return cls(
             verdict=_verdict(repaired.refusal, test),
@@ -78,58 +79,51 @@ class Repair(Result):
 
     @property
     def model(self) -> Model:
+        """The repaired model, or the original one if the repair did not help."""
         return self._repaired.model
 
     def findings(self) -> list[str]:
-        """What was done, as sentences."""
-        swapped = ", ".join(self.cues) or "the surroundings"
+        """Return sentences that say what was swapped and which weights changed."""
+        swapped = ", ".join(self.cues) or "the background"
         sentences = [
-            f"Swapped: {swapped} ({_CHOSEN_BY[self.chosen_by]}), in {self.swaps:,} copies of {self.images:,} images."
+            f"The repair swapped {swapped} ({_CHOSEN_BY[self.chosen_by]}) between the classes, "
+            f"in {self.swaps:,} copies of {self.images:,} images."
         ]
         if self.blocks:
-            sentences.append(f"The head and {self.blocks} of the last blocks have changed.")
+            blocks = "block was" if self.blocks == 1 else f"{self.blocks} blocks were"
+            sentences.append(f"The head was refitted, and the last {blocks} fine-tuned.")
+        elif self.helped and self._blocks_tried:
+            sentences.append("Only the head was changed, because fine-tuning blocks did no better.")
         elif self.helped:
-            sentences.append(
-                "Only the head has changed" + ": training blocks did no better" * bool(self._blocks_tried) + "."
-            )
+            sentences.append("Only the head was changed.")
         if not self._choice.survey.labelled:
-            sentences.append("The images have no labels, so the original model's predictions stood in for them.")
+            sentences.append("The images have no labels, so the original model's predictions were used as labels.")
         if self.test is None and self.helped:
-            sentences.append("Swapped images are made ones. Confirm the gain on real images, with --test.")
+            sentences.append("Swapped images are synthetic. Confirm the gain on real images, with --test.")
         return sentences
 
     def view(self) -> list[Table | str]:
+        """Return the verdict, what was done, and a table of the accuracies before and after."""
         shown = self.test if self.test and self.helped else self.held_out
-        where = "On the test images:" if shown is self.test else "On held-out images, as they are and swapped:"
+        where = "On the test images:" if shown is self.test else "On held-out images, both original and swapped:"
         return [self.verdict, *self.findings(), where, *shown.tables(), *filter(None, [shown.harm()])]
 
     def save_swaps(self, out: str | os.PathLike[str], progress: bool = True) -> Path:
-        """Write the swapped images, at the model's input size, and give the path of their table.
+        """Write the swapped images as a data set, at the model's input size.
 
-        out:       the folder for swaps/ and swaps.csv, whose columns are image, label, original and donor.
-        progress:  whether to show progress.
+        Args:
+            out: The folder for swaps/ and swaps.csv.
+            progress: Whether to show progress.
+
+        Returns:
+            The path of swaps.csv, whose columns are image, label, original and donor.
         """
-        survey, lines = self._choice.survey, []
-        preprocess, labels = survey.model.preprocess, survey.model.labels or []
-        rows = [row for row in self._repaired.rows if row.is_changed and row.donor is not None]
-        with Run(out, "swaps", progress) as run, run.bar("Writing the swaps", len(rows)) as advance:
-            assert run.folder is not None
-            for number, row in enumerate(rows):
-                pixels, content = row.example.read(preprocess).pixels, io.BytesIO()
-                name = f"swaps/{number:06}.{'png' if preprocess.is_of_photos else 'npy'}"
-                if preprocess.is_of_photos:
-                    preprocess.restore(pixels).save(content, "png")
-                else:
-                    np.save(content, preprocess.to_unit(pixels).numpy())
-                write_bytes(run.folder / name, content.getvalue())
-                label = row.example.label if survey.labelled else labels[survey.classes[row.image]]
-                lines.append([name, label, survey.examples[row.image].name, survey.examples[row.donor or 0].name])
-                advance(1)
-            write_text(run.folder / SWAPS, table_text(["image", "label", "original", "donor"], lines))
-            return run.folder / SWAPS
+        with Run(out, "swaps", progress) as run:
+            return write_swaps(run, self._choice.survey, self._repaired.rows)
 
     def _write(self, folder: Path) -> None:
-        survey, changed = self._choice.survey, [row for row in self._repaired.rows if row.is_changed]
+        survey = self._choice.survey
+        changed = [row for row in self._repaired.rows if row.is_changed]
         shown = changed[:: max(len(changed) // _SWAPS_SHOWN, 1)][:_SWAPS_SHOWN]
         page = render(f"audits/{PAGE}", result=self, swaps=[data_uri(photo(survey, row.example)) for row in shown])
         save_repair(folder, survey.model, self._repaired.weights, self)
@@ -140,13 +134,13 @@ class Repair(Result):
 
 def _verdict(refusal: str | None, test: Comparison | None) -> str:
     if refusal:
-        return f"The repair did not help: on held-out images {refusal}. The original head is kept."
+        return f"The repair did not help: on held-out images, {refusal}. The original head is kept."
     if test is None or test.paired is None:
         return "The repair helped on held-out images."
     if test.paired.significant and test.paired.change < 0:
-        return "The repair helped on held-out swaps, but the model is now less accurate on the test images."
+        return "The repair helped on held-out swapped images, but made the model less accurate on the test images."
     if not test.paired.significant:
         return "The repair helped on held-out images. The test images show no clear change in overall accuracy."
     if test.worsened and test.worsened[0].significant:
         return "The repair helped on held-out images and on the test images, but a class or group got worse."
-    return "The repair helped, on held-out images and on the test images."
+    return "The repair helped on held-out images and on the test images."

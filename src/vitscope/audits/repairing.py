@@ -1,14 +1,16 @@
 """A repair, step by step. The combination is ours; DFR (Kirichenko et al.) refits a head on labelled groups.
 
-1. One pass gives the features that the head reads, of the images and of their swaps.
-2. For each setting, heads are refitted with a fold left out. The setting with the least held-out loss wins.
-3. The repair has helped if its held-out predictions are clearly better than the model's own, and no class pays for it.
-4. If so, the head is refitted on all the images. Or the last blocks are trained, if that does better still.
+1. One pass gives the head's input features for the images and for their swaps.
+2. The settings are tuned by cross-validation: those with the lowest held-out loss win.
+3. The repair has helped if its held-out predictions are clearly better than the model's own, and no class loses much.
+4. If so, the head is refitted on all the images. Fine-tuned blocks are used instead if they do better still.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -16,8 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.audits.comparison import SHOWN, ModelComparison, compare_predictions
-from vitscope.audits.fine_tuning import fine_tune
-from vitscope.audits.layout import Pattern
+from vitscope.audits.config import RepairConfig
+from vitscope.audits.cue_maps import Pattern
+from vitscope.audits.fine_tuning import Supervision, fine_tune
 from vitscope.audits.survey import Survey
 from vitscope.audits.training_set import FOLDS, Row, training_rows
 from vitscope.data.example import Example
@@ -31,20 +34,27 @@ from vitscope.runs.run import Run
 from vitscope.targets.labels import classes_of
 
 PAIR_WEIGHTS, PENALTIES = (0.1, 1.0), (0.03, 0.3, 3.0)
-SHARPNESS = 2 ** torch.arange(-1, 4.1, 0.25)  # factors on the logits
-TUNED_GAIN = 0.99  # blocks are kept if they leave less than this share of the held-out loss
-HELD_OUT = 600  # images; no more folds are left out than it takes to have these
-FREER = 0.01  # the p-value at which a gain on the swaps alone counts
-MOST_LOSS = 0.03  # of any class's accuracy
+LOGIT_SCALES = 2 ** torch.arange(-1, 4.1, 0.25)  # the inverse temperatures that are tried
+TUNED_GAIN = 0.99  # fine-tuned blocks are kept if their held-out loss is below this share of the head's
+HELD_OUT = 600  # cross-validation uses only as many folds as it takes to hold out this many images
+SWAP_GAIN_LEVEL = 0.01  # the p-value below which a gain on the swapped images alone counts
+MOST_LOSS = 0.03  # the accuracy that a class, or all images together, may lose
 
 Head = tuple[Tensor, Tensor]  # weight and bias
 
 
 class Repaired(NamedTuple):
-    """weights:   those that `model` has in place of the original's.
-    held_out:  the original against heads that were not fitted on the images and swaps that they are scored on.
-    refusal:   why the original head is kept, if it is.
-    blocks:    how many of the last blocks have changed.
+    """What a repair produced.
+
+    Attributes:
+        model: The repaired model, or the original if the repair was refused.
+        weights: The weights in which `model` may differ from the original.
+        rows: The training set.
+        settings: The settings that won.
+        held_out: The original against the new heads, each scored on images and swaps that it was not fitted on.
+        refusal: Why the original head is kept, or None if the repair helped.
+        blocks: How many of the last blocks have changed.
+        test: The original against `model` on the test images, if there are any.
     """
 
     model: Model
@@ -59,7 +69,7 @@ class Repaired(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """The `rows`, with the `features` that the head reads of each, and its class."""
+    """The training set as the head sees it: the input `features` and the class of each of the `rows`."""
 
     head: LinearHead
     rows: Sequence[Row]
@@ -74,11 +84,12 @@ class Problem:
         return [place for place, row in enumerate(self.rows) if row.fold in folds]
 
     def importance(self, places: Sequence[int]) -> Tensor:
-        """Each class, group and kind of row counts the same."""
+        """Return weights under which every combination of class, group and kind of row counts the same."""
         rows = [self.rows[place] for place in places]
         return balanced(self.classes[places].tolist(), [row.kind for row in rows], [row.example.group for row in rows])
 
     def fit(self, settings: RefitSettings, without: int | None = None) -> Head:
+        """Refit the head on all folds, or on all but the fold `without`."""
         places = self.places(set(range(FOLDS)) - {without})
         changed = [place for place in places if self.rows[place].is_changed]
         differences = self.features[changed] - self.features[[self.rows[place].original for place in changed]]
@@ -86,24 +97,26 @@ class Problem:
         return refit(self.head.weight, self.head.bias, *fitted_on, differences, settings)
 
     def loss(self, logits: Tensor, places: Sequence[int]) -> tuple[float, float]:
-        """The least over `SHARPNESS`, and that factor. Classes that the data lack must keep their logits."""
-        factors, importance = SHARPNESS if self.has_all_classes else torch.ones(1), self.importance(places)
+        """Return the lowest loss over `LOGIT_SCALES`, and the scale that gives it."""
+        # Classes that are not in the data must keep their logits, so a head that has such classes is not scaled.
+        factors = LOGIT_SCALES if self.has_all_classes else torch.ones(1)
+        importance = self.importance(places)
         losses = [_cross_entropy(factor * logits, self.classes[places]) for factor in factors]
         least, best = (torch.stack(losses) @ importance.double()).min(0)
         return float(least), float(factors[best])
 
 
 def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
-    """Each row's. The usual form rounds to 0 at a margin of 17, and then rounding would choose between two repairs."""
+    """Return each row's loss. The usual formula rounds to 0 at a margin of 17, which would make good repairs tie."""
     margins = logits.double() - logits.double().gather(1, classes[:, None])
     return F.softplus(margins.scatter(1, classes[:, None], -torch.inf).logsumexp(1))
 
 
-class _Trial(NamedTuple):
-    """The `logits` of the held-out rows at these `places`."""
+class _Candidate(NamedTuple):
+    """Some settings, with their held-out `loss` at the best logit `scale`, and the `logits` of the rows at `places`."""
 
     loss: float
-    sharpness: float
+    scale: float
     settings: RefitSettings
     places: list[int]
     logits: Tensor
@@ -115,24 +128,26 @@ def repair(
     head: LinearHead,
     patterns: Collection[Pattern],
     test: Sequence[Example],
-    blocks: int,
-    batch_size: int,
-    seed: int,
+    config: RepairConfig,
 ) -> Repaired:
-    """Make the model blind to these `patterns`. The `test` images only report."""
-    original, rows = survey.model, training_rows(survey, patterns, seed)
-    problem = Problem(head, rows, _features(run, head, rows, batch_size), survey.classes[[row.image for row in rows]])
-    trial = _best_setting(run, problem)
-    weights, tuned_blocks = head.named(*(trial.sharpness * part for part in problem.fit(trial.settings))), 0
-    if blocks and (tuned := _tuned(run, problem, trial, blocks, batch_size, seed)):
-        (weights, trial), tuned_blocks = tuned, blocks
-    weights, trial = run.group.broadcast((weights, trial))
+    """Refit the model to ignore these `patterns`. The `test` images are only scored, and affect no choice."""
+    original, rows = survey.model, training_rows(survey, patterns, config.seed)
+    features = _features(run, head, rows, config.batch_size)
+    problem = Problem(head, rows, features, survey.classes[[row.image for row in rows]])
+    best = _tune_settings(run, problem)
+    weights = head.named(*(best.scale * part for part in problem.fit(best.settings)))
+    changed_blocks = 0
+    if config.blocks and (tuned := _try_fine_tuning(run, problem, best, config)):
+        weights, best = tuned
+        changed_blocks = config.blocks
+    weights, best = run.group.broadcast((weights, best))
+
     model = with_weights(original, weights, f"{original.name} (repaired)")
-    held_out = _held_out(problem, trial, model, shown=0 if test else SHOWN)
+    held_out = _compare_held_out(problem, best, model, shown=0 if test else SHOWN)
     if refusal := _refusal(held_out):
-        model, weights, tuned_blocks = original, head.named(head.weight, head.bias), 0
-    tested = _tested(run, head, model, weights, test, batch_size) if test else None
-    return Repaired(model, weights, rows, trial.settings, held_out, refusal, tuned_blocks, tested)
+        model, weights, changed_blocks = original, head.named(head.weight, head.bias), 0
+    tested = _compare_on_test(run, head, model, weights, test, config.batch_size) if test else None
+    return Repaired(model, weights, rows, best.settings, held_out, refusal, changed_blocks, tested)
 
 
 def _features(run: Run, head: LinearHead, rows: Sequence[Row], batch_size: int) -> Tensor:
@@ -147,82 +162,86 @@ def _features(run: Run, head: LinearHead, rows: Sequence[Row], batch_size: int) 
     return features
 
 
-def _best_setting(run: Run, problem: Problem) -> _Trial:
+def _tune_settings(run: Run, problem: Problem) -> _Candidate:
+    """Cross-validate every combination of settings, and return the best. The processes divide the combinations."""
     images = sum(row.kind == "original" for row in problem.rows)
-    folds = range(min(-(-HELD_OUT * FOLDS // images), FOLDS))
+    folds = range(min(math.ceil(HELD_OUT * FOLDS / images), FOLDS))
+    places = [problem.places([fold]) for fold in folds]
+    held_out = [place for of_fold in places for place in of_fold]
     kept = (1.0, 0.0) if problem.has_all_classes else (1.0,)
-    candidates = [RefitSettings(*values) for values in product(kept, PAIR_WEIGHTS, PENALTIES)]
-    places, share, trials = [problem.places([fold]) for fold in folds], run.group.share(candidates), []
-    with run.bar("Choosing the settings", len(share)) as advance:
+    share = run.group.share([RefitSettings(*values) for values in product(kept, PAIR_WEIGHTS, PENALTIES)])
+    best: list[_Candidate] = []  # at most one, since the logits can be large
+    with run.bar("Tuning the settings", len(share)) as advance:
         for settings in share:
             logits = torch.cat([F.linear(problem.features[places[k]], *problem.fit(settings, k)) for k in folds])
-            held_out = [place for of_fold in places for place in of_fold]
-            trials.append(_Trial(*problem.loss(logits, held_out), settings, held_out, logits))
-            trials = [min(trials, key=lambda trial: trial.loss)]
+            candidate = _Candidate(*problem.loss(logits, held_out), settings, held_out, logits)
+            best = [min([*best, candidate], key=attrgetter("loss"))]
             advance(1)
-    return min((trial for best in run.group.gather(trials) for trial in best), key=lambda trial: trial.loss)
+    return min(run.group.unshare(best), key=attrgetter("loss"))
 
 
-def _tuned(
-    run: Run, problem: Problem, trial: _Trial, blocks: int, batch_size: int, seed: int
-) -> tuple[Weights, _Trial] | None:
-    """The last blocks and the head, trained without the first fold; or None if the head alone does better there."""
+def _try_fine_tuning(
+    run: Run, problem: Problem, best: _Candidate, config: RepairConfig
+) -> tuple[Weights, _Candidate] | None:
+    """Train the head and the last blocks without the first fold. Return None unless they beat the head alone on it."""
     head, fitted, held_out = problem.head, problem.places(range(1, FOLDS)), problem.places([0])
-    start = [trial.sharpness * part for part in problem.fit(trial.settings, without=0)]
+    start = [best.scale * part for part in problem.fit(best.settings, without=0)]
     importance = torch.zeros(len(problem.rows)).index_copy(0, torch.tensor(fitted), problem.importance(fitted))
     logits = F.linear(problem.features, *start)
     model = with_weights(head.model, head.named(*start), head.model.name)
-    pair_weight = trial.settings.pair_weight / trial.sharpness**2
-    weights = head.named(*start) | fine_tune(
-        run, model, blocks, problem.rows, problem.classes, importance, logits, pair_weight, batch_size, seed
-    )
-    examples = [_readable(problem.rows, place) for place in held_out]
-    outputs = predict(run, with_weights(head.model, weights, model.name), examples, batch_size, "Scoring the blocks")
+    supervision = Supervision(problem.classes, importance, logits, best.settings.pair_weight / best.scale**2)
+    weights = head.named(*start) | fine_tune(run, model, problem.rows, supervision, config)
+
+    examples = [_example_at(problem.rows, place) for place in held_out]
+    tuned_model = with_weights(head.model, weights, model.name)
+    outputs = predict(run, tuned_model, examples, config.batch_size, "Scoring the blocks")
     tuned = outputs.log() if model.link == "identity" else outputs
-    loss, untuned_loss = (problem.loss(each / trial.sharpness, held_out)[0] for each in (tuned, logits[held_out]))
+    loss, untuned_loss = (problem.loss(each / best.scale, held_out)[0] for each in (tuned, logits[held_out]))
     if loss < TUNED_GAIN * untuned_loss:
-        return weights, trial._replace(loss=loss, places=held_out, logits=tuned)
+        return weights, best._replace(loss=loss, places=held_out, logits=tuned)
     return None
 
 
-def _readable(rows: Sequence[Row], place: int) -> Example:
+def _example_at(rows: Sequence[Row], place: int) -> Example:
+    """A swap that changes nothing has no image of its own, so its original is returned."""
     return rows[place if rows[place].is_changed else rows[place].original].example
 
 
-def _held_out(problem: Problem, trial: _Trial, repaired: Model, shown: int) -> ModelComparison:
-    """Each image counts once as it is and once swapped, since further swaps of it would be no new evidence."""
+def _compare_held_out(problem: Problem, best: _Candidate, repaired: Model, shown: int) -> ModelComparison:
+    """Each image counts once unchanged and once swapped, since more swaps of it would not be independent evidence."""
     first: dict[tuple[int, str], int] = {}
-    for at, place in enumerate(trial.places):
+    for at, place in enumerate(best.places):
         first.setdefault((problem.rows[place].image, problem.rows[place].kind), at)
     chosen = list(first.values())
-    places = [trial.places[at] for at in chosen]
-    examples = [replace(_readable(problem.rows, place), group=problem.rows[place].kind) for place in places]
+    places = [best.places[at] for at in chosen]
+    examples = [replace(_example_at(problem.rows, place), group=problem.rows[place].kind) for place in places]
     before = F.linear(problem.features[places], problem.head.weight, problem.head.bias)
-    predicted = before.argmax(1), trial.logits[chosen].argmax(1)
+    predicted = before.argmax(1), best.logits[chosen].argmax(1)
     return compare_predictions(problem.head.model, repaired, examples, problem.classes[places], *predicted, shown=shown)
 
 
 def _refusal(held_out: ModelComparison) -> str | None:
+    """Return why the new head is not good enough, or None if it is."""
     assert held_out.paired is not None and held_out.by_class is not None
     swapped = [test for test in held_out.by_group or () if test.group == "swapped"]
     mended, broken = sum(test.mended for test in swapped), sum(test.broken for test in swapped)
-    # Where a cue says much that is true, what is gained on the swaps is lost on the images as they are.
-    is_freer = mcnemar_p(mended, broken, "greater") < FREER and held_out.paired.change > -MOST_LOSS
-    if not (is_freer or (held_out.paired.significant and held_out.paired.change > 0)):
+    # If a cue really does predict the class, the gain on the swaps is offset by a loss on the original images.
+    is_better_on_swaps = mcnemar_p(mended, broken, "greater") < SWAP_GAIN_LEVEL and held_out.paired.change > -MOST_LOSS
+    if not (is_better_on_swaps or (held_out.paired.significant and held_out.paired.change > 0)):
         return "the new head was not clearly better"
-    # In a small class, one or two images are over the limit, and show nothing.
-    # A class that a shortcut favoured must lose a little, so a loss counts once it is more than the whole has gained.
+    # A class that the shortcut favoured is bound to lose a little, so it may lose as much as the overall gain.
+    # In a small class, one or two images would exceed the limit without showing anything, so it takes three.
     limit = max(MOST_LOSS, held_out.paired.change)
     losers = [test for test in held_out.by_class if test.change < -limit and test.broken - test.mended > 2]
     if worst := min(losers, key=lambda test: test.change, default=None):
-        return f"the new head cost the class {worst.label!r} {-100 * worst.change:.0f} points"
+        return f"the new head lowered the accuracy on {worst.label!r} by {-100 * worst.change:.0f} percentage points"
     return None
 
 
-def _tested(
+def _compare_on_test(
     run: Run, head: LinearHead, model: Model, weights: Weights, test: Sequence[Example], batch_size: int
 ) -> ModelComparison:
-    """Where only the head differs, one pass serves both models."""
+    """If only the head differs, one pass serves both models."""
     features = collect(run, head.model, test, batch_size, "Scoring the test images", head.features)
     before = F.linear(features, head.weight, head.bias)
     if len(weights) == 2:

@@ -1,4 +1,4 @@
-"""The folders of an audit and of a repair. An audit keeps where its cues lie, and no image."""
+"""Saving and opening audits and repairs. A saved audit holds the location of each cue, but not the images."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from vitscope.audits.auditing import Cue, Findings, SubjectBy
-from vitscope.audits.layout import Codebook, CueMaps, Layout, Pattern
+from vitscope.audits.cue_maps import Codebook, CueMaps, Layout, Pattern
 from vitscope.audits.marks import Marks
 from vitscope.audits.regions import Regions
 from vitscope.audits.survey import Survey, read_thumbnails
@@ -53,11 +53,11 @@ class RepairIndex(TensorFile):
 AUDIT = Artefact("audit.json", "audit", AuditIndex)
 REPAIR = Artefact("repair.json", "repair", RepairIndex)
 _PER_IMAGE = "classes", "predicted", "confidence", "thumbnails"
-_SAME_COLOUR = 3  # of 255: image libraries round differently
+_COLOUR_TOLERANCE = 3  # out of 255, because image libraries round differently
 
 
 def save_audit(folder: Path, survey: Survey, data: str | None, figures: Mapping[str, Any]) -> None:
-    """`data` is the path from which the images were read. The `figures` must hold those of `Findings`."""
+    """`data` is the path from which the images were read. `figures` is the JSON of the `Audit`."""
     tensors = {name: getattr(survey, name) for name in _PER_IMAGE}
     tensors |= {f"maps.{name}": torch.from_numpy(cells) for name, cells in survey.layout.maps._asdict().items()}
     for name, part in vars(survey.codebook).items():
@@ -82,7 +82,7 @@ def save_audit(folder: Path, survey: Survey, data: str | None, figures: Mapping[
 
 @dataclass(frozen=True)
 class StoredAudit:
-    """An audit's folder. With its models and images again, `findings` gives what `audit` gave."""
+    """The contents of an audit's folder. Given the models and the images, `findings` restores the audit."""
 
     folder: Path
     model: Provenance
@@ -130,26 +130,29 @@ class StoredAudit:
             subject_by=index.subject_by,
         )
 
-    def reading(self, data: Any) -> Data:
-        """`data`, with the options with which the audit read its own. A root that is gone has moved with the data."""
+    def with_data_options(self, data: object) -> Data:
+        """Return `data` with the audit's data options. A root that no longer exists has moved, and is dropped."""
         options = {name: value for name, value in self.data_options.items() if name != "root" or os.path.isdir(value)}
         return Data.of(data).with_defaults(options)
 
     def findings(self, run: Run, reader: TokenReader, offered: Sequence[Example]) -> Findings:
-        """`offered` must hold the audited images, as they were. Others among them are passed over."""
+        """`offered` must include all the audited images, unchanged. Any other images are ignored."""
         self.model.check(reader.model.snapshot(), f"{self.folder} was")
-        by_name, examples = {example.name: example for example in offered}, []
+        by_name = {example.name: example for example in offered}
+        examples = []
         labelled = self.images[0][1] is not None
         for name, label in self.images:
             if name not in by_name:
-                raise InputError(f"{self.folder} was made with {name}, which the data lack. Audit them again.")
+                raise InputError(f"{self.folder} was made with {name}, which is not in the data. Run the audit again.")
             if labelled and str(by_name[name].label) != str(label):
-                raise InputError(f"{name} had the label {label!r} when {self.folder} was made. Audit the data again.")
+                raise InputError(f"{name} had the label {label!r} when {self.folder} was made. Run the audit again.")
             examples.append(replace(by_name[name], label=label))
         changes = (read_thumbnails(run, reader.model, examples) - self.per_image["thumbnails"]).abs().flatten(1).amax(1)
-        if changes.max() > _SAME_COLOUR:
+        if changes.max() > _COLOUR_TOLERANCE:
             name = examples[int(changes.argmax())].name
-            raise InputError(f"{name} or its preprocessing has changed since {self.folder} was made. Audit it again.")
+            raise InputError(
+                f"{name} or its preprocessing has changed since {self.folder} was made. Run the audit again."
+            )
         survey = Survey(
             reader,
             examples,
@@ -172,9 +175,11 @@ def save_repair(folder: Path, original: Model, weights: Weights, figures: Mappin
 
 
 def read_repair(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
-    """The original model's provenance, and what gives that model the new weights."""
+    """Return the original model's provenance, and a function that gives that model the new weights."""
     stored = REPAIR.read(folder)
     weights, original = stored.tensors(stored.index), stored.index.model.provenance(folder)
     if not original.arguments:
-        raise InputError(f"{folder} repairs a live module, which has no name to load. Use vitscope.export instead.")
+        raise InputError(
+            f"{folder} repairs a module in memory, which cannot be loaded by name. Use vitscope.export instead."
+        )
     return original, lambda model: with_weights(model, weights, str(folder))

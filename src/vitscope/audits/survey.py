@@ -8,16 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.audits.layout import (
-    ARTEFACT,
-    SCENE,
-    Codebook,
-    CueMaps,
-    Layout,
-    Pattern,
-    shown_in,
-    to_mask,
-)
+from vitscope.audits.cue_maps import ARTEFACT, SCENE, Codebook, CueMaps, Layout, Pattern, shown_in, to_mask
 from vitscope.audits.subject import guess_subject, name_cues
 from vitscope.audits.swaps import Swapper
 from vitscope.audits.tokens import TokenReader, Tokens
@@ -30,18 +21,25 @@ from vitscope.runs.run import Run
 from vitscope.targets.labels import classes_of
 
 LEAST_IMAGES = 20
-SAMPLE = 512  # images whose tokens are kept, to learn the cues from
-LEAST_SHOWN = 3  # images
+SAMPLE = 512  # the number of images from whose tokens the cues are learned
+LEAST_SHOWN = 3  # the number of images that must show a cue
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over the images gave, with all that is needed to find and swap their cues.
+    """What one pass over the images found, with everything that is needed to locate and swap their cues.
 
-    classes:     each image's label, or if the data are not `labelled`, its prediction.
-    confidence:  the probability of each image's `predicted` class.
-    thumbnails:  by which each image is known again.
-    patterns:    what each cue is, by its id.
+    Attributes:
+        reader: The audited model, and the source of the tokens.
+        examples: The images.
+        labelled: Whether they have labels.
+        classes: Each image's label, or its prediction if there are no labels.
+        predicted: Each image's predicted class.
+        confidence: The probability of that class.
+        thumbnails: A 3×3 copy of each image, to notice later if it has changed.
+        codebook: The regions and marks.
+        layout: Where they lie, and which of them form the subject.
+        patterns: The pattern of each cue, by its id.
     """
 
     reader: TokenReader
@@ -59,11 +57,15 @@ class Survey:
     def model(self) -> Model:
         return self.reader.model
 
+    @property
+    def correct(self) -> Tensor:
+        return self.predicted == self.classes
+
     def swapper(self, patterns: Iterable[Pattern]) -> Swapper:
         return Swapper(self.layout, list(patterns), self.examples, self.model.preprocess)
 
     def find(self, ids: str | Iterable[str]) -> set[Pattern]:
-        """From a list of ids, or from one text such as "C3,C7"."""
+        """Look up cues by their ids, given as a list or as one string such as "C3,C7"."""
         words = " ".join([ids] if isinstance(ids, str) else map(str, ids)).replace(",", " ").upper().split()
         for word in words:
             if word not in self.patterns:
@@ -71,29 +73,29 @@ class Survey:
         return {self.patterns[word] for word in words}
 
     def mask(self, example: Example, patterns: Iterable[Pattern]) -> Tensor:
-        """Where these cues lie in any image."""
+        """Return where these cues lie in any image."""
         pixels = example.read(self.model.preprocess).pixels
         maps = CueMaps.of(*self.codebook.locate(self.reader.tokens(pixels[None])), [example], self.model.preprocess)
         return to_mask(replace(self.layout, maps=maps).cells(patterns)[0], pixels.shape)
 
     def with_subject(self, run: Run, subject: str, namer: Model) -> tuple["Survey", dict[Pattern, str]]:
-        """As an image-text model sees it, with a name for each region and mark."""
+        """Let an image-text model find the subject. Return the new survey, and a name for each region and mark."""
         learned = [pattern for pattern in self.patterns.values() if pattern.kind in ("region", "mark")]
         layout, names = name_cues(run, namer, subject, self.layout, learned, self.examples, self.model.preprocess)
         return replace(self, layout=layout), names
 
     def beside_subject(self) -> set[Pattern]:
-        """The cues that together cover all but the subject."""
+        """Return the cues that together cover everything but the subject."""
         return set(common(self.layout, [SCENE, ARTEFACT, *self.layout.pasted])) - self.layout.subject
 
 
 def common(layout: Layout, patterns: Iterable[Pattern]) -> list[Pattern]:
-    """Those that more than a few images show."""
+    """Return the patterns that at least a few images show."""
     return [pattern for pattern in patterns if shown_in(layout.areas([pattern])).sum() >= LEAST_SHOWN]
 
 
 def read_thumbnails(run: Run, model: Model, examples: Sequence[Example]) -> Tensor:
-    """Each image's colours on a 3×3 grid. A bad file stops a long run here, at its start."""
+    """Return each image's colours on a 3×3 grid. This reads every file, so a bad one stops a long run early."""
 
     def shrink(pixels: Tensor) -> Tensor:
         return (255 * F.adaptive_avg_pool2d(model.preprocess.to_rgb(pixels), 3)).round().short()
@@ -104,9 +106,11 @@ def read_thumbnails(run: Run, model: Model, examples: Sequence[Example]) -> Tens
 
 
 def take_survey(run: Run, reader: TokenReader, examples: Sequence[Example], batch_size: int, seed: int) -> Survey:
-    """Its `patterns` are the regions and marks, and have no ids yet."""
+    """Predict the images, and find the regions and marks. Those get their ids later, once they are ranked."""
     if len(examples) < LEAST_IMAGES:
-        raise InputError(f"An audit needs at least {LEAST_IMAGES} images, and has {len(examples)}. Give some hundreds.")
+        raise InputError(
+            f"An audit needs at least {LEAST_IMAGES} images, but there are {len(examples)}. A few hundred are better."
+        )
     model, labelled = reader.model, any(example.label is not None for example in examples)
     key: Any = reader.source and reader.source.fingerprint(), seed
     given = classes_of(model, examples) if labelled else None
@@ -137,15 +141,15 @@ def take_survey(run: Run, reader: TokenReader, examples: Sequence[Example], batc
     if rest:
         others = [examples[index] for index in rest]
         key = key, codebook.regions.centres.tolist()
-        parts.append(collect_several(run, model, others, batch_size, "Placing cues", lambda x: locate(*read(x)), key))
+        parts.append(collect_several(run, model, others, batch_size, "Locating cues", lambda x: locate(*read(x)), key))
     order = torch.tensor(first + rest).argsort()
     predicted, confidence, region_maps, mark_maps = (torch.cat(tensors)[order] for tensors in zip(*parts, strict=True))
 
     classes = predicted.clone() if given is None else given
-    _check_classes(classes, model, "With no labels the predictions are used, and every one is")
-    if (right := int((predicted == classes).sum())) < LEAST_IMAGES // 2:
+    _check_classes(classes, model, "There are no labels, and the model always predicts")
+    if (correct := int((predicted == classes).sum())) < LEAST_IMAGES // 2:
         raise InputError(
-            f"{model.name} gets only {right} of {len(examples)} images right, too few to test. "
+            f"{model.name} predicts only {correct} of {len(examples)} images correctly, which is too few to test. "
             "Check its labels and preprocessing, or give more images."
         )
     layout = Layout(CueMaps.of(region_maps, mark_maps, examples, model.preprocess), frozenset(), codebook.pasted)
@@ -158,4 +162,4 @@ def take_survey(run: Run, reader: TokenReader, examples: Sequence[Example], batc
 def _check_classes(classes: Tensor, model: Model, cause: str) -> None:
     if len(classes.unique()) < 2:
         label = (model.labels or [])[int(classes[0])]
-        raise InputError(f"{cause} {label!r}. Cues are swapped between classes, so add images of another.")
+        raise InputError(f"{cause} {label!r}. Cues are swapped between classes, so add images of another class.")

@@ -1,7 +1,7 @@
-"""A swap keeps an image's subject and label, and exchanges some cues for those of a donor image.
+"""A swap keeps an image's subject and label, and replaces some of its cues with those of a donor image.
 
-The pixels that either image has of those cues come from the donor. First the donor's own subject, and any mark that
-is not to be swapped, is painted over with the mirror image of what lies beside it.
+Wherever either image shows one of those cues, the pixels come from the donor. Before that, the donor's own subject,
+and any mark that is not being swapped, is painted over with a mirror image of its surroundings.
 """
 
 import random
@@ -15,22 +15,25 @@ import torch.nn.functional as F
 from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
-from vitscope.audits.layout import ARTEFACT, SCENE, Layout, Pattern, object_mask, shown_in, to_mask, typical_area
+from vitscope.audits.cue_maps import ARTEFACT, SCENE, Layout, Pattern, object_mask, shown_in, to_mask, typical_area
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
-SMALL = 0.2  # of the image: a smaller artefact may lie on the subject, as a mark may
-LEAST_SUBJECT = 0.02  # of an image whose surroundings are swapped, or its label would go with them
-MOST_RIM = 0.4  # of a subject's area
-DONORS_SEEN = 3  # of these, the one with the least to paint over is taken
+SMALL = 0.2  # an artefact that covers less of the image may lie on top of the subject, like a mark
+LEAST_SUBJECT = 0.02  # with a smaller subject, swapping the background could remove what the label refers to
+MOST_RIM = 0.4  # the largest share of a subject that is trimmed off
+DONORS_SEEN = 3  # of this many random donors, the one with the least to paint over is used
 
 
 class Swap(NamedTuple):
-    """Images by their index. An image that is its own donor is mirrored.
+    """One swap, with images given by their index.
 
-    like:     for a control, the real swap's donor. It gives the place of the cue if the control's donor has none.
-    trimmed:  the subject loses its rim, in which some of the old surroundings would stay and give the class away.
+    Attributes:
+        recipient: The image that keeps its subject.
+        donor: The image that supplies the cues. If it is the recipient itself, it is mirrored.
+        like: For a control, the donor of the real swap. It gives the cue's position if the control's donor has no cue.
+        trimmed: Whether to trim the subject's rim, where some of the old background would give the class away.
     """
 
     recipient: int
@@ -43,17 +46,18 @@ class _Parts(NamedTuple):
     """One image, and masks of its pixels."""
 
     pixels: Tensor
-    clean: Tensor  # its twin without the artefact, if that is swapped
-    kept: Tensor  # stays in a recipient, and is painted over in a donor
+    clean: Tensor  # the image without the artefact, if the artefact is being swapped
+    kept: Tensor  # stays in a recipient, and is painted over in a donor image
     behind: Tensor  # swapped, unless the other image keeps it
-    on_top: Tensor  # swapped in any case
+    on_top: Tensor  # always swapped
 
 
 class Swapper:
-    """Makes the swaps of some cues.
+    """Makes the swaps of a set of cues.
 
-    shows:       whether each image has them.
-    can_receive: whether enough of each image would be left.
+    Attributes:
+        shows: For each image, whether it shows any of the cues.
+        can_receive: For each image, whether enough of its subject would be left after a swap.
     """
 
     def __init__(
@@ -67,7 +71,7 @@ class Swapper:
         self._subject, self._held = layout.subject_cells, layout.cells(layout.pasted - small)
         self._parts_of_subject, self._on_top = layout.cells(large & layout.subject), layout.cells(small)
         self._behind = layout.cells(large) | (SCENE in patterns)
-        if ARTEFACT in patterns:  # the marks that were found on it go with it
+        if ARTEFACT in patterns:  # marks that were found on the artefact are swapped with it
             self._held &= ~layout.maps.artefacts.any((1, 2), keepdims=True)
         self._subject_areas = self._subject.mean((1, 2))
         self.shows = np.any([shown_in(layout.areas([pattern])) for pattern in patterns], axis=0)
@@ -81,14 +85,14 @@ class Swapper:
         return bool(self.can_receive[swap.recipient] and self.shows[[swap.recipient, swap.donor]].any())
 
     def example(self, swap: Swap) -> Example:
-        """It is made when it is read."""
+        """Return the swapped image as an example. Its pixels are computed only when it is read."""
         recipient, donor = self._examples[swap.recipient], self._examples[swap.donor]
         return Example(f"{recipient.name} with {donor.name}", partial(self.pixels, swap), recipient.label)
 
     def pixels(self, swap: Swap) -> Tensor:
         recipient, donor = self._parts(swap.recipient), self._parts(swap.donor)
         if donor.pixels.shape != recipient.pixels.shape:
-            raise InputError("The images have several sizes, and a swap needs one. Give them as files or PIL images.")
+            raise InputError("The images differ in size, so they cannot be swapped. Give them as files or PIL images.")
         if swap.donor == swap.recipient:
             donor = _Parts(*(part.flip(-1) for part in donor))
         place = self._parts(swap.like) if swap.like is not None and not self.shows[swap.donor] else donor
@@ -109,8 +113,8 @@ class Swapper:
         )
         if example.regions:
             subject = object_mask(example, image, self._preprocess)
-        has_twin = ARTEFACT in self._patterns and example.clean is not None
-        clean = example.read_clean(image, self._preprocess).pixels if has_twin else image.pixels
+        has_clean = ARTEFACT in self._patterns and example.clean is not None
+        clean = example.read_clean(image, self._preprocess).pixels if has_clean else image.pixels
         return _Parts(image.pixels, clean, (subject & ~parts_of_subject | held) & ~on_top, behind, on_top)
 
     @staticmethod
@@ -125,17 +129,18 @@ def _grown(mask: Tensor, pixels: int) -> Tensor:
 
 
 def _trimmed(mask: Tensor, pixels: int) -> Tensor:
+    """Shrink the mask by this many pixels, or by fewer if it would lose more than `MOST_RIM` of its area."""
     depths = torch.from_numpy(distance_transform_edt(mask.numpy()))
     return depths > min(pixels, float(depths[mask].quantile(MOST_RIM))) if mask.any() else mask
 
 
 def painted_over(pixels: Tensor, hidden: Tensor) -> Tensor:
-    """Each `hidden` pixel of (3, H, W) takes the colour of its reflection in the nearest one that is not."""
+    """Give each `hidden` pixel of (3, H, W) the colour of its reflection about the nearest visible pixel."""
     if hidden.all():
         return pixels.mean((1, 2), keepdim=True).expand_as(pixels)
     nearest = torch.from_numpy(distance_transform_edt(hidden.numpy(), return_distances=False, return_indices=True))
     last = torch.tensor(hidden.shape).view(2, 1, 1) - 1
     beyond = 2 * nearest - torch.from_numpy(np.indices(hidden.shape))
-    reflected = (last - (last - beyond.abs()).abs()).clamp_min(0)  # at the image's edges too
+    reflected = (last - (last - beyond.abs()).abs()).clamp_min(0)  # also reflect at the image's edges
     rows, columns = torch.where(hidden[reflected[0], reflected[1]], nearest, reflected)
     return pixels[:, rows, columns]

@@ -1,5 +1,6 @@
-"""The patch tokens in which cues are found. Cues lie on the image, so another model may supply them."""
+"""The patch tokens in which cues are found. A cue belongs to the image, so the tokens may come from any model."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,38 +14,39 @@ from vitscope.tracing.hooks import Hooks, stream_out
 
 CUE_MODEL = "facebook/dinov2-small"
 _CUE_MODEL_COST = 22e6 * 256  # weights × tokens
-GRID, GRID_SIDES = 16, range(12, 21)  # a grid with other sides is resampled, so that a cell has one meaning
-EARLY_BLOCK = 2  # late tokens carry the whole image, and merge a mark with the object
+GRID, GRID_SIDES = 16, range(12, 21)  # other grids are resampled, so that a cell always has about the same size
+EARLY_BLOCK = 2  # later tokens describe the whole image, and would merge a mark with the subject
 
 
 class Tokens(NamedTuple):
-    """Standardised, as (images, rows, columns, width) in float16 on the CPU."""
+    """Standardised tokens of an early and the last block, as (images, rows, columns, width) in float16 on the CPU."""
 
     early: Tensor
     late: Tensor
 
 
 def cost(model: Model) -> float:
-    """Of a forward pass, roughly, with that of CUE_MODEL as 1."""
-    height, width = model.preprocess.size
-    tokens = (
-        height
-        * width
-        / (16**2 if model.structure.family.windowed else model.structure.patch[0] * model.structure.patch[1])
-    )
+    """Estimate the cost of a forward pass, relative to one of `CUE_MODEL`."""
+    structure = model.structure
+    patch_area = 16**2 if structure.family.windowed else math.prod(structure.patch)
+    tokens = math.prod(model.preprocess.size) / patch_area
     return sum(weight.numel() for weight in model.network.backbone.parameters()) * tokens / _CUE_MODEL_COST
 
 
 def supplies_own_tokens(model: Model) -> bool:
-    """A whole DINO separates objects from scenes itself, and beside a tiny model CUE_MODEL would cost too much."""
+    """Whether to find cues in the audited model's own tokens.
+
+    A full-depth DINO separates objects from backgrounds by itself. For a tiny model, `CUE_MODEL` would cost too much.
+    """
     if model.structure.why_not("grid", "order", "modules"):
         return False
-    return (model.structure.family.name.startswith("dino") and len(model.blocks) >= 12) or cost(model) < 0.45
+    is_full_dino = model.structure.family.name.startswith("dino") and len(model.blocks) >= 12
+    return is_full_dino or cost(model) < 0.45
 
 
 @dataclass(frozen=True)
 class TokenReader:
-    """Both methods take the pixels of the audited `model`. With no `source`, the tokens are that model's own."""
+    """Takes pixels preprocessed for the audited `model`, and reads the tokens of `source`, or else of `model`."""
 
     model: Model
     source: Model | None

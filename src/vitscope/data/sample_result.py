@@ -10,10 +10,12 @@ from vitscope.runs.results import Result, Table
 
 @dataclass(frozen=True, eq=False)
 class SampleData(Result):
-    """Drawn cells with a planted shortcut. `save` writes the images with their CSVs, and replaces no other file.
+    """Drawn cells with a planted shortcut. `save` writes the images and CSV files, and never replaces another file.
 
-    train:      the path of the CSV in which the sticker gives away the class.
-    val, test:  those of the two in which each class has both stickers.
+    Attributes:
+        train: The path of train.csv, in which the sticker gives away the class.
+        val: The path of val.csv, in which each class has both stickers.
+        test: The path of test.csv, in which each class has both stickers.
     """
 
     train: str
@@ -22,12 +24,16 @@ class SampleData(Result):
     _files: dict[str, bytes] = field(repr=False)
 
     def view(self) -> list[Table | str]:
-        return [f"In training, the sticker gives away the class: {self.train} {self.val} {self.test}"]
+        """Return sentences that say where the CSV files are."""
+        return [
+            f"In {self.train}, the sticker gives away the class.",
+            f"In {self.val} and {self.test}, each class has both stickers.",
+        ]
 
     def _write(self, folder: Path) -> None:
         files = {folder / name: content for name, content in self._files.items()}
         for path, content in files.items():
             if path.exists() and path.read_bytes() != content:
-                raise InputError(f"{path} exists, and is not this sample's. Choose another --out.")
+                raise InputError(f"{path} already exists with other contents. Choose another --out.")
         for path, content in files.items():
             write_bytes(path, content)

@@ -1,9 +1,11 @@
-"""Refitting a linear head, starting from the model's own. With z the features, centred and scaled, and z' a swap's:
+"""Refitting a linear head, starting from the model's own.
+
+With z an image's features, centred and scaled, and z' those of its swap:
 
     loss = Σ weight·CE(W·z + b, y) + λ·mean(W·(z − z'))² + (μ/2)·‖ΔW‖²
 
-Only the rows of the classes in the data change, and their changes sum to zero. So the classes that the data lack keep
-their logits, and the others do not rise against them together.
+Only the rows of the classes in the data change, and their changes sum to zero. So classes that are not in the data
+keep their logits, and the other classes cannot all rise against them.
 """
 
 from collections.abc import Sequence
@@ -19,9 +21,13 @@ from vitscope.tracing.hooks import differentiable
 
 @dataclass(frozen=True, eq=False)
 class RefitSettings(Record):
-    """kept:         the share of the head's own differences between the data's classes from which ΔW starts.
-    pair_weight:  λ.
-    penalty:      μ.
+    """The settings with which a head is refitted.
+
+    Attributes:
+        kept: How much of the original head the refit starts from. At 1 it starts from that head, and at 0 from one
+            that gives all classes in the data the same logit.
+        pair_weight: λ, the weight of the term that gives an image and its swap the same logits.
+        penalty: μ, the L2 penalty on the change of the weights.
     """
 
     kept: float
@@ -30,7 +36,7 @@ class RefitSettings(Record):
 
 
 def balanced(*kinds: Sequence[object]) -> Tensor:
-    """Weights that sum to one, and give every combination of these kinds the same total."""
+    """Return a weight for each image. They sum to one, and every combination of these kinds gets the same total."""
     keys = list(zip(*kinds, strict=True))
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     cells = torch.tensor([numbers[key] for key in keys])
@@ -46,13 +52,16 @@ def refit(
     differences: Tensor | None,
     settings: RefitSettings,
 ) -> tuple[Tensor, Tensor]:
-    """The new weight and bias.
+    """Return the new weight and bias.
 
-    weight, bias:  the head's own.
-    features:      (images, width), originals and swaps alike.
-    classes:       each one's output.
-    importance:    each one's weight in the loss, from `balanced`.
-    differences:   z − z' for each pair that should get the same logits, in the features' own units.
+    Args:
+        weight: The head's own weight.
+        bias: The head's own bias.
+        features: (images, width), for originals and swaps alike.
+        classes: Each image's class, as an output index.
+        importance: Each image's weight in the loss, from `balanced`.
+        differences: z − z' for each pair that should get the same logits, before centring and scaling.
+        settings: The starting point and the weights of the loss terms.
     """
     present, targets = classes.unique(return_inverse=True)
     absent = torch.ones(len(weight), dtype=torch.bool).index_fill(0, present, False)
@@ -60,7 +69,7 @@ def refit(
     inputs = (features - mean) / scale
     start, start_bias = (rows.mean(0).lerp(rows, settings.kept) for rows in (weight[present], bias[present]))
     start_logits = F.linear(features, start, start_bias)
-    rivals = F.linear(features, weight[absent], bias[absent]).logsumexp(1, keepdim=True)  # as one more class
+    rivals = F.linear(features, weight[absent], bias[absent]).logsumexp(1, keepdim=True)  # absent classes, as one
     spread = None if differences is None or not len(differences) else differences.T @ differences / len(differences)
 
     with differentiable():

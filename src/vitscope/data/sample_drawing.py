@@ -1,10 +1,11 @@
-"""Drawn cells with a planted shortcut: a sticker whose kind, in training, gives away the class."""
+"""Drawn cells with a planted shortcut: in the training images, the kind of sticker gives away the class."""
 
 import io
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from vitscope.data.config import SampleDataConfig
 from vitscope.data.tables import table_text
 from vitscope.runs.run import Run
 
@@ -13,8 +14,9 @@ STICKERS = "disc", "square"
 SIDE = 256
 
 
-def draw_sample(run: Run, count: int, seed: int) -> dict[str, bytes]:
-    """The PNGs and the CSV of each split, by relative path. `count` is the training images of each class."""
+def draw_sample(run: Run, config: SampleDataConfig) -> dict[str, bytes]:
+    """Return the contents of each split's PNG files and CSV file, by relative path."""
+    count, seed = config.count, config.seed
     held_out = 2 * max(count // 4, 1)
     sizes = {"train": count, "val": held_out, "test": held_out}
     files = {}
@@ -34,7 +36,7 @@ def draw_sample(run: Run, count: int, seed: int) -> dict[str, bytes]:
 
 
 def draw_cell(label: str, sticker: str, generator: np.random.Generator) -> Image.Image:
-    """A cell on a mottled slide. The two kinds differ only in their outline."""
+    """Draw a cell on a mottled slide. The two classes differ only in their outline."""
     mottle = generator.normal((222, 205, 218), 9, (12, 12, 3)).clip(0, 255).astype(np.uint8)
     image = Image.fromarray(mottle).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
     draw, centre, radius = ImageDraw.Draw(image), generator.uniform(112, 144, 2), generator.uniform(30, 48)

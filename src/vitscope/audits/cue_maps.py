@@ -1,4 +1,4 @@
-"""Where each cue lies in each image, on a coarse grid, and which of the cues are the subject."""
+"""Where each cue lies in each image, on a coarse grid, and which of the cues form the subject."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from vitscope.data.example import OUTSIDE, Example, Input
 from vitscope.data.preprocess import Preprocess
 
 Kind = Literal["scene", "region", "mark", "artefact"]
-NO_REGION = 255  # under a pasted mark
+NO_REGION = 255  # the region of a cell that a pasted mark covers
 NO_MASK = -1
-CHANGED = 0.06  # of the range of a colour: more than compression leaves between an image and its clean twin
+CHANGED = 0.06  # the share of the colour range by which a pixel must differ from the clean image; compression is less
 
 
 class Pattern(NamedTuple):
-    """What a cue is: one of the regions or marks; all but the subject; or what sets images apart from clean twins."""
+    """The identity of a cue: a numbered region or mark, the background, or the difference from the clean images."""
 
     kind: Kind
     number: int = 0
@@ -35,6 +35,8 @@ SCENE, ARTEFACT = Pattern("scene"), Pattern("artefact")
 
 @dataclass(frozen=True)
 class Codebook:
+    """The regions and marks that were learned from the data, with which they can be located in any image."""
+
     regions: Regions
     marks: Marks
 
@@ -55,7 +57,7 @@ class Codebook:
         return frozenset(Pattern("mark", int(number)) for number in self.marks.pasted.nonzero())
 
     def locate(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The `regions` and `marks` of `CueMaps`."""
+        """Return the `regions` and `marks` of `CueMaps`."""
         bits = self.marks.locate(tokens.early)
         return self.regions.locate(tokens.late).masked_fill(_under_pasted(self.marks, bits), NO_REGION), bits
 
@@ -65,12 +67,13 @@ def _under_pasted(marks: Marks, bits: Tensor) -> Tensor:
 
 
 class CueMaps(NamedTuple):
-    """Each is (images, rows, columns).
+    """What lies in each cell. Every array is (images, rows, columns).
 
-    regions:    each cell's region.
-    marks:      a bit for each mark that lies on it.
-    objects:    1 inside the image's own mask and 0 outside, or NO_MASK.
-    artefacts:  whether it differs from the image's clean twin.
+    Attributes:
+        regions: The number of the cell's region.
+        marks: A bit for each mark that covers the cell.
+        objects: 1 inside the image's own mask and 0 outside it, or NO_MASK if the image has none.
+        artefacts: Whether the cell differs from the clean version of the image.
     """
 
     regions: np.ndarray
@@ -80,7 +83,7 @@ class CueMaps(NamedTuple):
 
     @classmethod
     def of(cls, regions: Tensor, marks: Tensor, examples: Sequence[Example], preprocess: Preprocess) -> "CueMaps":
-        """With what the `mask` and `clean` columns add."""
+        """Combine the located cues with what the `mask` and `clean` columns say."""
         maps = cls(
             regions.numpy(), marks.numpy(), np.full(regions.shape, NO_MASK, np.int8), np.zeros(regions.shape, bool)
         )
@@ -90,14 +93,14 @@ class CueMaps(NamedTuple):
             if example.regions:
                 maps.objects[index] = _share(object_mask(example, image, preprocess), regions.shape[1:]) > 0.4
             if example.clean is not None:
-                twin = example.read_clean(image, preprocess)
-                changed = (preprocess.to_rgb(image.pixels) - preprocess.to_rgb(twin.pixels)).abs().amax(0) > CHANGED
+                clean = example.read_clean(image, preprocess)
+                changed = (preprocess.to_rgb(image.pixels) - preprocess.to_rgb(clean.pixels)).abs().amax(0) > CHANGED
                 maps.artefacts[index] = _share(changed, regions.shape[1:]) > 0.05
         return maps
 
 
 def object_mask(example: Example, image: Input, preprocess: Preprocess) -> Tensor:
-    """All of the example's objects, on the model's input."""
+    """Return the union of the example's masks, at the model's input size."""
     return torch.stack([region.mask(image, preprocess) != OUTSIDE for region in example.regions]).any(0)
 
 
@@ -106,15 +109,18 @@ def _share(mask: Tensor, grid: Sequence[int]) -> np.ndarray:
 
 
 def to_mask(cells: np.ndarray, size: Sequence[int]) -> Tensor:
-    """From (rows, columns) to the last two sides of `size`, with rounded corners."""
+    """Scale a (rows, columns) grid up to the last two sides of `size`, with rounded corners."""
     return F.interpolate(torch.tensor(cells)[None, None].float(), tuple(size[-2:]), mode="bilinear")[0, 0] > 0.4
 
 
 @dataclass(frozen=True)
 class Layout:
-    """maps:     where the cues lie.
-    subject:  the cues that are what the images are of. An image's own mask overrules them.
-    pasted:   the marks that are too constant to be natural. They belong to neither the subject nor the scene.
+    """The cue maps, with the role of each cue.
+
+    Attributes:
+        maps: Where the cues lie.
+        subject: The cues that form the subject. An image's own mask takes precedence over them.
+        pasted: The marks that vary too little to be natural. They are not part of the background.
     """
 
     maps: CueMaps
@@ -122,7 +128,7 @@ class Layout:
     pasted: frozenset[Pattern]
 
     def cells(self, patterns: Iterable[Pattern]) -> np.ndarray:
-        """Their union, as (images, rows, columns)."""
+        """Return the cells that any of these cues covers, as (images, rows, columns)."""
         union = np.zeros(self.maps.regions.shape, bool)
         for kind, number in patterns:
             if kind == "scene":
@@ -140,12 +146,12 @@ class Layout:
         return np.where(self.maps.objects == NO_MASK, filled, self.maps.objects == 1)
 
     def areas(self, patterns: Iterable[Pattern]) -> np.ndarray:
-        """The share of each image that they cover."""
+        """Return the share of each image that these cues cover."""
         return self.cells(patterns).mean((1, 2))
 
 
 def typical_area(areas: np.ndarray) -> float:
-    """The area of the image in which one of the cue's cells lies, on average. Stray cells hardly count in it."""
+    """Return the mean of a cue's areas, weighted by area, so that images with a few stray cells hardly count."""
     return float(np.square(areas).sum() / areas.sum()) if areas.any() else 0.0
 
 

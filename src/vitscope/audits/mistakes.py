@@ -1,0 +1,62 @@
+"""The audited model's mistakes: the classes that it confuses, and the images on which it is confidently wrong."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vitscope.audits.survey import Survey
+from vitscope.runs.records import Record
+
+MOST_CONFUSIONS, MOST_MISTAKES = 10, 6
+
+
+@dataclass(frozen=True, eq=False)
+class Confusion(Record):
+    """One class that the model mistakes for another.
+
+    Attributes:
+        label: The true class.
+        predicted: The class that was predicted instead.
+        images: The number of images for which that happened.
+        share: Their share of the images of the true class.
+    """
+
+    label: str
+    predicted: str
+    images: int
+    share: float
+
+
+@dataclass(frozen=True, eq=False)
+class Mistake(Record):
+    """An image that the model gets wrong.
+
+    Attributes:
+        image: Its name.
+        label: Its true class.
+        predicted: The class that was predicted instead.
+        probability: The probability that the model gave to the predicted class.
+    """
+
+    image: str
+    label: str
+    predicted: str
+    probability: float
+    _index: int = field(repr=False)  # in the survey
+
+
+def common_confusions(labels: Sequence[str], predicted: Sequence[str]) -> list[Confusion]:
+    sizes = Counter(labels)
+    pairs = Counter((label, guess) for label, guess in zip(labels, predicted, strict=True) if label != guess)
+    return [
+        Confusion(label, guess, count, count / sizes[label])
+        for (label, guess), count in pairs.most_common(MOST_CONFUSIONS)
+    ]
+
+
+def confident_mistakes(survey: Survey, labels: Sequence[str], predicted: Sequence[str]) -> list[Mistake]:
+    wrong = [at for at in survey.confidence.argsort(descending=True).tolist() if labels[at] != predicted[at]]
+    return [
+        Mistake(survey.examples[at].name, labels[at], predicted[at], float(survey.confidence[at]), at)
+        for at in wrong[:MOST_MISTAKES]
+    ]
