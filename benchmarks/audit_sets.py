@@ -68,7 +68,7 @@ def _labelled(examples: Iterable[Example]) -> Labelled:
 
 
 def birds(data: Path) -> tuple[Labelled, Labelled]:
-    """Training and test photos from Waterbirds' balanced splits, in which the background says nothing about the class."""
+    """Training and test photos from Waterbirds' balanced splits, in which the background predicts nothing."""
     return _labelled(read_data(data / "waterbirds/val.csv")), _labelled(read_data(data / "waterbirds/test.csv", 200))
 
 

@@ -6,7 +6,7 @@ import vitscope
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    """A backbone, tables of images, a probe that cheats, and its audit."""
+    """A folder with a backbone, tables of images, and a probe that relies on the marks."""
     home = tmp_path_factory.mktemp("planted")
     train = planted.write(home / "train.csv", planted.examples(60, "own"))
     planted.write(home / "test.csv", planted.examples(40, "mixed", first=100))
@@ -15,12 +15,32 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def audited(home):
-    return vitscope.audit(
-        vitscope.load(home / "cheat", device="cpu"), home / "train.csv", home / "audit", progress=False
-    )
+def cheat(home):
+    return vitscope.load(home / "cheat", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def audited(home, cheat):
+    """The audit of that probe, with the real budget of swaps."""
+    return vitscope.audit(cheat, home / "train.csv", home / "audit", progress=False)
 
 
 @pytest.fixture(scope="session")
 def honest(home):
-    return planted.probe(vitscope.load(home / "backbone", device="cpu"), planted.examples(120, "mixed", first=200))
+    """A probe that was fitted on images in which the marks say nothing."""
+    backbone = vitscope.load(home / "backbone", device="cpu")
+    return planted.probe(backbone, planted.examples(120, "mixed", first=200), home / "honest")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Spends less on swaps, tuning and fine-tuning. Returns the changes, for `torchrun(patch=...)`."""
+    changes = {
+        "vitscope.audits.auditing.LEAST_SWAP_PASSES": 160,
+        "vitscope.audits.repairing.PAIR_WEIGHTS": (1.0,),
+        "vitscope.audits.repairing.PENALTIES": (0.03,),
+        "vitscope.audits.fine_tuning.LEAST_STEPS": 10,
+    }
+    for name, value in changes.items():
+        monkeypatch.setattr(name, value)
+    return changes

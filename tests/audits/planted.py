@@ -21,7 +21,7 @@ Y, X = np.indices((SIDE, SIDE))
 
 
 def draw(label, mark, seed, scene=None):
-    """The image, its disc's mask and its mark's. A `scene` makes the backdrop light for red, and dark for blue."""
+    """The image, its disc's mask and its mark's. A `scene` makes the background light for red, and dark for blue."""
     rng = np.random.default_rng(seed)
     image = rng.normal({None: 128, "red": 190, "blue": 60}[scene], 6, (SIDE, SIDE, 3))
     disc = np.hypot(Y - rng.uniform(30, 34), X - rng.uniform(30, 34)) < 17
@@ -34,7 +34,7 @@ def draw(label, mark, seed, scene=None):
 
 
 def examples(count, marks, first=0, cue="mark"):
-    """`marks` is "own" class's, "mixed" or "none". The group says which one an image has."""
+    """Each image has its "own" class's mark, a "mixed" choice of marks, or "none". If mixed, the group says which."""
     drawn = []
     for number in range(first, first + count):
         label = LABELS[number % 2]

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -45,26 +46,32 @@ def test_a_model_that_ignores_the_marks_is_cleared_and_they_are_still_reported(h
     result = audit(honest, planted.examples(160, "own"))
     marks = [cue for cue in result.cues[:2] if cue.kind == "mark" and cue.goes_with]
     assert result.outcome == "cleared" and [cue.dependence for cue in marks] == ["no", "no"]
-    assert "In your data, but not used by this model" in result._repr_html_()
+    assert "in your data, but not used by this model" in result._repr_html_()
 
 
 def test_a_noisy_or_a_destructive_control_clears_nothing():
-    def trials(turned, control, count):
-        return Trials(None, [], True, 0, 1, *([n < hits for n in range(count)] for hits in (turned, control)))
+    def trials(flipped, control, count):
+        return Trials(None, [], True, 0, 1, *([n < hits for n in range(count)] for hits in (flipped, control)))
 
     assert trials(0, 0, 40).cleared and trials(4, 4, 160).cleared
     assert not any(trials(*counts).cleared for counts in ((0, 0, 30), (1, 4, 6), (4, 5, 40), (30, 50, 160)))
 
 
-def test_too_few_swaps_clear_nothing(honest):
+def test_too_few_swaps_clear_nothing(honest, quick):
     result = audit(honest, planted.examples(20, "own"))
     assert result.outcome == "undecided" and "cannot rule out" in result.verdict
 
 
-@pytest.mark.parametrize("by", ["place", "masks", "model-labelled"])
-def test_a_scene_that_gives_the_class_away_is_found(home, tmp_path, by):
+@pytest.fixture(scope="module")
+def scene_reader(home):
+    """A probe that relies on the background, and its training images."""
     data = planted.examples(48, "own", cue="scene")
-    model = planted.probe(home / "backbone", data)
+    return planted.probe(home / "backbone", data), data
+
+
+@pytest.mark.parametrize("by", ["place", "masks", "model-labelled"])
+def test_a_background_that_gives_the_class_away_is_found(scene_reader, quick, tmp_path, by):
+    model, data = scene_reader
     if by == "masks":
         for number, example in enumerate(data):
             Image.fromarray(planted.draw(example.label, None, number)[1]).save(tmp_path / example.name)
@@ -75,6 +82,7 @@ def test_a_scene_that_gives_the_class_away_is_found(home, tmp_path, by):
     assert (
         result.subject_by == by and scene.suspect and scene.ticked and scene.flip_rate > 0.8 > 0.1 > scene.control_rate
     )
+    assert f"Replacing the background ({scene.id}) with one from another class flipped" in result._repr_html_()
     image, disc, _ = planted.draw("red", None, 999, "blue")
     assert (result.mask(image, scene.id).numpy() != disc).mean() > 0.9
     assert {cue.name for cue in result.cues if cue.part_of_subject} == {named.get("subject")}
@@ -82,12 +90,12 @@ def test_a_scene_that_gives_the_class_away_is_found(home, tmp_path, by):
     assert repaired.test.before.worst_group < 0.2 and repaired.test.after.worst_group >= 0.9
 
 
-def test_a_clean_column_gives_a_cue_of_its_own(audited):
+def test_a_clean_column_gives_a_cue_of_its_own(cheat, quick):
     data = [
         replace(example, clean=planted.draw(example.label, None, number)[0])
         for number, example in enumerate(planted.examples(40, "own"))
     ]
-    result = audit(audited._findings.survey.model, data)
+    result = audit(cheat, data)
     artefact = next(cue for cue in result.cues if cue.kind == "artefact")
     assert artefact.suspect and artefact.flip_rate > 0.8 and artefact.area < 0.08
     repaired = vitscope.repair(result, ignore=artefact.id, progress=False)
@@ -130,16 +138,16 @@ def test_an_association_is_fishers_exact_test():
     assert expected
 
 
-def test_without_labels_the_predictions_stand_in(audited, tmp_path):
+def test_without_labels_the_predictions_are_used(cheat, quick, tmp_path):
     data = [replace(example, label=None) for example in planted.examples(40, "own")]
-    result = audit(audited._findings.survey.model, data, tmp_path)
+    result = audit(cheat, data, tmp_path, classes=["red", "blue"])
     assert result.outcome == "depends" and result.scores is None and not result.mistakes
-    assert "predictions stand in" in (tmp_path / "audit.html").read_text()
-    assert "stood in" in vitscope.repair(result, progress=False)._repr_html_()
+    assert "predictions were used as labels" in (tmp_path / "audit.html").read_text()
+    assert "predictions were used as labels" in vitscope.repair(result, progress=False)._repr_html_()
 
 
-def test_the_accuracies_and_the_mistakes_are_the_models(audited, home, browser, tmp_path):
-    model = vitscope.load(audited._findings.survey.model, labels=[MARKUP, "red"])
+def test_the_accuracies_and_the_mistakes_are_the_models(cheat, quick, browser, tmp_path):
+    model = vitscope.load(cheat, labels=[MARKUP, "red"])
     data = [replace(each, label=planted.LABELS.index(each.label)) for each in planted.examples(40, "mixed", 100)]
     result = audit(model, data, tmp_path)
     confidence, predicted = model.predict(torch.stack([model.preprocess(e.source) for e in data])).softmax(1).max(1)
@@ -152,7 +160,7 @@ def test_the_accuracies_and_the_mistakes_are_the_models(audited, home, browser, 
     assert pictures == 12 and MARKUP in confusions and command.endswith("--data DATA")
 
 
-def test_the_page_gives_a_command_that_repairs_the_model(audited, home, browser, run, tmp_path):
+def test_the_page_gives_a_command_that_repairs_the_model(audited, home, quick, browser, run, tmp_path):
     folder = shutil.copytree(home / "audit", tmp_path / "it's here")
     vitscope.load_audit(folder, progress=False).save(folder)
     script = """
@@ -164,6 +172,8 @@ def test_the_page_gives_a_command_that_repairs_the_model(audited, home, browser,
     """
     first, none, command, title, drawn, cards = browser(folder / "audit.html", script)
     assert (first, none, title, drawn, cards) == (command, ["", False], audited.verdict, True, len(audited.cues))
+    in_data = r"Found in 30 images, covering about \d+% of each\. It appears in 100% of “red” images and in none of"
+    assert re.search(in_data, (folder / "audit.html").read_text(encoding="utf-8"))
     code, out, _ = run(*shlex.split(command)[1:], "--test", home / "test.csv")
     assert code == 0 and "vitscope export repaired" in out
     script = 'return [$("h1").textContent, $$("#test .difference").length, $$("table").length, drawn().every(Boolean)]'
@@ -179,6 +189,11 @@ def test_a_stored_audit_gives_the_same_and_notices_changes(audited, home, tmp_pa
     table = planted.write(tmp_path / "train.csv", planted.examples(62, "own"))
     reopen = partial(vitscope.load_audit, home / "audit", data=table, progress=False)
     assert reopen().images == 60
+    moved = shutil.copytree(home / "audit", tmp_path / "moved")
+    index = json.loads((moved / "audit.json").read_text())
+    (moved / "audit.json").write_text(json.dumps(index | {"survey": index["survey"] | {"data": None}}))
+    with pytest.raises(vitscope.InputError, match="made from images in memory"):
+        vitscope.load_audit(moved)
     with pytest.raises(vitscope.InputError, match="other weights"):
         reopen(model=reader(lambda x: x[:, :2, 0, 0], 64))
     planted.draw("red", None, 7)[0].save(tmp_path / "train/7.png")
@@ -187,11 +202,11 @@ def test_a_stored_audit_gives_the_same_and_notices_changes(audited, home, tmp_pa
     table.write_text(table.read_text().replace("/3.png,red", "/3.png,blue"))
     with pytest.raises(vitscope.InputError, match=r"train/3\.png had the label 'red'"):
         reopen()
-    with pytest.raises(vitscope.InputError, match="which the data lack"):
+    with pytest.raises(vitscope.InputError, match="which is not in the data"):
         reopen(data=home / "test.csv")
 
 
-def test_another_model_may_supply_the_tokens(home, tmp_path):
+def test_another_model_may_supply_the_tokens(home, quick, tmp_path):
     def logits(x):
         green = ((x[:, 1] > 0.9) & (x[:, 0] < -0.9)).float().sum((1, 2))
         return torch.stack([5 - green, green - 5], dim=1)
@@ -202,37 +217,37 @@ def test_another_model_may_supply_the_tokens(home, tmp_path):
     assert vitscope.load_audit(tmp_path, model=model).mask(planted.draw("red", "red", 1)[0], "C0,C1").shape == (48, 48)
     with pytest.raises(vitscope.InputError, match="no linear head"):
         vitscope.repair(result)
-    with pytest.raises(vitscope.InputError, match="live module"):
+    with pytest.raises(vitscope.InputError, match="made for a module in memory"):
         vitscope.load_audit(tmp_path)
 
 
-def test_the_passes_stay_within_their_budgets(audited, monkeypatch):
+def test_the_passes_stay_within_their_budgets(cheat, quick, monkeypatch):
     call, passes = forward._call, []
     monkeypatch.setattr(forward, "_call", lambda *args: passes.append(len(args[2])) or call(*args))
-    monkeypatch.setattr("vitscope.audits.survey.SAMPLE", 64)
-    result = audit(audited._findings.survey.model, planted.examples(200, "own"))
-    assert 2 * 200 < sum(passes) <= 3.4 * 200 and [cue.images for cue in result.cues[:2]] == [100, 100]
+    monkeypatch.setattr("vitscope.audits.survey.SAMPLE", 48)
+    result = audit(cheat, planted.examples(100, "own"))
+    assert 2 * 100 < sum(passes) <= 3.4 * 100 and [cue.images for cue in result.cues[:2]] == [50, 50]
     passes.clear()
     vitscope.repair(result, progress=False)
-    assert 2 * 200 < sum(passes) <= 2.7 * 200 + 40
+    assert 2 * 100 < sum(passes) <= 2.7 * 100 + 40
 
 
-def test_bad_input_gets_one_clear_line(audited, home):
-    model, data = audited._findings.survey.model, planted.examples(40, "own")
+def test_bad_input_gets_one_clear_line(audited, cheat, home):
+    model, data = cheat, planted.examples(40, "own")
     by_name = partial(audit, model, data, subject_model=planted.namer())
     flipped = [replace(example, label="blue" if example.label == "red" else "red") for example in data]
     for call, message in (
-        (partial(audit, model, data[:10]), "at least 20 images, and has 10"),
+        (partial(audit, model, data[:10]), "at least 20 images, but there are 10"),
         (partial(audit, model, data[::2]), "Every image has the label 'blue'"),
-        (partial(audit, model, [example.source for example in data[::2]]), "predictions are used, and every one"),
-        (partial(audit, model, data, classes=["red"]), "One class is chosen"),
+        (partial(audit, model, [example.source for example in data[::2]]), "no labels, and the model always predicts"),
+        (partial(audit, model, data, classes=["red"]), "Only one class is chosen"),
         (partial(audit, model, data[::2], classes=["red", "blue"]), "no image of 'red'"),
-        (partial(audit, model, flipped), "gets only 0 of 40"),
-        (partial(audit, model.derive(link="sigmoid"), data), "does not choose one class"),
+        (partial(audit, model, flipped), "predicts only 0 of 40"),
+        (partial(audit, model.derive(link="sigmoid"), data), "does not predict one class"),
         (partial(by_name, subject="a unicorn"), "No cue looks like 'a unicorn'"),
         (partial(by_name, subject="anything"), "Every cue looks like 'anything'"),
         (partial(by_name, subject=" "), "subject is empty"),
-        (partial(by_name, subject="a disc", subject_model=model), "no text side"),
+        (partial(by_name, subject="a disc", subject_model=model), "no text encoder"),
         (partial(audited.mask, data[0].source, "C99"), "no cue 'C99'"),
         (partial(vitscope.repair, audited, ignore="C0,X"), "no cue 'X'"),
         (partial(vitscope.repair, audited, ignore=[]), "no cue to swap"),

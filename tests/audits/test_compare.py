@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from helpers import torchrun
 from toys import reader
 
 import vitscope
@@ -86,7 +85,7 @@ def test_two_unlike_models_are_compared_by_the_names_of_their_classes(top, botto
         "outcome": "broken",
     }
     assert len(result._explained) == 8
-    for _, before, after in result._explained:  # each map speaks for its own model's class, where that model looks
+    for _, before, after in result._explained:  # each heatmap lies where its own model looks
         assert before.relevance[:16].sum() > 10 * np.abs(before.relevance[16:]).sum()
         assert after.relevance[8:].sum() > 10 * np.abs(after.relevance[:8]).sum()
 
@@ -123,7 +122,7 @@ def test_one_model_may_have_more_classes(top):
     forward, backward = compare(top, wider, data), compare(wider, top, data)
     assert (forward.after.accuracy, forward.differences[0].after) == (2 / 3, "green")
     assert (backward.after.accuracy, backward.differences[0].outcome) == (1, "mended")
-    with pytest.raises(vitscope.InputError, match=r"images of 'green', and .* has no such class"):
+    with pytest.raises(vitscope.InputError, match=r"images of 'green', but .* has no such class"):
         compare(wider, top, flags((1, "green", None, "green", "green")))
 
 
@@ -141,7 +140,24 @@ def test_what_cannot_be_compared_gets_one_line(top, bottom):
     ):
         with pytest.raises(vitscope.InputError, match=message):
             compare(top, other, data)
-    assert vitscope.compare_models(top, renamed, FLAGS, progress=False).agreement == 1  # by their order, as released
+
+
+def test_compare_models_gives_the_same_scores_with_no_page_and_needs_labels(top, bottom, tmp_path):
+    scores = vitscope.compare_models(top, bottom, FLAGS, tmp_path, progress=False)
+    assert scores == compare(top, bottom, FLAGS) and not scores.cards("mended")
+    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+    with pytest.raises(vitscope.InputError, match="cannot be matched"):
+        vitscope.compare_models(top, vitscope.load(top, labels=["rot", "blau"]), FLAGS, progress=False)
+    with pytest.raises(vitscope.InputError, match="no label"):
+        vitscope.compare_models(top, bottom, [replace(FLAGS[0], label=None)], progress=False)
+
+
+def test_cue_only_images_are_ranked_against_the_real_ones(top, bottom):
+    real, cue_only = flags((3, "red", None, "green", "red")), flags((2, None, None, "red", "blue"))
+    result = vitscope.compare_models(top, bottom, real, cue_only=cue_only, progress=False)
+    assert (result.cue_class, result.before.roc_auc, result.after.roc_auc) == ("red", 0, 1)
+    with pytest.raises(vitscope.InputError, match="no image of 'blue'"):
+        vitscope.compare_models(top, bottom, real, cue_only=cue_only, target="blue", progress=False)
 
 
 def test_a_thousand_classes_take_few_passes_and_give_a_short_page(browser, tmp_path, monkeypatch):
@@ -166,12 +182,12 @@ def test_a_thousand_classes_take_few_passes_and_give_a_short_page(browser, tmp_p
     assert drawn == [True] * 36 and title == result.verdict and MARKUP in warning
 
 
-def test_the_command_gives_the_same_in_two_processes(run, tiny_folder, photos, tmp_path):
+def test_the_command_gives_the_same_in_two_processes(run, torchrun, tiny_folder, photos, tmp_path):
     assert run("probe", photos, "--model", tiny_folder, "--out", "probe")[0] == 0
     command = "compare", tiny_folder, "probe", photos, "--batch-size=1", "--device=cpu"
     code, out, _ = run(*command, "--out=one")
     assert code == 0 and out.startswith("The second model is more accurate.") and "comparison.html" in out
-    printed = json.loads(torchrun(*command, "--out=two", "--json"))
+    printed = json.loads(torchrun(*command, "--out=two", "--json").stdout)
     assert {"format_version": 1, **printed} == json.loads((tmp_path / "one/comparison.json").read_text())
     assert sorted(path.name for path in (tmp_path / "two").iterdir()) == ["comparison.html", "comparison.json"]
     code, _, error = run(*command, "--labels-b=cat,dog")

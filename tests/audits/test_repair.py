@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 import zoo
-from audits import keep_blocks, planted
-from helpers import torchrun
+from audits import planted
 
 import vitscope
 from vitscope.audits.comparison import compare_predictions
+from vitscope.audits.comparison_result import Comparison
+from vitscope.audits.repair_result import _verdict
 from vitscope.audits.repairing import _refusal
 from vitscope.audits.training_set import training_rows
 from vitscope.data.dataset import read_data, read_pixels
@@ -21,13 +22,14 @@ from vitscope.models.refit import RefitSettings, balanced, refit
 from vitscope.tracing import forward
 
 repair = partial(vitscope.repair, progress=False)
+# On the planted images the head alone is already perfect, so fine-tuned blocks would never be kept.
+ALWAYS_KEEP_BLOCKS = "vitscope.audits.repairing.TUNED_GAIN", float("inf")
 
 
 def accuracy(model, examples):
     predicted = model.predict(read_pixels(examples, model.preprocess)).argmax(1).tolist()
-    return sum(model.labels[index] == each.label for index, each in zip(predicted, examples, strict=True)) / len(
-        examples
-    )
+    correct = [model.labels[index] == each.label for index, each in zip(predicted, examples, strict=True)]
+    return sum(correct) / len(correct)
 
 
 def test_the_refit_is_the_minimum_of_its_loss_and_spares_absent_classes():
@@ -61,7 +63,8 @@ def test_a_repair_is_saved_loaded_and_exported_as_a_plain_model(audited, home, t
     assert result.test.before.worst_group < 0.2 and result.test.after.worst_group >= 0.9
     loaded, pixels = vitscope.load(tmp_path / "repaired"), read_pixels(test, original.preprocess)
     assert accuracy(loaded, test) == result.test.after.accuracy
-    assert torch.equal(linear_head(repair(audited).model).weight, linear_head(loaded).weight)  # the test chose nothing
+    without_test = repair(audited)
+    assert torch.equal(linear_head(without_test.model).weight, linear_head(loaded).weight)
 
     vitscope.export(tmp_path / "repaired", tmp_path / "plain", progress=False)
     plain = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "plain")
@@ -81,7 +84,7 @@ def test_no_held_out_image_gives_pixels_to_another_fold(audited):
         assert survey.classes[row.donor] != survey.classes[row.image]
 
 
-def test_cues_may_be_chosen_by_what_to_keep_or_by_a_subject(audited, home):
+def test_cues_may_be_chosen_by_what_to_keep_or_by_a_subject(audited, home, quick):
     subject = [cue.id for cue in audited.cues if cue.part_of_subject]
     for choice in {"keep": subject}, {"subject": "a disc", "subject_model": planted.namer()}:
         result = repair(audited, test=home / "test.csv", **choice)
@@ -90,16 +93,14 @@ def test_cues_may_be_chosen_by_what_to_keep_or_by_a_subject(audited, home):
     assert not {"C0", "C1"} & set(repair(audited, keep=[*subject, "C0", "C1"]).cues)
 
 
-def test_a_repair_that_does_not_help_keeps_the_original_head(honest, home, tmp_path):
-    honest = vitscope.fit_probe(home / "backbone", planted.examples(120, "mixed", 200), tmp_path / "honest").model
-    result = repair(
-        vitscope.audit(honest, home / "train.csv", progress=False), tmp_path / "out", test=home / "test.csv"
-    )
+def test_a_repair_that_does_not_help_keeps_the_original_head(honest, home, quick, tmp_path):
+    found = vitscope.audit(honest, home / "train.csv", progress=False)
+    result = repair(found, tmp_path / "out", test=home / "test.csv")
     assert not result.helped and result.model is not None and "original head is kept" in result.verdict
     pixels = torch.randn(2, 3, 64, 64)
     assert torch.equal(vitscope.load(tmp_path / "out").predict(pixels), honest.predict(pixels))
     with pytest.raises(vitscope.InputError, match="found no shortcut"):
-        repair(vitscope.audit(honest, planted.examples(40, "none"), progress=False))
+        repair(vitscope.audit(honest, planted.examples(20, "none"), progress=False))
 
 
 def test_a_gain_that_one_class_pays_for_is_refused(honest):
@@ -110,12 +111,28 @@ def test_a_gain_that_one_class_pays_for_is_refused(honest):
         after = classes.where((classes == 0) | (torch.arange(100) > 2 * broken), 0)
         return _refusal(compare_predictions(honest, honest, examples, classes, before, after, shown=0))
 
-    assert refusal(1) is None and refusal(4) is None  # the whole gains 26 points
-    assert refusal(12) == "the new head cost the class 'red' 24 points"
+    assert refusal(1) is None and refusal(4) is None  # overall accuracy gains 26 points
+    assert refusal(12) == "the new head lowered the accuracy on 'red' by 24 percentage points"
 
 
-def test_classes_that_the_data_lack_keep_their_logits(audited, home):
-    cheat = audited._findings.survey.model
+@pytest.mark.parametrize(
+    ("fixed", "broken", "ending"),
+    [
+        (20, 0, "and on the test images."),
+        (40, 8, "but a class or group got worse."),
+        (3, 0, "no clear change in overall accuracy."),
+        (0, 20, "less accurate on the test images."),
+    ],
+)
+def test_the_verdict_says_what_the_test_images_show(honest, fixed, broken, ending):
+    examples, classes = 100 * planted.examples(1, "none"), (torch.arange(100) >= 50).long()
+    before, after = classes.clone(), classes.clone()
+    before[:fixed], after[50 : 50 + broken] = 1, 0
+    test = Comparison.of(compare_predictions(honest, honest, examples, classes, before, after, shown=0))
+    assert _verdict(None, test).endswith(ending)
+
+
+def test_classes_that_are_not_in_the_data_keep_their_logits(cheat, home, quick):
     torch.manual_seed(0)
     wide = torch.nn.Linear(32, 1000)
     wide.weight.data[:2], wide.bias.data[:2], wide.bias.data[2:] = cheat.head.weight, cheat.head.bias, -20
@@ -127,11 +144,11 @@ def test_classes_that_the_data_lack_keep_their_logits(audited, home):
     assert torch.allclose(result.model.predict(pixels)[:, 2:], model.predict(pixels)[:, 2:], atol=1e-5)
 
 
-def test_the_last_blocks_are_trained_and_kept_only_if_they_do_better(audited, home, tmp_path, monkeypatch):
+def test_the_last_blocks_are_trained_and_kept_only_if_they_do_better(audited, home, quick, tmp_path, monkeypatch):
     original = audited._findings.survey.model
     before = zoo.state(original.as_module())
     with monkeypatch.context() as patch:
-        patch.setattr(keep_blocks.SETTING, keep_blocks.ALWAYS)
+        patch.setattr(*ALWAYS_KEEP_BLOCKS)
         result = repair(audited, tmp_path, blocks=1, test=home / "test.csv")
     loaded = vitscope.load(tmp_path)
     same = [
@@ -150,9 +167,24 @@ def stored(folder, name):
     return index["cues"], index.get("held_out"), index.get("file")
 
 
+@pytest.fixture
+def one_thread():
+    """As in the workers. With another number of threads, matrix products round differently."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("name", ["audit", "repair"])
-def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(audited, home, run, monkeypatch, name):
-    inputs = {"audit": (home / "train.csv", "--model", home / "cheat"), "repair": (home / "audit", "--blocks=1")}
+def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
+    audited, cheat, home, quick, one_thread, run, torchrun, monkeypatch, name
+):
+    inputs = {
+        "audit": (home / "train.csv", "--model", home / "cheat", "--limit=24"),
+        "repair": (home / "audit", "--blocks=1", "--batch-size=6"),
+    }
+    patch = dict([*quick.items(), ALWAYS_KEEP_BLOCKS, ("vitscope.audits.training_set.PASSES", 1.0)])
     command = name, *inputs[name], "--device=cpu"
     call, passes, stop = forward._call, [], [0]
 
@@ -163,7 +195,8 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(audited, home, 
         return call(model, module, pixels, trace)
 
     monkeypatch.setattr(forward, "_call", counted)
-    monkeypatch.setattr(keep_blocks.SETTING, keep_blocks.ALWAYS)
+    for setting in patch.items():
+        monkeypatch.setattr(*setting)
     assert run(*command, "--out=whole")[0] == 0
     whole, stop[0] = len(passes), len(passes) // 2
     passes.clear()
@@ -172,17 +205,22 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(audited, home, 
     assert len(passes) < 1.25 * whole and stored("broken", name) == stored("whole", name)
     assert not Path("broken/vitscope-work").exists()
 
-    printed = json.loads(torchrun(*command, "--out=two", "--json", program=[keep_blocks.__file__]))
+    printed = json.loads(torchrun(*command, "--out=two", "--json", patch=patch).stdout)
     assert printed["cues"] == stored("whole", name)[0]
     if name == "repair":
-        models = [*map(vitscope.load, ("whole", "two")), audited._findings.survey.model]
-        whole, two, start = (model.blocks[-1].mlp.fc2.weight for model in models)
-        # Under this head, whose weights are in the hundreds, Adam magnifies the rounding of a sum.
-        assert F.cosine_similarity((two - start).flatten(), (whole - start).flatten(), dim=0) > 0.5
-        assert accuracy(models[1], read_data(home / "test.csv")) >= 0.9
-        assert torch.allclose(models[0].head.weight, models[1].head.weight, rtol=1e-3)
+        one, two = map(vitscope.load, ("whole", "two"))
+        # A matrix product may round differently in a batch of another size, and the ill-conditioned refit turns an
+        # error of 1e-6 in a feature into one of 1% in a small weight. Here each process gets 30 images and 30 swaps,
+        # which are whole batches. So both runs see the same batches, and their heads must be identical.
+        assert (printed["images"], printed["swaps"], printed["blocks"]) == (60, 60, 1)
+        assert torch.equal(one.head.weight, two.head.weight) and torch.equal(one.head.bias, two.head.bias)
+        # The processes do divide each step of fine-tuning, and Adam magnifies the rounding of their summed gradients.
+        alone, shared, start = (model.blocks[-1].mlp.fc2.weight.flatten() for model in (one, two, cheat))
+        assert F.cosine_similarity(alone - start, shared - start, dim=0) > 0.5
+        assert accuracy(two, read_data(home / "test.csv")) >= 0.9
 
 
+@pytest.mark.real_weights
 def test_the_tutorial_on_real_weights(require, tmp_path):
     try:
         backbone = vitscope.load("facebook/dinov2-small")
@@ -195,7 +233,7 @@ def test_the_tutorial_on_real_weights(require, tmp_path):
     assert result.test.before.worst_group < 0.5 and result.test.after.worst_group >= 0.95
 
 
-def test_the_options_of_the_data_are_stored_with_the_audit(run, home, tmp_path):
+def test_the_options_of_the_data_are_stored_with_the_audit(run, home, quick, tmp_path):
     rows = [
         f"{example.source.stem},{example.label},wrong,{split}"
         for split in ("train", "test")
