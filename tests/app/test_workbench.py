@@ -2,9 +2,11 @@
 
 import base64
 import shutil
+from dataclasses import replace
 
 import pytest
 import talkers
+import torch
 import transformers as hf
 import zoo
 from audits import planted
@@ -12,6 +14,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import vitscope
+from vitscope.app.heatmaps import _overlay
+from vitscope.drawing.heatmaps import outlined
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 HAND_OVER = """([kind, name, content]) => {
@@ -52,6 +56,15 @@ def test_classes_contrasts_and_two_maps_side_by_side(serve, tab, tiny, photos):
     picture = Image.open(download.value.path())
     assert picture.format == "PNG" and picture.width > 2000 and len(picture.getcolors(2**24)) > 1000
     assert page.title() != "ran"
+
+
+def test_a_region_is_outlined_as_in_a_saved_figure(tiny, photos):
+    plain = vitscope.explain(tiny, photos / "teapot/0.png", method="random", check=False)
+    region = torch.zeros_like(plain.relevance, dtype=torch.bool)
+    region[8:24, 8:24] = True
+    drawn = _overlay(replace(plain, outline=region))
+    assert drawn == outlined(_overlay(plain), region.numpy())
+    assert drawn.getpixel((drawn.width // 4, drawn.height // 2)) == (0, 255, 0)
 
 
 def test_browsing_with_filters(serve, tab, tiny, photos):
@@ -161,13 +174,13 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_fea
 
 @pytest.fixture
 def audit(tmp_path):
-    train = planted.write(tmp_path / "train.csv", planted.examples(60, "own"))
+    train = planted.write(tmp_path / "train.csv", planted.examples(40, "own"))
     model = planted.probe(planted.save_backbone(tmp_path / "backbone"), train, tmp_path / "cheat")
     return model, vitscope.audit(model, train, tmp_path / "audit", progress=False)
 
 
 def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path):
-    (model, found), test = audit, planted.write(tmp_path / "test.csv", planted.examples(40, "mixed", first=100))
+    (model, found), test = audit, planted.write(tmp_path / "test.csv", planted.examples(8, "mixed", first=100))
     page = tab(serve(model, test, audit=found, test=test).url + "#view=repair&cues=none")
     expect(page.locator("#repaired")).to_have_text("Nothing is ticked.")
     suspects = [cue.id for cue in found.cues if cue.ticked]

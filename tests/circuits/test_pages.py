@@ -62,7 +62,7 @@ def test_the_command_and_its_page(run, browser, features, photos, tmp_path, monk
 
 def test_the_shortcuts_command_follows_the_ticks_and_edit_takes_it(tab, run, features, photos, tmp_path):
     examples = [replace(example, label=number % 4) for number, example in enumerate(read_data(photos))]
-    found = vitscope.find_shortcuts(features, examples, tmp_path / "s", progress=False)
+    found = vitscope.find_shortcuts(features, examples, tmp_path / "s", top=4, progress=False)
     listed = Counter(feature["id"] for listing in found["classes"] for feature in listing["features"])
     (shared, times), *_, (other, _) = listed.most_common()
     assert times > 1 == listed[other]

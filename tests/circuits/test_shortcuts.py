@@ -102,7 +102,8 @@ def test_groups_find_the_mark_and_removing_it_repairs_the_worst_group(features, 
     assert command.endswith("--remove 'L0#0'") and label == "<b>leaf" and all(drawn)
 
 
-def test_the_commands(run, tiny_features, photos):
+def test_the_commands(run, tiny_features, photos, monkeypatch):
+    monkeypatch.setattr("vitscope.circuits.evaluation_result.CircuitScores._write", lambda *_: None)
     unlabelled = "shortcuts", photos / "teapot", "--features", tiny_features.folder  # which the model takes for dogs
     code, out, _ = run(*unlabelled, "--target", "golden", "--top", 3, "--json")
     (listing,) = json.loads(out)["classes"]
