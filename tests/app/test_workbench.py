@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from playwright.sync_api import expect
 import vitscope
 from vitscope.app.heatmaps import _overlay
 from vitscope.drawing.heatmaps import outlined
+from vitscope.runs.progress import progress_bar
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 HAND_OVER = """([kind, name, content]) => {
@@ -173,13 +175,24 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_fea
 
 
 @pytest.fixture
-def audit(tmp_path):
+def audit(tmp_path, monkeypatch):
+    monkeypatch.setattr("vitscope.audits.fine_tuning.LEAST_STEPS", 4)
+    monkeypatch.setattr("vitscope.audits.repairing.PAIR_WEIGHTS", (1.0,))
     train = planted.write(tmp_path / "train.csv", planted.examples(40, "own"))
     model = planted.probe(planted.save_backbone(tmp_path / "backbone"), train, tmp_path / "cheat")
     return model, vitscope.audit(model, train, tmp_path / "audit", progress=False)
 
 
-def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path):
+def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path, monkeypatch):
+    progress_seen, repair = threading.Event(), vitscope.repair
+
+    def repair_once_progress_shows(*args, **options):
+        with progress_bar("Waiting", 2, show=False) as advance:
+            advance(1)
+            progress_seen.wait(30)
+        return repair(*args, **options)
+
+    monkeypatch.setattr(vitscope, "repair", repair_once_progress_shows)
     (model, found), test = audit, planted.write(tmp_path / "test.csv", planted.examples(8, "mixed", first=100))
     page = tab(serve(model, test, audit=found, test=test).url + "#view=repair&cues=none")
     expect(page.locator("#repaired")).to_have_text("Nothing is ticked.")
@@ -189,6 +202,7 @@ def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path):
     expect(page.locator("#commands")).to_contain_text(f"--ignore {','.join(sorted(suspects))}")
     page.click("#run")
     expect(page.locator("#repairing progress")).to_be_attached()
+    progress_seen.set()
     expect(page.locator("#repaired table").first).to_contain_text("after", ignore_case=True)
     page.locator("#repaired").get_by_text("Compare the heatmaps").click()
     expect(page.locator("#map2")).to_contain_text("on repaired-")

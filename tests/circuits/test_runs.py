@@ -14,6 +14,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.circuits import shortcut_search
+from vitscope.circuits.replacement_graph import ReplacementGraph
 from vitscope.data.example import Example
 
 SCORING = {"methods": ["nodes"], "sizes": [2, 16], "limit": 2, "published": False, "progress": False}
@@ -57,6 +58,16 @@ def test_a_nodes_heatmap_is_that_of_explain(tiny, tiny_features):
     assert nodes[0].id in circuit._repr_html_() and "measured" not in nodes[0]
     for node, heatmap in zip(nodes, heatmaps, strict=True):
         assert_same(heatmap, vitscope.explain(tiny, pixels, node.id, features=tiny_features, check=False).relevance)
+
+
+def test_saving_a_measured_circuit_does_not_measure_again(tiny_features, tmp_path, monkeypatch):
+    circuit = vitscope.circuit(tiny_features, zoo.pixels()[0], nodes=1, layers=1)
+    circuit.measure()
+    monkeypatch.setattr(ReplacementGraph, "measured_effects", None)
+    monkeypatch.setattr("vitscope.circuits.circuit_drawing.save_figure", lambda *_: None)
+    page = circuit.save(tmp_path, method="reslrp", progress=False)
+    assert json.loads((tmp_path / "circuit.json").read_text())["nodes"] == circuit.nodes
+    assert "above its baseline" not in page.read_text(encoding="utf-8")  # the caption of the default heatmap
 
 
 @pytest.mark.parametrize("change", ["weight", "hook"])
