@@ -1,15 +1,19 @@
 import http.server
+import inspect
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import typer
 from PIL import Image
 from zoo import assert_same
 
+import vitscope
 from vitscope.cli import app
 
 
@@ -25,6 +29,11 @@ def draw_photos(tmp_path):
     return tmp_path / "photos"
 
 
+def shrink_images(folder, side):
+    for path in Path(folder).rglob("*.png"):
+        Image.open(path).resize((side, side)).save(path)
+
+
 @cache
 def commands():
     """Each command of the command line, by its words, as in "features train"."""
@@ -36,6 +45,16 @@ def commands():
             yield from under(child, [*words, name])
 
     return dict(under(typer.main.get_command(app), []))
+
+
+@contextmanager
+def wrapped_functions(wrapper):
+    """Within it, a call of a public function, also by a command, becomes `wrapper(function, *args, **options)`."""
+    with ExitStack() as patches:
+        for name, function in inspect.getmembers(vitscope, inspect.isfunction):
+            for module in (vitscope, inspect.getmodule(function)):
+                patches.enter_context(mock.patch.object(module, name, wraps(function)(partial(wrapper, function))))
+        yield
 
 
 def same_weights(first, second, tolerance=0.0):

@@ -1,18 +1,15 @@
 """Every command, run once on a made-up model. The `tour` fixture shares the outcome among the tests."""
 
-import inspect
 import io
 import json
-from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from functools import wraps
 from pathlib import Path
-from unittest import mock
 
 import talkers
 import torch
 import transformers
-from PIL import Image
+from helpers import shrink_images, wrapped_functions
 
 import vitscope
 from vitscope.cli import main
@@ -75,14 +72,16 @@ class Tour:
 
 def take_tour(folder):
     tour = Tour(folder)
-    with chdir(folder), ExitStack() as patches:
-        for name, function in inspect.getmembers(vitscope, inspect.isfunction):
-            for module in (vitscope, inspect.getmodule(function)):
-                patches.enter_context(mock.patch.object(module, name, recording(function, name, tour.returned)))
+
+    def record(function, *args, **options):
+        result = function(*args, **options)
+        tour.returned.setdefault(function.__name__, result)
+        return result
+
+    with chdir(folder), wrapped_functions(record):
         save_tiny_model()
         tour.printed["sample-data"] = printed_by("sample-data --count 12 --out cells")
-        for path in Path("cells").rglob("*.png"):  # small enough to keep in an archive
-            Image.open(path).resize((16, 16)).save(path)
+        shrink_images("cells", 16)  # small enough to keep in an archive
         for name, arguments in COMMANDS.items():
             tour.printed[name] = printed_by(f"{name.split(',')[0]} {arguments}")
         call_other_functions(tour.returned)
@@ -94,16 +93,6 @@ def save_tiny_model():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.ViTConfig(**sizes, image_size=8, patch_size=4, initializer_range=0.3)
     transformers.ViTForImageClassification(config).save_pretrained("tiny")
-
-
-def recording(function, name, returned):
-    @wraps(function)
-    def record(*args, **options):
-        result = function(*args, **options)
-        returned.setdefault(name, result)
-        return result
-
-    return record
 
 
 def printed_by(line):
