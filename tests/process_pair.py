@@ -5,6 +5,7 @@ child for each job. A job therefore cannot change, crash or block the worker tha
 """
 
 import faulthandler
+import gc
 import importlib
 import inspect
 import os
@@ -28,7 +29,7 @@ import torch.distributed as dist
 LAUNCH = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 START_SECONDS = 300
 GRACE_SECONDS = 10  # how long a rank may go on after the other has failed
-PRELOADED = "vitscope.cli", "vitscope.api.models", "transformers.models.vit.modeling_vit"
+PRELOADED = "vitscope.cli", "torch._dynamo", "transformers.models.vit.modeling_vit"
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ def _serve():
     """A worker's side: run each job in a child, until the tests hang up."""
     for name in PRELOADED:
         importlib.import_module(name)
+    inspect.getmembers(importlib.import_module("vitscope"))  # every public name is imported on first use
+    gc.freeze()  # a child that collected these objects would copy their memory
     client = socket.socket(socket.AF_UNIX)
     client.connect("socket")
     tests, rank = Connection(client.detach()), int(os.environ["RANK"])

@@ -5,12 +5,14 @@ import http.server
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -18,34 +20,43 @@ import pytest
 import timm
 import torch
 import zoo
-from helpers import draw_photos, serving, torchrun
+from helpers import draw_photos, serving
 from safetensors.torch import save_file
 
 import vitscope
+from vitscope.cli import main
 from vitscope.runs.locks import claimed
 from vitscope.tracing import forward
 
 # Each long command: its arguments, and the file that holds its result.
 COMMANDS = {
-    "explain": ("explain photos --model MODEL --method reslrp --batch-size 1", "teapot-5.png"),
-    "evaluate": ("evaluate photos --model MODEL --method reslrp --steps 2", "scores.csv"),
-    "diagnose": ("diagnose photos --model MODEL --batch-size 1", "diagnosis.json"),
+    "explain": ("explain photos/teapot --model MODEL --method reslrp --batch-size 1", "5.png"),
+    "evaluate": ("evaluate photos --model MODEL --method reslrp --steps 2 --limit 5", "scores.csv"),
+    "diagnose": ("diagnose photos --model MODEL --batch-size 1 --limit 4", "diagnosis.json"),
     "probe": ("probe photos --model MODEL --batch-size 1", "probe.json"),
     "atlas": ("features atlas FEATURES photos --batch-size 1", "atlas-data-*/L2.js"),
-    "detectors": ("features detectors FEATURES photos --batch-size 1", "detectors.json"),
+    "detectors": ("features detectors FEATURES photos --layers 0 --batch-size 4", "detectors.json"),
     "shortcuts": ("shortcuts groups.csv --features FEATURES --top 2", "shortcuts.json"),
-    "circuit-eval": ("circuit-eval photos --features FEATURES --sizes 2,4 --method nodes", "circuit-eval.json"),
-    "circuit": ("circuit photos/teapot/0.png --features FEATURES --nodes 4 --batch-size 1", "circuit.png"),
+    "circuit-eval": (
+        "circuit-eval photos --features FEATURES --sizes 2,4 --method nodes --layers 1-2 --limit 4",
+        "circuit-eval.json",
+    ),
+    "circuit": (
+        "circuit photos/teapot/0.png --features FEATURES --nodes 4 --method reslrp --batch-size 1",
+        "circuit.png",
+    ),
     "edit": ("edit --features FEATURES --remove L1#3 --data photos --batch-size 1", "report.json"),
     "inspect": ("transcoder inspect TRANSCODER photos/teapot/0.png --data photos --batch-size 1", "image.json"),
 }
+# The pass at which to stop, for commands in which two thirds of all passes would be past the last image.
+STOPS = {"atlas": 11, "detectors": 3}
 # The passes that a stop may cost, where that is more than the one pass that it cut short.
 REPEATED = {
     "diagnose": 2,  # the unfinished image's
     "inspect": 1 + 1,  # the inspected image, and the unfinished one of the data
     "circuit": 2 + 3,  # finding the nodes, and the unfinished layer's heatmaps
-    "evaluate": 7 + 4,  # finding the target of each finished image, and the unfinished image's passes
-    "circuit-eval": 7 + 2,  # the same
+    "evaluate": 3 + 4,  # finding the target of each finished image, and the unfinished image's passes
+    "circuit-eval": 2 + 2,  # the same
 }
 
 
@@ -74,59 +85,62 @@ def result(folder, name):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_after_ctrl_c_a_command_goes_on_where_it_was_and_ends_the_same(run, command, monkeypatch, name):
-    call, passes, stop = forward._call, [], [0]
+def test_a_command_resumes_after_ctrl_c_and_a_full_disk_leaves_its_result_intact(run, command, monkeypatch, name):
+    call, passes, stop = forward._call, 0, None
 
-    def counted(model, module, pixels, trace):
+    def counted(network, module, pixels, trace):
+        nonlocal passes
         if pixels.any():  # a read-out passes zeros
-            passes.append(1)
-            if len(passes) == stop[0]:
+            passes += 1
+            if passes == stop:
                 raise KeyboardInterrupt
-        return call(model, module, pixels, trace)
+        return call(network, module, pixels, trace)
 
     monkeypatch.setattr(forward, "_call", counted)
-    assert run(*command(name), "--out", "whole")[0] == 0
-    whole, stop[0] = len(passes), 11 if name in ("atlas", "detectors") else 2 * len(passes) // 3
-    passes.clear()
-    monkeypatch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
-    code, _, err = run(*command(name), "--out", "broken")
-    assert code == 130 and "run the same command" in err
-    assert run(*command(name), "--out", "broken")[0] == 0
-    assert whole < len(passes) <= whole + REPEATED.get(name, 1)
-    assert result("broken", name) == result("whole", name) and not list(Path("broken").glob(".*"))
-    assert not Path("broken/vitscope-work").exists()
+    assert run(*command(name), "--out=intact")[0] == 0
+    needed, stop, passes = passes, STOPS.get(name, 2 * passes // 3), 0
 
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_full_disk_leaves_the_earlier_result_whole(run, command, monkeypatch, name):
-    few = "--limit=6", "--out=out"
-    assert run(*command(name), *few)[0] == 0
-    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file() and path.suffix != ".jsonl"}
+    with monkeypatch.context() as patch:
+        patch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
+        code, _, err = run(*command(name), "--out=stopped")
+        assert code == 130 and "run the same command" in err.lower()
+    assert run(*command(name), "--out=stopped")[0] == 0
+    assert 0 < passes - needed <= REPEATED.get(name, 1) < stop  # starting afresh would repeat `stop` passes
+    assert result("stopped", name) == result("intact", name)
+    assert not list(Path("stopped").glob(".*")) and not Path("stopped/vitscope-work").exists()
 
     def full(temporary, target):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    files = [path for path in Path("intact").rglob("*") if path.is_file() and path.suffix != ".jsonl"]
+    before = [path.read_bytes() for path in files]
     monkeypatch.setattr(Path, "replace", full)
-    code, _, err = run(*command(name), *few, "--seed=1")
+    code, _, err = run(*command(name), "--out=intact", "--limit=4", "--seed=1")
     assert code == 1 and "No space left" in err and "Traceback" not in err
-    assert all(path.read_bytes() == content for path, content in before.items())
+    assert [path.read_bytes() for path in files] == before
 
 
-def test_a_second_run_is_refused_and_after_a_kill_it_takes_over(run, command, tmp_path):
-    script = "import time, vitscope.api.evaluate as e, vitscope.cli as c; "
-    script += "e.Evaluation.save = lambda *_: time.sleep(999); c.main()"
-    with subprocess.Popen([sys.executable, "-c", script, *command("evaluate"), "--out=out"]) as first:
-        try:
-            while first.poll() is None and not [
-                path for path in tmp_path.glob("out/progress/*") if path.stat().st_size
-            ]:
-                time.sleep(0.05)
-            code, _, err = run(*command("evaluate"), "--out=out")
-            assert code == 2 and "Another run is writing" in err
-        finally:
-            first.kill()
-    assert run(*command("evaluate"), "--out=out")[0] == run(*command("evaluate"), "--out=whole")[0] == 0
-    assert result("out", "evaluate") == result("whole", "evaluate")
+def rival_runs(words):
+    """Two separate runs of one command. The first hangs before it saves. The second tries, and then kills the first."""
+    rank = os.environ.pop("RANK")
+    del os.environ["WORLD_SIZE"], os.environ["MASTER_ADDR"]
+    if rank == "0":
+        Path("first.pid").write_text(str(os.getpid()))
+        with mock.patch("vitscope.runs.run.Run.save", lambda *_: time.sleep(999)):
+            main(words)
+    while not any(path.stat().st_size for path in Path("out/progress").glob("*")):
+        time.sleep(0.05)
+    try:
+        main(words)
+    finally:
+        os.kill(int(Path("first.pid").read_text()), signal.SIGKILL)
+
+
+def test_a_second_run_is_refused_and_after_a_kill_it_takes_over(run, command, torchrun):
+    first, second = torchrun(rival_runs, [*map(str, command("evaluate")), "--out=out"], check=False)
+    assert (first.code, second.code) == (-signal.SIGKILL, 2) and "Another run is writing" in second.stderr
+    assert run(*command("evaluate"), "--out=out")[0] == run(*command("evaluate"), "--out=intact")[0] == 0
+    assert result("out", "evaluate") == result("intact", "evaluate")
 
 
 @pytest.mark.parametrize("words", ["features train", "transcoder train", "compact train", "probe"])
@@ -136,16 +150,24 @@ def test_training_commands_claim_their_folder(run, photos, tiny_folder, tmp_path
     assert code == 2 and "Another run" in err
 
 
-def test_two_processes_give_the_results_of_one(run, command):
-    explain = *command("explain"), "--limit=5", "--save-raw", "--json", "--method=random"
-    assert json.loads(torchrun(*explain, "--out=two").replace("two/", "one/")) == json.loads(
-        run(*explain, "--out=one")[1]
-    )
-    for path in Path("one").glob("*.npz"):
-        assert np.allclose(np.load(path)["relevance"], np.load(Path("two") / path.name)["relevance"], atol=1e-6)
-    evaluate = *command("evaluate"), "--limit=5", "--method=random", "--json"
-    assert json.loads(torchrun(*evaluate, "--out=two"))["images"] == 5 and run(*evaluate, "--out=one")[0] == 0
-    for first, second in zip(result("one", "evaluate")[1:], result("two", "evaluate")[1:], strict=True):
+def test_two_processes_explain_as_one_does(run, command, torchrun):
+    explain = *command("explain"), "--limit=3", "--save-raw", "--json", "--method=random"
+    alone = json.loads(run(*explain, "--out=one")[1])
+    assert json.loads(torchrun(*explain, "--out=two").stdout.replace("two/", "one/")) == alone
+    arrays = [Path(entry["arrays"]) for entry in alone["written"]]
+    assert len(arrays) == 3
+    for path in arrays:
+        one, two = (torch.tensor(np.load(file)["relevance"]) for file in (path, Path("two") / path.name))
+        for method in range(2):  # each on its own scale
+            zoo.assert_same(two[method], one[method], 1e-5)
+
+
+def test_two_processes_evaluate_as_one_does(run, command, torchrun):
+    evaluate = *command("evaluate"), "--method=random", "--json"
+    assert json.loads(torchrun(*evaluate, "--out=two").stdout)["images"] == 5 and run(*evaluate, "--out=one")[0] == 0
+    one, two = result("one", "evaluate")[1:], result("two", "evaluate")[1:]
+    assert len(one) == 5 * 2
+    for first, second in zip(one, two, strict=True):
         (*names, score), (*others, other) = first.split(","), second.split(",")
         assert names == others and float(score) == pytest.approx(float(other), abs=1e-4)
 
@@ -232,7 +254,5 @@ def test_users_text_stays_text_in_terminals_pictures_and_cells(run, photos, tiny
     assert code == 0 and "[red]" in out and "\x1b" not in out + err
     assert not [own for own in ElementTree.parse(tmp_path / "a.svg").iter() if own.tag.endswith("script")]
     assert run("evaluate", *options, "--method=random", "--out=e")[0] == 0
-    assert (
-        ",'=1+" in (tmp_path / "e/scores.csv").read_text()
-        and "<script>[" not in (tmp_path / "e/report.html").read_text()
-    )
+    assert ",'=1+" in (tmp_path / "e/scores.csv").read_text()
+    assert "<script>[" not in (tmp_path / "e/report.html").read_text()

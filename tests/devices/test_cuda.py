@@ -3,7 +3,6 @@
 import pytest
 import torch
 import zoo
-from helpers import torchrun
 from zoo import assert_same
 
 import vitscope
@@ -47,27 +46,15 @@ def test_features_circuits_and_edits(both, photos, tmp_path):
     assert found[1].save(tmp_path / "c").exists()
     removed, pixels = found[0].nodes[0]["id"], zoo.pixels(2)
     assert_same(*(vitscope.edit(features, [removed], model=model).predict(pixels).cpu() for model in both))
-    assert (
-        vitscope.build_atlas(features, photos, tmp_path / "a")["features"]
-        and vitscope.find_detectors(features, photos)["layers"]
-    )
+    assert vitscope.build_atlas(features, photos, tmp_path / "a")["features"]
+    assert vitscope.find_detectors(features, photos)["layers"]
     assert vitscope.find_shortcuts(features, photos, tmp_path / "s")["classes"]
     assert vitscope.evaluate_circuits(features, photos, sizes=[2, 4], limit=2)["methods"]
 
 
-def test_two_processes_match_one(both, tiny_folder, photos, tmp_path):
-    torchrun(
-        "features",
-        "train",
-        photos,
-        "--model",
-        tiny_folder,
-        "--out",
-        tmp_path / "f",
-        "--features=48",
-        "--k=6",
-        "--steps=20",
-    )
+def test_two_processes_match_one(both, torchrun, tiny_folder, photos, tmp_path):
+    sizes = "--features=48", "--k=6", "--steps=20"
+    torchrun("features", "train", photos, "--model", tiny_folder, "--out", tmp_path / "f", *sizes)
     shared, alone = vitscope.load_features(tmp_path / "f"), vitscope.train_features(both[1], photos, **SMALL)
     assert shared.scores[1]["fvu"] == pytest.approx(alone.scores[1]["fvu"], rel=0.1)
 
