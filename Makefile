@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two workers of one thread each. For a processor without bfloat16, try: make test PYTEST_ARGS=--no-bfloat16
+PARALLEL := --numprocesses auto --maxprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test peers oldest
+.PHONY: demo test test-weights coverage docs peers oldest
 
 demo: .venv/installed
 	$(BIN)/vitscope explain
@@ -11,7 +13,18 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not real_weights" $(PYTEST_ARGS)
+
+# These download pretrained models.
+test-weights: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m real_weights $(PYTEST_ARGS)
+
+coverage: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not real_weights" --cov --cov-report term-missing:skip-covered $(PYTEST_ARGS)
+
+# Builds the site into site/, and fails on a broken link.
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 # SAELens holds transformers back, so the peers go in an environment that lies over .venv.
 peers: .venv-peers/installed
@@ -19,7 +32,7 @@ peers: .venv-peers/installed
 
 # The tests, on the lower bound of each dependency in pyproject.toml.
 oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses auto --maxprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 .venv-oldest/installed: pyproject.toml tests/lower_bounds.py
 	$(PYTHON) -m venv .venv-oldest

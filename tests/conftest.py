@@ -24,6 +24,15 @@ def pytest_addoption(parser):
     parser.addoption("--no-bfloat16", action="store_true", help="run as on a processor without bfloat16 instructions")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, a file stays in one worker, and so do all files that share a costly fixture. Those go first."""
+    shared = {item.path: name for name in ("tour", "torchrun") for item in items if name in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(shared.get(item.path, item.nodeid.partition("::")[0])))
+    items.sort(key=lambda item: item.path not in shared)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def processor(request):
     """Applies --no-bfloat16, and gives the patches that do the same in another process."""

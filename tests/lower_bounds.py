@@ -5,4 +5,5 @@ from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
-print(*(line.replace(">=", "==") for line in project["dependencies"] + extras), sep="\n")
+for requirement in project["dependencies"] + extras:
+    print(requirement.partition(",")[0].replace(">=", "=="))
