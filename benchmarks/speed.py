@@ -1,6 +1,7 @@
-"""Every speed figure, for this machine. Each part is a script of its own, with more options in its --help.
+"""Measure every speed figure on this machine. Each part is a script of its own, with more options in its --help.
 
-A model that cannot be downloaded gets random weights. A part whose peer is missing says how to install it.
+A model that cannot be downloaded gets random weights.
+A part that compares with another library says how to install it.
 """
 
 import argparse

@@ -126,7 +126,7 @@ def reporting(key: str, data: Path, out: Path) -> list[Suite]:
 
 
 def tuning(key: str, data: Path, out: Path, count: int) -> list[Suite]:
-    """No image here is in `reporting`."""
+    """The suites to tune on. They share no image with `reporting`."""
     model = imagenette_model(key, data, out)
     return [
         Suite("imagenette", model, read_data(data / "imagenette/train", limit=count, seed=1), ["srg"])

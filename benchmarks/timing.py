@@ -30,18 +30,18 @@ def options(description: str | None, rounds: int) -> argparse.ArgumentParser:
 
 
 def real_or_random(key: str, device: str, dtype: str | None = None, side: int = 224) -> vitscope.Model:
-    """The pretrained model, or if it cannot be had, one of its shape."""
+    """The pretrained model, or a random one of the same shape if it cannot be downloaded."""
     try:
         return vitscope.load(MODELS[key], device=device, dtype=dtype, image_size=side)
     except vitscope.InputError:
-        print(f"{MODELS[key]} cannot be had, so the weights are random.")
+        print(f"{MODELS[key]} cannot be downloaded, so the weights are random.")
         torch.manual_seed(0)
         module = timm.create_model(SAME_SHAPE[key], img_size=side, init_values=1.0)
         return vitscope.load(module, device=device, dtype=dtype, image_size=side)
 
 
 def crops(folder: Path, count: int) -> Path:
-    """A folder of so many JPEGs, cut from the sample photos, with a class for each photo."""
+    """Fill a folder with `count` JPEGs cut from the sample photos, with one class for each photo."""
     generator, photos = random.Random(0), sorted(SAMPLE.parent.glob("*.png"))
     for number in range(count):
         path = photos[number % len(photos)]
@@ -53,7 +53,7 @@ def crops(folder: Path, count: int) -> Path:
 
 
 def in_turns(jobs: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True) -> Seconds:
-    """Each job's time in each round. They take turns, so a change in the machine's speed falls on all alike."""
+    """Each job's time in each round. They take turns, so a change in the machine's speed affects all alike."""
     seconds: Seconds = {name: [] for name in jobs}
     for _ in range(rounds + warm_up):
         for name, job in jobs.items():
