@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 import vitscope
+from vitscope.errors import MissingRuleWarning
 
 ATTENTION = re.compile("Att(n|ention)|MHSA|MSA|XCA|MLA")
 OVER_CHANNELS = re.compile("Split|SelectiveKernel|ChannelAttn|SpatialAttn|EcaModule|CoordAttn|StripAttn|SimpleCoord")
@@ -111,7 +112,7 @@ def calibrate(network: nn.Module, pixels: Tensor) -> None:
 
 
 def outcome(network: nn.Module, options: dict) -> tuple[str, str]:
-    """Its kind, and a remark."""
+    """Return the kind of outcome, and a remark."""
     with torch.no_grad():
         for weight in network.eval().parameters():
             if not weight.any():  # a head or a branch that starts at zero would hide everything
@@ -130,9 +131,9 @@ def outcome(network: nn.Module, options: dict) -> tuple[str, str]:
     is_right = abs(default.score - score) <= 1e-3 * max(1, abs(score)) and default.relevance.any()
     if not (is_right and (plain.relevance - expected).abs().max() <= 1e-2 * expected.abs().max()):
         return "wrong", f"score {default.score:.4g} against {score:.4g}"
-    unruled = [str(each.message).split(", with no")[0].split(" uses ")[1] for each in caught if "LRP rule" in str(each)]
-    remarks = [model.structure.why_not("grid"), *(f"no rule for {names}" for names in unruled)]
-    return "map, no grid" if model.structure.why_not("grid") else "map and grid", "; ".join(filter(None, remarks))
+    messages = [str(each.message) for each in caught if each.category is MissingRuleWarning]
+    no_grid = model.structure.why_not("grid")
+    return "map, no grid" if no_grid else "map and grid", "; ".join(filter(None, [no_grid, *messages]))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Reading data: a long table against the first release, and memory over ten times the shards.
+"""Reading data: the time for a long table, against an earlier commit, and the memory for ten times as many shards.
 
 Each measurement runs in a process of its own. Run it in a git checkout, with the `datasets` extra.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "a103bf5"
+BASELINE = "a103bf5"
 ROWS, IMAGES_A_SHARD, SHARDS = 200_000, 500, (4, 40)
 
 
@@ -37,13 +37,13 @@ def measure(what: str, data: str) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 
-def apart(what: str, data: Path, checkout: Path = ROOT) -> float:
+def in_own_process(what: str, data: Path, checkout: Path = ROOT) -> float:
     environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
     return float(subprocess.check_output([sys.executable, __file__, what, data], env=environment))
 
 
 def long_table(folder: Path) -> None:
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", BASELINE, "src"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(folder / "release", filter="data")
     names = [f"images/{row:06}.jpg" for row in range(ROWS)]
@@ -52,8 +52,11 @@ def long_table(folder: Path) -> None:
         (folder / name).touch()
     rows = [f"{name},class {row % 100},site {row % 7}" for row, name in enumerate(names)]
     (table := folder / "table.csv").write_text("\n".join(["image,label,group", *rows]))
-    before, now = apart("table", table, folder / "release"), apart("table", table)
-    print(f"{ROWS:,} rows, limit 10: {before:.2f} s at {RELEASE}, {now:.2f} s now, {before / now:.1f} times as fast")
+    before, now = in_own_process("table", table, folder / "release"), in_own_process("table", table)
+    print(
+        f"{ROWS:,} rows, limit 10: "
+        f"{before:.2f} s at {BASELINE}, {now:.2f} s in this checkout, {before / now:.1f} times as fast"
+    )
 
 
 def write_parquet(path: Path, images: list[bytes]) -> None:
@@ -86,7 +89,7 @@ def shards(folder: Path) -> None:
             (data := folder / f"{ending}-{count}").mkdir()
             for number in range(count):
                 os.link(shard, data / f"train-{number:05}.{ending}")
-            peaks.append(apart("shards", data))
+            peaks.append(in_own_process("shards", data))
             size = count * shard.stat().st_size / 1e6
             print(f"{count} {ending} shards, {count * IMAGES_A_SHARD:,} images, {size:.0f} MB: peak {peaks[-1]:.0f} MB")
         print(f"{ending}: {peaks[1] / peaks[0]:.3f} times the memory")

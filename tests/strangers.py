@@ -1,4 +1,4 @@
-"""Networks that have no record, in the styles of research code. Most have the function and the weights of `vit()`."""
+"""Networks of no registered family, written like research code. Most compute the same function as `vit()`."""
 
 import timm
 import torch

@@ -1,4 +1,4 @@
-"""An image gives the same result as its clean, upright, 8-bit RGB twin."""
+"""An image gives the same result as its upright, 8-bit RGB equivalent."""
 
 import http.server
 import struct

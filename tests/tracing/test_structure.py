@@ -1,4 +1,4 @@
-"""Networks with no record, and wrappers that break an assumption. Many follow public bug reports."""
+"""Networks of no registered family, and wrappers that break an assumption. Many follow public bug reports."""
 
 import json
 from functools import cache, partial

@@ -102,7 +102,7 @@ def load(
         print(model.labels[:3])
         ```
     """
-    options = {name: value for name, value in locals().items() if name != "model"}
+    options = {name: value for name, value in locals().items() if name != "model"}  # the keyword arguments
     for name, parse in _PARSERS.items():
         if options[name] is not None:
             options[name] = parse(options[name])
