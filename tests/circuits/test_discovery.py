@@ -15,7 +15,7 @@ from vitscope.circuits.nodes import mask_of
 from vitscope.circuits.objective import class_objective
 from vitscope.circuits.replacement_graph import ReplacementGraph
 from vitscope.circuits.runner import CircuitRunner
-from vitscope.circuits.scores import all_scores, bounded, dice_by_class, log_area
+from vitscope.circuits.scores import SCORES, all_scores, bounded, dice_by_class, log_area
 
 LAYERS = [0, 1, 2]
 
@@ -258,8 +258,9 @@ def test_features_with_no_effect_have_no_scores(tiny_features, monkeypatch):
 def test_found_circuits_beat_random_ones(tiny_features, photos):
     options = {"methods": ["edges", "neurons", "random"], "sizes": [2, 8], "limit": 3, "published": False}
     result = vitscope.evaluate_circuits(tiny_features, photos, progress=False, **options)
-    edges, _, random = (curves["faithfulness without errors"]["mean"] for curves in result["methods"].values())
-    assert edges > random and list(result["dice"]) == ["0", "1", "2"]
+    edges, random = result.methods["edges"], result.methods["random"]
+    assert all(edges[score].mean > random[score].mean + 0.2 for score in SCORES)
+    assert list(result["dice"]) == ["0", "1", "2"]
 
 
 def test_evaluating_follows_the_published_protocol_and_resumes(tiny_features, photos, tmp_path, monkeypatch):
