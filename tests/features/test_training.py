@@ -130,8 +130,8 @@ def test_one_rank_of_a_users_own_process_group_trains_alone(tiny, photos, tmp_pa
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_limit_that_is_met_gives_no_warning(tiny, photos):
-    features = vitscope.train_features(tiny, photos, layers=0, steps=2, max_fvu=0.99, progress=False)
+def test_a_limit_that_is_met_gives_no_warning(tiny):
+    features = vitscope.train_features(tiny, list(zoo.pixels(20)), layers=0, steps=2, max_fvu=0.99, progress=False)
     assert features.scores[0]["fvu"] < 0.99
 
 

@@ -8,6 +8,7 @@ from helpers import draw_photos, same_weights
 from matplotlib.figure import Figure
 
 import vitscope
+from vitscope.cli import app
 from vitscope.data.dataset import read_data
 from vitscope.models.mlps import mlp_pairs, mlps_of
 from vitscope.sparse.base_trainer import Trainer
@@ -15,6 +16,7 @@ from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import evaluation_result
 
 SMALL = {"features": 48, "k": 6, "steps": 8, "progress": False}
+SHARED_ACTIVATIONS = "relu-topk", "jumprelu"
 
 
 @pytest.fixture(scope="module")
@@ -43,25 +45,37 @@ def test_it_states_its_memory_and_what_is_saved_is_what_was_trained(run, tiny, t
     assert torch.allclose(saved[2].usual_outputs, trained[2].usual_outputs, atol=1e-3) and saved[2].gain.eq(1).all()
 
 
-@pytest.mark.parametrize("activation", ["relu-topk", "jumprelu"])
-def test_two_processes_match_one(torchrun, tiny, tiny_folder, photos, tmp_path, activation):
-    options = f"--features=48 --k=6 --steps=8 --activation={activation} --device=cpu --json".split()
-    out = torchrun("transcoder", "train", photos, "--model", tiny_folder, "--out", tmp_path / "two", *options).stdout
-    assert json.loads(out)["steps"] == 8
-    alone = vitscope.train_transcoder(tiny, photos, activation=activation, **SMALL)
-    same_weights(vitscope.load_transcoder(tmp_path / "two"), alone, 5e-3)
-
-
-def train_on_rank_zero(model, photos, out):
+def train_in_both_processes(model, photos, home):
+    """In the user's own process group: first on rank 0 alone, and then shared, through the command line."""
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:
-        vitscope.train_transcoder(vitscope.load(model, device="cpu"), photos, out, **SMALL)
+        vitscope.train_transcoder(vitscope.load(model, device="cpu"), photos, home / "alone", **SMALL)
     dist.barrier()
+    for activation in SHARED_ACTIVATIONS:
+        options = f"--features=48 --k=6 --steps=8 --activation={activation} --device=cpu --json".split()
+        command = "transcoder", "train", photos, "--model", model, "--out", home / activation, *options
+        app(list(map(str, command)), standalone_mode=False)
 
 
-def test_on_rank_zero_of_a_users_own_process_group_it_runs_alone(torchrun, tiny, tiny_folder, photos, tmp_path):
-    torchrun(train_on_rank_zero, tiny_folder, photos, tmp_path / "out")
-    same_weights(vitscope.load_transcoder(tmp_path / "out"), vitscope.train_transcoder(tiny, photos, **SMALL), 1e-3)
+@pytest.fixture(scope="module")
+def two_processes(torchrun, tiny_folder, tmp_path_factory):
+    """The folder with the photos and the transcoders, and what each rank printed."""
+    home = tmp_path_factory.mktemp("two")
+    return home, torchrun(train_in_both_processes, tiny_folder, draw_photos(home), home, cwd=home)
+
+
+@pytest.mark.parametrize("activation", SHARED_ACTIVATIONS)
+def test_two_processes_match_one(two_processes, tiny, activation):
+    home, (first, second) = two_processes
+    assert first.stdout.count(f'"activation": "{activation}"') == 1 and "activation" not in second.stdout
+    alone = vitscope.train_transcoder(tiny, home / "photos", activation=activation, **SMALL)
+    same_weights(vitscope.load_transcoder(home / activation), alone, 5e-3)
+
+
+def test_on_rank_zero_of_a_users_own_process_group_it_runs_alone(two_processes, tiny):
+    home, _ = two_processes
+    alone = vitscope.train_transcoder(tiny, home / "photos", **SMALL)
+    same_weights(vitscope.load_transcoder(home / "alone"), alone, 1e-3)
 
 
 def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
