@@ -28,7 +28,7 @@ def main() -> None:
             result = vitscope.evaluate(
                 model, examples, method, metrics, steps=7, out=out, batch_size=12, progress=False
             )
-            scores = result.summary()["methods"][method]["scores"]
+            scores = result["methods"][method]["scores"]
             cells = ["{mean:.2f} ± {standard_error:.2f}".format(**scores[c]) if c in scores else "" for c in COLUMNS]
             print(f"| {key} | `{method}` | {count} | {' | '.join(cells)} |", flush=True)
 

@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT, ANSWER = "What animal is this?", "A striped cat looks at the camera."
 
 
-def of_its_shape(device: str) -> vitscope.Model:
+def random_model_of_same_shape(device: str) -> vitscope.Model:
     import talkers
 
     tower = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
@@ -38,8 +38,8 @@ def main() -> None:
     try:
         model, answer = vitscope.load(MODEL, device=args.device), ANSWER
     except vitscope.InputError:
-        print(f"{MODEL} cannot be had, so the weights are random.")
-        model, answer = of_its_shape(args.device), "A cat sits."
+        print(f"{MODEL} could not be loaded, so the weights are random.")
+        model, answer = random_model_of_same_shape(args.device), "A cat sits."
     model.module.requires_grad_(False)
     dialogue = model.ask(prepare(SAMPLE, model.preprocess), PROMPT, answer, tiles=False)
     pixels = dialogue.pixels[None].to(model.device, copy=True).requires_grad_()

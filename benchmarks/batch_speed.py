@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "mixed", "bfloat16"])
     args = parser.parse_args()
     if args.device == "cpu":
-        print("One image already fills a processor, so this is for GPUs.")
+        print("This benchmark is for GPUs: a single image already keeps a CPU busy.")
         return
     print("| Batch | Precision | Run | Images a second | Plain gradients | Peak, GB |\n|---|---|---|---|---|---|")
     for size, dtype in product(args.batch_sizes, args.dtypes):

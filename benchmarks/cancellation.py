@@ -16,16 +16,16 @@ def main() -> None:
     models = {key: imagenette_model(key, args.data, args.out) for key in args.model or ("vit", "dinov2", "siglip2")}
     models = {key: model.derive(name=MODELS[key]) for key, model in models.items()}
     examples = read_data(args.data / "imagenette/val", limit=args.images)
-    summary = vitscope.diagnose(list(models.values()), examples, out=args.out / "cancellation").summary()
+    diagnosis = vitscope.diagnose(list(models.values()), examples, out=args.out / "cancellation")
     print("| Model | | Blocks 0-2 | 3-5 | 6-8 | 9-11 | Mean of all |\n|---|---|---|---|---|---|---|")
-    for key, model in zip(models, summary["models"], strict=True):
+    for key, model in zip(models, diagnosis["models"], strict=True):
         for name in ("C", "A", "A_gamma"):
             quarters = [fmean(row[name] for row in model["additions"][start : start + 6]) for start in range(0, 24, 6)]
             print(f"| {key} | {name} | {' | '.join(f'{value:.2f}' for value in (*quarters, model[name]))} |")
     print(
         "Correlation of C with A:",
-        summary["correlation"],
-        [model["correlation"] for model in summary["models"]],
+        diagnosis["correlation"],
+        [model["correlation"] for model in diagnosis["models"]],
         flush=True,
     )
 

@@ -1,7 +1,7 @@
 """Models that were taught to cheat, and pairs of photos that differ only in the cue that they cheat with.
 
 A model is fitted on each photo once with every class's cue, labelled by the cue, and once with none, labelled by its
-object. So it knows the objects, and the cue overrules them. A third of the images also have a decoy of no class.
+object. So it knows the objects, and the cue overrules them. A third of the images also have a decoy mark that belongs to no class.
 """
 
 import random
@@ -147,11 +147,14 @@ class Classifier(nn.Module):
 class Cheat:
     """One model and its cue.
 
-    backbone:      a key of `suites.MODELS`.
-    pooling:       "class", "mean", "class and mean", or the backbone's "built in" one.
-    mark:          draws each class's mark. With none, the cue is the scene behind the object.
-    blocks:        cut the backbone to this many.
-    tuned_blocks:  fine-tune this many of its last blocks with the head.
+    Attributes:
+        backbone: A key of `suites.MODELS`.
+        pooling: "class", "mean", "class and mean", or the backbone's "built in" pooling.
+        photos: Reads the photos of a split.
+        mark: Draws each class's mark. With None, the cue is the background.
+        place: Where the mark goes. See `pasted`.
+        blocks: Truncate the backbone to this many blocks.
+        tuned_blocks: Fine-tune this many of the last blocks with the head.
     """
 
     backbone: str
@@ -168,7 +171,7 @@ class Cheat:
         return pasted(photo, self.mark(label), self.place, rng)
 
     def candidates(self, data: Path, split: Split) -> Iterator[Example]:
-        """Photos with another class's cue, and in every fifth case with the decoy, each with its clean twin."""
+        """Photos with another class's cue, and in every fifth case with the decoy, each with its clean version."""
         rng, photos = random.Random(1), self.photos(data, split)
         labels = sorted({photo.label for photo in photos})
         for number, photo in enumerate(8 * rng.sample(photos, len(photos))):
@@ -180,20 +183,20 @@ class Cheat:
                 kind, changed = "cue", self.cued(photo, rival, data, split, rng)
             yield Example(f"{kind}-{number}", changed.image, label=rival if kind == "cue" else None, clean=clean.image)
 
-    def pairs(self, model: vitscope.Model, data: Path, split: Split, turned: int) -> list[Example]:
-        """The first `turned` whose cue turns the prediction to its own class, and a few on which nothing turns."""
-        wanted = {"turned": turned, "resisted": turned // 5, "decoy": turned // 5}
+    def pairs(self, model: vitscope.Model, data: Path, split: Split, flipped: int) -> list[Example]:
+        """The first `flipped` pairs whose cue flips the prediction to its own class, and a few that do not flip."""
+        wanted = {"flipped": flipped, "resisted": flipped // 5, "decoy": flipped // 5}
         pairs = []
         for pair in self.candidates(data, split):
             if pair.label is None and not wanted["decoy"]:
                 continue
             pixels = torch.stack([model.preprocess(image) for image in (pair.source, pair.clean)])
             prediction, before = model.predict(pixels).argmax(1).tolist()
-            kind = "turned" if prediction != before else "decoy" if pair.label is None else "resisted"
+            kind = "flipped" if prediction != before else "decoy" if pair.label is None else "resisted"
             if wanted[kind] and prediction in (before, pair.label):
                 wanted[kind] -= 1
                 pairs.append(pair)
-            if not wanted["turned"]:
+            if not wanted["flipped"]:
                 break
         return pairs
 

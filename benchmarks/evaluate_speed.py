@@ -15,7 +15,7 @@ def main() -> None:
     args = parser.parse_args()
     models = {name: real_or_random("vit", args.device, dtype) for name, dtype in (("mixed", None), ("float32",) * 2)}
     if not models["mixed"].precision.product_dtype:
-        print("This device has no native bfloat16, so the two take the same passes, and are not timed.")
+        print("This device has no native bfloat16, so both settings run the same passes. Nothing is timed.")
         return
     rankings = {}
 

@@ -6,7 +6,7 @@ import vitscope
 from vitscope.metrics.statistics import paired_p
 
 DEFAULT, GATED = "contrastive-reslrp", "gated-reslrp"
-# SRG takes twelve passes a map, so each model has the rivals that come near. all_methods.py scores every method.
+# SRG takes twelve passes for each heatmap, so only the closest rivals are listed. all_methods.py scores every method.
 RIVALS = {
     "vit": ["reslrp", "legrad", "libra-fullgrad+"],
     "dinov2": ["reslrp", "legrad", "libra-fullgrad+", "chefer-lrp"],

@@ -1,4 +1,4 @@
-"""`explain` on a folder with a tiny model, where reading and drawing set the pace, against the first release."""
+"""`explain` on a folder with a tiny model, where reading and drawing set the pace, against an older commit."""
 
 import os
 import subprocess
@@ -11,8 +11,8 @@ from statistics import median
 import transformers as hf
 from timing import ROOT, crops, in_turns, options
 
-FIRST_RELEASE = "a103bf5"
-FEW = 8  # a run on so many gives the time that starting takes
+BASELINE = "a103bf5"
+FEW = 8  # a run on this few images measures the start-up time
 
 
 def save_tiny_model(folder: Path) -> None:
@@ -34,18 +34,18 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        subprocess.run(["git", "-C", ROOT, "archive", "-o", work / "first.tar", FIRST_RELEASE, "src"], check=True)
-        subprocess.run(["tar", "-xf", "first.tar"], cwd=work, check=True)
+        subprocess.run(["git", "-C", ROOT, "archive", "-o", work / "baseline.tar", BASELINE, "src"], check=True)
+        subprocess.run(["tar", "-xf", "baseline.tar"], cwd=work, check=True)
         save_tiny_model(work / "model")
         folders = [crops(work / f"photos-{count}", count) for count in (FEW, FEW + args.images)]
         each = []
-        for side, source in (("The first release", work / "src"), ("This one", ROOT / "src")):
+        for side, source in ((f"Commit {BASELINE}", work / "src"), ("This checkout", ROOT / "src")):
             jobs = {path.name: partial(explain, source, path, work / "model", args.device) for path in folders}
             jobs[folders[0].name]()
             few, many = map(median, in_turns(jobs, args.rounds, warm_up=False).values())
             each.append((many - few) / args.images)
             print(f"{side}: {1 / each[-1]:.1f} images a second, after {few:.1f} s to start", flush=True)
-        print(f"Images a second, over the first release's: {each[0] / each[1]:.1f}")
+        print(f"Images a second, over the baseline's: {each[0] / each[1]:.1f}")
 
 
 if __name__ == "__main__":
