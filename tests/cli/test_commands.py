@@ -110,24 +110,13 @@ def test_methods(run, tmp_path):
     listed = {method["name"]: method for method in json.loads(out)}
     assert code == 0 and len(listed) == 21 and listed["contrastive-reslrp"]["default"]
     assert listed["grad-cam"]["why_not"] is None and "Swin" in listed["legrad"]["why_not"]
-    assert "contrastive-reslrp (default)" in run("methods")[1]
+    assert "contrastive-reslrp (default)" in run("methods", "--out", "listed")[1]
+    assert json.loads((tmp_path / "listed/methods.json").read_text()) == vitscope.methods()
 
 
 def test_evaluate(run, tiny_folder, photos, tmp_path):
-    args = (
-        "evaluate",
-        photos,
-        "--model",
-        tiny_folder,
-        "--method",
-        "reslrp,random",
-        "--metric",
-        "all",
-        "--limit",
-        3,
-        "--steps",
-        3,
-    )
+    args = "evaluate", photos, "--model", tiny_folder, "--method", "reslrp,random", "--metric", "all"
+    args += "--limit", 3, "--steps", 3
     code, out, err = run(*args)
     assert code == 0 and "will take about" in err
     assert all(

@@ -38,7 +38,8 @@ def test_channels_are_chosen_across_additions():
 def test_several_models_are_compared():
     models = [zoo.model(name) for name in ("vit", "timm-map", "timm-swinv2")]
     diagnosis = vitscope.diagnose(models, list(zoo.pixels(2)))
-    summary = json.loads(json.dumps(diagnosis.summary()))
+    summary = json.loads(json.dumps(diagnosis))
+    assert summary == diagnosis.summary() and list(summary) == ["format_version", "models", "correlation"]
     assert diagnosis.models[1].additions[-1].block is None and "over models" in diagnosis._repr_html_()
     assert [len(model["additions"]) for model in summary["models"]] == [6, 7, 8]
     c, a = ([model[name] for model in summary["models"]] for name in "CA")

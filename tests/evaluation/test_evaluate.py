@@ -13,6 +13,7 @@ from toys import spot
 
 import vitscope
 from vitscope import InputError
+from vitscope.evaluation.evaluation_result import Evaluation
 from vitscope.targets.resolving import class_index
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
@@ -30,6 +31,12 @@ def scenes(tmp_path):
         rows += [f"{number}.png,a.png,0", f"{number}.png,b.png,1"]
     (tmp_path / "scenes.csv").write_text("\n".join(rows))
     return tmp_path / "scenes.csv"
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """For tests of the stored scores, in which drawing the report would take most of the time."""
+    monkeypatch.setattr(Evaluation, "_write", lambda *_: None)
 
 
 def centre(model, pixels, target):
@@ -71,7 +78,7 @@ def test_the_report_opens_offline_and_text_stays_text(browser, tiny, photos, tmp
     assert MARKUP in text and "a&amp;b.png" in text
 
 
-def test_a_run_resumes_and_notices_changes(tiny, photos, tmp_path):
+def test_a_run_resumes_and_notices_changes(no_report, tiny, photos, tmp_path):
     calls, stop_at, sign = [], 6, 1
 
     def mine(model, pixels, target):
@@ -99,7 +106,7 @@ def test_a_run_resumes_and_notices_changes(tiny, photos, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["neuron", "head", "activation", "hook"])
-def test_a_changed_model_gets_new_scores(change, photos, tmp_path):
+def test_a_changed_model_gets_new_scores(change, no_report, photos, tmp_path):
     module = zoo.shaken(zoo.module("vit"))
 
     def scores(**options):

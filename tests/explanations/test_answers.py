@@ -148,8 +148,9 @@ def test_evaluate_hides_whole_image_tokens_and_finds_each_labels_words(name, sce
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "llava"])
 def test_diagnose_sets_the_tower_beside_the_language_model(name, scenes, tmp_path):
+    out = tmp_path if name == "qwen3_vl" else None  # the figures take longer than the rest
     diagnosis = vitscope.diagnose(
-        talkers.model(name), scenes, prompt="Who?", answer="a", channels=True, steps=2, out=tmp_path
+        talkers.model(name), scenes, prompt="Who?", answer="a", channels=True, steps=2, out=out
     )
     tower, language = diagnosis.models
     assert tower["model"].endswith("vision tower") and language["model"].endswith("language model")
@@ -177,7 +178,7 @@ def test_the_command(run, tmp_path):
 def test_clicking_a_word_shows_its_heatmap(browser, tmp_path):
     answer = f"a cat </script>{MARKUP} {{{{ 1 }}}} $x^$"
     e = vitscope.explain(talkers.model("llava"), talkers.photo(), prompt=MARKUP, answer=answer)
-    e.save(tmp_path / "grid.png")
+    e.part("$x^$").save(tmp_path / "grid.png")  # matplotlib must not read that as a formula
     script = """
         const state = () => [$("section:not([hidden]) h2").textContent, $("section:not([hidden]) b").textContent];
         const before = state();
