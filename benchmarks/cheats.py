@@ -1,7 +1,8 @@
 """Models that were taught to cheat, and pairs of photos that differ only in the cue that they cheat with.
 
 A model is fitted on each photo once with every class's cue, labelled by the cue, and once with none, labelled by its
-object. So it knows the objects, and the cue overrules them. A third of the images also have a decoy mark that belongs to no class.
+object. So it knows the objects, and the cue overrules them. A third of the images also have a decoy mark
+that belongs to no class.
 """
 
 import random

@@ -11,6 +11,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope import Contrast, InputError
+from vitscope.cli.targets import target_of
 from vitscope.data.images import SAMPLE
 
 PIXELS = zoo.pixels()[0]
@@ -50,6 +51,19 @@ def test_ways_to_name_a_class(tiny, target, index):
 def test_bad_targets(tiny, target, message):
     with pytest.raises(InputError, match=message):
         vitscope.explain(tiny, PIXELS, target)
+
+
+def test_a_folder_gives_a_list_and_each_image_needs_a_target(tiny, photos):
+    assert len(vitscope.explain(tiny, photos / "teapot", method="random", progress=False)) == 6
+    with pytest.raises(InputError, match="6 images and 2 targets"):
+        vitscope.explain(tiny, photos / "teapot", [0, 1])
+
+
+def test_the_flags_for_other_targets():
+    assert vars(target_of("road", None, "1,2,30,40", None)) == vars(vitscope.InRegion([1, 2, 30, 40], "road"))
+    assert vars(target_of(None, None, "mask.png", None)) == vars(vitscope.InRegion("mask.png"))
+    with pytest.raises(InputError, match="--similar-to and --target each choose"):
+        target_of("cat", "other.jpg", None, None)
 
 
 def test_a_contrast_and_a_function_are_the_difference_of_two_maps(tiny):

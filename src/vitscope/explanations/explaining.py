@@ -146,7 +146,7 @@ def _explain_other(view: View, target: SimilarTarget, method: Method, config: Ex
     views = [viewer_of(view.model).view(target.other)]
     batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]), checkers_for(views, config))
     (explanation,) = _explain_views(batch, method, config).explanations
-    return replace(explanation, label=f"{target.name}, on the other image")
+    return replace(explanation, label=f"{target.name}, similar to the first image")
 
 
 def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Explained:
