@@ -146,7 +146,8 @@ def test_without_labels_the_predictions_are_used(cheat, quick, tmp_path):
     assert "predictions were used as labels" in vitscope.repair(result, progress=False)._repr_html_()
 
 
-def test_the_accuracies_and_the_mistakes_are_the_models(cheat, quick, browser, tmp_path):
+def test_the_accuracies_and_the_mistakes_are_the_models(cheat, browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitscope.audits.auditing.LEAST_SWAP_PASSES", 0)
     model = vitscope.load(cheat, labels=[MARKUP, "red"])
     data = [replace(each, label=planted.LABELS.index(each.label)) for each in planted.examples(40, "mixed", 100)]
     result = audit(model, data, tmp_path)

@@ -13,6 +13,8 @@ from audits import planted
 import vitscope
 from vitscope.audits.comparison import compare_predictions
 from vitscope.audits.comparison_result import Comparison
+from vitscope.audits.config import RepairConfig
+from vitscope.audits.cue_selection import select_cues
 from vitscope.audits.repair_result import _verdict
 from vitscope.audits.repairing import _refusal
 from vitscope.audits.training_set import training_rows
@@ -90,7 +92,8 @@ def test_cues_may_be_chosen_by_what_to_keep_or_by_a_subject(audited, home, quick
         result = repair(audited, test=home / "test.csv", **choice)
         assert {"C0", "C1"} < set(result.cues) and result.test.after.worst_group >= 0.9
     assert result.chosen_by == "model-labelled"
-    assert not {"C0", "C1"} & set(repair(audited, keep=[*subject, "C0", "C1"]).cues)
+    choice = select_cues(None, audited._findings, None, RepairConfig(keep=[*subject, "C0", "C1"]))
+    assert choice.ids and not {"C0", "C1"} & set(choice.ids)
 
 
 def test_a_repair_that_does_not_help_keeps_the_original_head(honest, home, quick, tmp_path):
@@ -185,6 +188,7 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
         "repair": (home / "audit", "--blocks=1", "--batch-size=6"),
     }
     patch = dict([*quick.items(), ALWAYS_KEEP_BLOCKS, ("vitscope.audits.training_set.PASSES", 1.0)])
+    patch["vitscope.audits.auditing.LEAST_SWAP_PASSES"] = 100
     command = name, *inputs[name], "--device=cpu"
     call, passes, stop = forward._call, [], [0]
 
@@ -233,14 +237,15 @@ def test_the_tutorial_on_real_weights(require, tmp_path):
     assert result.test.before.worst_group < 0.5 and result.test.after.worst_group >= 0.95
 
 
-def test_the_options_of_the_data_are_stored_with_the_audit(run, home, quick, tmp_path):
+def test_the_options_of_the_data_are_stored_with_the_audit(run, home, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitscope.audits.auditing.LEAST_SWAP_PASSES", 0)
     rows = [
         f"{example.source.stem},{example.label},wrong,{split}"
         for split in ("train", "test")
-        for example in read_data(home / "train.csv")[slice(40) if split == "train" else slice(40, None)]
+        for example in read_data(home / "train.csv")[slice(24) if split == "train" else slice(40, None)]
     ]
     (tmp_path / "table.csv").write_text("\n".join(["id,colour,label,split", *rows]))
     options = "--label-column", "colour", "--root", home / "train"
     assert run("audit", "table.csv", "--model", home / "cheat", *options, "--out", "audit")[0] == 0
     code, _, err = run("repair", "audit", "--test", "table.csv", "--keep", "C0")
-    assert code == 0 and "40 images in 2 classes" in err and "20 images in 2 classes" in err
+    assert code == 0 and "24 images in 2 classes" in err and "20 images in 2 classes" in err
