@@ -25,6 +25,7 @@ def main(data: Path) -> None:
     paths = (data / f"medmnist/{name}mnist.npz" for name in ("breast", "pneumonia"))
     images = torch.from_numpy(images_of([each for path in paths for each in read_data(path, 8, split="val")])) / 255
     brightness = F.avg_pool2d(images.mean(1), PATCH)
+    assert DEFAULT.conditioning
     print("| Input | Two random networks | A random network and each patch's brightness |\n|---|---|---|")
     for name, conditioning in (("The paper's", None), ("Ours", Conditioning(*DEFAULT.conditioning))):
         maps = [ZachViT(1, dropout=0, conditioning=conditioning, seed=seed).evidence(images) for seed in range(5)]

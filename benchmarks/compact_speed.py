@@ -20,6 +20,7 @@ def main() -> None:
     if args.model:
         compact = load_compact(args.model)
     else:
+        assert DEFAULT.conditioning
         network = ZachViT(1, dropout=0, conditioning=Conditioning(*DEFAULT.conditioning), narrow=True)
         network(torch.from_numpy(image) / 255)  # it sets the activations' ranges
         compact = Compact(network.eval(), Classes.named(["no", "yes"]))

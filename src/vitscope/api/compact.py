@@ -242,7 +242,7 @@ def study_compact(
         study = vitscope.study_compact(
             "photos/", "study/", seeds=[3, 5], conditions=["baseline", "raso"], shots=4, epochs=2, maps=0
         )
-        print(study.differences["photos"]["raso − baseline"])
+        print(study.scores["photos"], study.differences["photos"])
         ```
     """
     sets = _named_sets(data)
