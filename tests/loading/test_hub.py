@@ -75,6 +75,12 @@ def test_without_a_network_or_offline_mode_nothing_waits_for_a_retry(publish, ti
     assert not waits
 
 
+def test_a_revision_that_cannot_be_resolved_is_left_to_the_download(publish, tiny_folder, monkeypatch):
+    commit = publish(partial(shutil.copytree, tiny_folder), "lab/vit")
+    monkeypatch.setattr(huggingface_hub, "resolve_revision", Mock(side_effect=OSError("a mirror with no API")))
+    assert vitscope.load("lab/vit").provenance.revision == commit
+
+
 def test_a_revision_has_its_own_weights_and_processor(publish, photos, tmp_path):
     def save(seed):
         module, processor = zoo.shaken(zoo.module("vit"), seed), hf.ViTImageProcessor(size=32, image_mean=seed / 4)

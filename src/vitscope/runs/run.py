@@ -92,9 +92,11 @@ class Run:
         return Journal(home and home / f"{digest(*key)}.jsonl")
 
     def scratch(self, *key: Any, formerly: str | None = None) -> Path:
-        """A folder for large files that all processes can reach.
+        """Return a folder for large files that all processes can reach.
 
-        formerly: where an earlier release would have put it, within the output folder.
+        Args:
+            *key: Covers everything that the files depend on.
+            formerly: A path in the output folder. If it exists, it is moved here and becomes the folder.
         """
         if self._work is None:
             if self.group.size > 1:
@@ -108,10 +110,10 @@ class Run:
         self.group.barrier()
         return path
 
-    def adopt(self, formerly: str | Path, path: Path | None) -> None:
-        """Move what an earlier release left at `formerly`, within the output folder, to its place today."""
-        if self.folder and path and (self.folder / formerly).exists() and not path.exists():
-            (self.folder / formerly).rename(make_folder(path.parent) / path.name)
+    def adopt(self, source: str | Path, path: Path | None) -> None:
+        """Move `source`, a path in the output folder, to `path`, unless something is there already."""
+        if self.folder and path and (self.folder / source).exists() and not path.exists():
+            (self.folder / source).rename(make_folder(path.parent) / path.name)
 
     def bar(
         self, title: str, total: int, status: Callable[[], str] | None = None
