@@ -187,8 +187,10 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
         "audit": (home / "train.csv", "--model", home / "cheat", "--limit=24"),
         "repair": (home / "audit", "--blocks=1", "--batch-size=6"),
     }
-    patch = dict([*quick.items(), ALWAYS_KEEP_BLOCKS, ("vitscope.audits.training_set.PASSES", 1.0)])
+    patch = quick | dict([ALWAYS_KEEP_BLOCKS])
     patch["vitscope.audits.auditing.LEAST_SWAP_PASSES"] = 100
+    patch["vitscope.audits.training_set.PASSES"] = 1.0
+    patch["vitscope.audits.repairing.PENALTIES"] = (0.3,)  # the settings that the second process tries then win
     command = name, *inputs[name], "--device=cpu"
     call, passes, stop = forward._call, [], [0]
 
@@ -217,6 +219,7 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
         # error of 1e-6 in a feature into one of 1% in a small weight. Here each process gets 30 images and 30 swaps,
         # which are whole batches. So both runs see the same batches, and their heads must be identical.
         assert (printed["images"], printed["swaps"], printed["blocks"]) == (60, 60, 1)
+        assert printed["settings"]["kept"] == 0
         assert torch.equal(one.head.weight, two.head.weight) and torch.equal(one.head.bias, two.head.bias)
         # The processes do divide each step of fine-tuning, and Adam magnifies the rounding of their summed gradients.
         alone, shared, start = (model.blocks[-1].mlp.fc2.weight.flatten() for model in (one, two, cheat))
