@@ -1,7 +1,5 @@
 import http.server
 import inspect
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
@@ -63,14 +61,6 @@ def same_weights(first, second, tolerance=0.0):
         assert first[layer].k == second[layer].k
         for ours, theirs in zip(first[layer].parameters(), second[layer].parameters(), strict=True):
             assert_same(ours, theirs, tolerance)
-
-
-def torchrun(*args, program=("-m", "vitscope")):
-    """Run the command line in two processes, and return its stdout."""
-    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    ran = subprocess.run([sys.executable, *launch.split(), *program, *map(str, args)], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    return ran.stdout
 
 
 @contextmanager

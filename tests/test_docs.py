@@ -50,6 +50,7 @@ SMALLER_ARGUMENTS = {
 NOT_RUN = re.compile(
     r"timm/|open_clip/|siglip2|SmolVLM|--model ID|their-saes|MyViT|prompt=|DATA|torchrun|vitscope serve|--teacher"
 )
+NOTHING_TO_RUN = "answers.md", "figures.md"
 
 
 def fenced(text):
@@ -137,7 +138,7 @@ def call_smaller(function, *args, **options):
 def test_the_examples_run(name, run, readers_files, tmp_path):
     """The examples of one page run in order, and share their folder and their variables."""
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
-    variables = {"vitscope": vitscope}
+    variables, ran = {"vitscope": vitscope}, 0
     if name.endswith(".md"):
         variables |= {"model": vitscope.load("my-vit"), "x": zoo.pixels()[0, 0]}
     with wrapped_functions(call_smaller):
@@ -145,13 +146,14 @@ def test_the_examples_run(name, run, readers_files, tmp_path):
             for pattern, smaller in SMALLER.items():
                 text = re.sub(pattern, smaller, text)
             if NOT_RUN.search(re.sub(r" # .*", "", text)):
-                print("Not run:", text)
                 continue
             if language == "python":
                 exec(compile(text, name, "exec"), variables)
             else:
                 code, _, err = run(*words_of(text))
                 assert code == 0, f"{text}: {err}"
+            ran += 1
+    assert ran or name in NOTHING_TO_RUN
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
