@@ -14,6 +14,7 @@ import vitscope
 from vitscope.attribution.contrastive import RECIPE, ContrastiveResLRP
 from vitscope.attribution.registry import Method
 from vitscope.data.images import SAMPLE, read_image
+from vitscope.models.heads import with_head
 from vitscope.models.probe import without_head
 
 PIXELS, TARGET = zoo.pixels()[0], 2
@@ -90,8 +91,8 @@ def test_the_contrast_takes_its_share_from_every_familys_head(name):
             parameter.detach().zero_()
     model = vitscope.load(module)
     if model.labels is None:
-        model = model.with_head(zoo.shaken(nn.Linear(model.num_outputs, 3, bias=False)), "abc")
-    with pytest.warns() if model.structure.pooling == "class" else np.errstate():
+        model = with_head(model, zoo.shaken(nn.Linear(model.num_outputs, 3, bias=False)), "abc")
+    with pytest.warns() if model.pooling == "class" else np.errstate():
         e = vitscope.explain(model, PIXELS, TARGET, layer=-1)
     assert e.tokens.sum().item() == pytest.approx((1 - CONTRAST) * e.score, rel=1e-3)
 

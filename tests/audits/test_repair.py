@@ -19,7 +19,7 @@ from vitscope.audits.repair_result import _verdict
 from vitscope.audits.repairing import _refusal
 from vitscope.audits.training_set import training_rows
 from vitscope.data.dataset import read_data, read_pixels
-from vitscope.models.heads import linear_head
+from vitscope.models.heads import linear_head, with_head
 from vitscope.models.refit import RefitSettings, balanced, refit
 from vitscope.tracing import forward
 
@@ -139,7 +139,7 @@ def test_classes_that_are_not_in_the_data_keep_their_logits(cheat, home, quick):
     torch.manual_seed(0)
     wide = torch.nn.Linear(32, 1000)
     wide.weight.data[:2], wide.bias.data[:2], wide.bias.data[2:] = cheat.head.weight, cheat.head.bias, -20
-    model = cheat.with_head(wide, [*planted.LABELS, *(f"class {n}" for n in range(998))])
+    model = with_head(cheat, wide, [*planted.LABELS, *(f"class {n}" for n in range(998))])
     data = [*planted.examples(60, "own"), replace(planted.examples(1, "none")[0], label="class 5")]
     found = vitscope.audit(model, data, classes=["red", "blue"], progress=False)
     result, pixels = repair(found, test=home / "test.csv"), torch.randn(4, 3, 64, 64)

@@ -19,7 +19,7 @@ from zoo import assert_same
 import vitscope
 from vitscope import InputError
 from vitscope.exporters import onnx_format, transformers_format
-from vitscope.models.heads import linear_head, with_weights
+from vitscope.models.heads import linear_head, with_head, with_weights
 from vitscope.models.probe import with_probe, without_head
 from vitscope.models.text import ZeroShotHead
 from vitscope.transcoders.cascade import Replacement
@@ -49,7 +49,7 @@ def repaired(model):
 
 def zero_shot(model):
     texts = zoo.pixels(1, (1, model.num_outputs))[0, :, 0]
-    return model.with_head(ZeroShotHead(LABELS, texts, 10, -1), LABELS, "sigmoid")
+    return with_head(model, ZeroShotHead(LABELS, texts, 10, -1), LABELS, "sigmoid")
 
 
 @torch.no_grad()

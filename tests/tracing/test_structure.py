@@ -62,7 +62,7 @@ def test_an_unregistered_network_gives_the_maps_of_its_registered_equivalent(nam
     build, lacking = EQUIVALENTS[name]
     model = vitscope.load(build())
     assert (model.preprocess.size, len(model.blocks)) == ((32, 32), 5)
-    assert (model.structure.patch, model.structure.pooling) == ((8, 8), "class")
+    assert (model.structure.patch, model.pooling) == ((8, 8), "class")
     assert refused(model) == lacking
     methods = {"contrastive-reslrp", "reslrp", "reslrp-gamma", *NEED_GRID} - lacking
     for method, layer in [*((method, None) for method in sorted(methods)), (None, 2)]:

@@ -73,7 +73,7 @@ def legrad(request: Request) -> Attribution:
     model, size = request.model, request.pixels.shape
     trace = Trace(model.network)
     run = Pass(request, trace, all_tokens=True)
-    if model.structure.pooling == "attention":
+    if model.pooling == "attention":
         scores = pooling_gradients(model, trace, run.targets, size, range(len(model.blocks))).relu().mean(2).sum(0)
     else:
         by_block = []

@@ -50,7 +50,7 @@ def grad_cam(request: Request) -> Attribution:
     model, size = request.model, request.pixels.shape
     trace = Trace(model.network)
     run = Pass(request, trace)
-    tokens = trace.inputs[-1] if model.structure.pooling == "class" else trace.outputs[-1]
+    tokens = trace.inputs[-1] if model.pooling == "class" else trace.outputs[-1]
     (gradient,) = run.gradients([tokens])
     states, gradient = (model.structure.by_image(t).flatten(1, -2) for t in (tokens.detach().float(), gradient))
     order = model.structure.token_order

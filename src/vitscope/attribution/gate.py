@@ -28,7 +28,7 @@ from vitscope.tracing.twins import with_replaced_forwards
 
 
 def why_no_gate(model: Model) -> str | None:
-    needs: list[Need] = ["attention", "projection"] if model.structure.pooling == "class" else []
+    needs: list[Need] = ["attention", "projection"] if model.pooling == "class" else []
     return model.structure.why_not("grid", "order", "read-out", *needs)
 
 
@@ -41,12 +41,12 @@ def pooling_gradients(
     model: Model, trace: Trace, targets: Targets, size: Sequence[int], blocks: Sequence[int]
 ) -> Tensor:
     """∂s_l/∂(pooling weight) from a finished pass, as (blocks, images, heads, tokens)."""
-    if model.structure.pooling == "class":
+    if model.pooling == "class":
         return _class_token(model, trace, targets, size, blocks)
     if len(blocks) > 1 and not model.structure.takes_batches:
         return torch.cat([pooling_gradients(model, trace, targets, size, [index]) for index in blocks])
     tokens = torch.cat([trace.outputs[index].detach() for index in blocks]).requires_grad_()
-    if model.structure.pooling == "attention":
+    if model.pooling == "attention":
         head = Trace(model.network)
         scores = targets(model.read_out(tokens, size, head))
         assert head.pooling is not None

@@ -30,7 +30,7 @@ def cue_pictures(survey: Survey, cue: Cue) -> CuePictures:
     pattern = survey.patterns[cue.id]
     cells, swapper = survey.layout.cells([pattern]), survey.swapper(survey.find([cue.id, *cue.swapped_with]))
     examples = [
-        data_uri(_outlined(photo(survey, survey.examples[index]), cells[index]))
+        data_uri(_spotlighted(photo(survey, survey.examples[index]), cells[index]))
         for index in clear_examples(survey.layout, pattern, _EXAMPLES)
     ]
     shows = shown_in(cells.mean((1, 2)))
@@ -52,7 +52,8 @@ def photo(survey: Survey, example: Example) -> Image.Image:
     return ImageOps.contain(preprocess.restore(example.read(preprocess).pixels), (_SIDE, _SIDE))
 
 
-def _outlined(image: Image.Image, cells: np.ndarray) -> Image.Image:
+def _spotlighted(image: Image.Image, cells: np.ndarray) -> Image.Image:
+    """Dim everything but these cells, and draw a line around them."""
     mask = Image.fromarray(to_mask(cells, image.size[::-1]).numpy()).convert("L")
     outside = Image.blend(image, Image.new("RGB", image.size), 0.55)
     outside.paste("#ffd400", mask=mask.filter(ImageFilter.MaxFilter(3)))

@@ -70,7 +70,7 @@ class TokenReader:
 
 
 def _outputs_and_tokens(model: Model, pixels: Tensor) -> tuple[Tensor, Tokens]:
-    model.require("cues in its own tokens", "grid", "order", "modules")
+    model.network.require("cues in its own tokens", "grid", "order", "modules")
     layers = min(EARLY_BLOCK, (len(model.blocks) - 1) // 2), len(model.blocks) - 1
     rows, columns = (side if side in GRID_SIDES else GRID for side in model.grid(pixels.shape))
     grids: dict[int, Tensor] = {}

@@ -22,13 +22,13 @@ class LayersConfig(Config):
 class DiscoveryConfig(Config):
     """How the nodes of a circuit are chosen."""
 
-    discovery: Discovery = option(  # noqa: RUF009
+    discovery: Discovery = option(
         "edges",
         "Which nodes to keep. edges: those that feed the next block's kept nodes most. nodes: the most important "
         "ones. random: random ones, as a control.",
         flag_type=str,
     )
-    units: Units = option(  # noqa: RUF009
+    units: Units = option(
         "features", "What the nodes are: features, or neurons (the channels of the residual stream).", flag_type=str
     )
     plain_gradients: bool = option(False, "Use ordinary gradients in place of LibraGrad's.")

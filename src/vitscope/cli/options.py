@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""The arguments that commands share, and the way in which a `Config` becomes flags."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 
 from typer import Argument, Option
 
-from vitscope.data.comma_lists import parse_names, parse_numbers
+from vitscope.data.comma_lists import parse_names
 from vitscope.data.source import flag
 from vitscope.runs.config import Config, OptionInfo
 
@@ -17,7 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
 
 DEFAULT_MODEL = "google/vit-base-patch16-224"
-MODEL_HELP = "A hub id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME/TAG."
+MODEL_HELP = "The model: a Hugging Face id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME/TAG."
 
 
 def of_model(text: str) -> Any:
@@ -27,39 +27,26 @@ def of_model(text: str) -> Any:
 Data = Annotated[
     str,
     Argument(
-        help="A folder of images or of class folders, a table, shards, a hub name or an .npz.", show_default=False
+        help="A folder of images or of class folders, a table, shards, a Hugging Face data set or an .npz.",
+        show_default=False,
     ),
 ]
 ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
-AnyModel = Annotated[str | None, of_model(f"{MODEL_HELP} Default: that of --features, or {DEFAULT_MODEL}.")]
+AnyModel = Annotated[str | None, of_model(f"{MODEL_HELP} Default: the model of --features, or else {DEFAULT_MODEL}.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 ModelOut = Annotated[Path, Option(help="The folder to write to. Pass it as --model afterwards.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
-BatchSize = Annotated[int, Option(min=1, help="Images for each pass through the model.")]
-Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this many images.")]
-Seed = Annotated[int, Option(min=0, help="For the sample, and for methods and metrics that draw at random.")]
-Steps = Annotated[int, Option(min=2, help="Occlusion steps.")]
-Layers = Annotated[str | None, Option(help="Blocks, from 0: 2,6,10 or 8-11.", show_default=False)]
 Features = Annotated[Path, Option(help="A folder from 'vitscope features train'.", show_default=False)]
 FeaturesFolder = Annotated[
     Path, Argument(help="A folder from 'vitscope features train' or 'transcoder train'.", show_default=False)
 ]
 TargetFeatures = Annotated[
-    Path | None, Option(help="A folder of features or a transcoder, so that a target can be one: L6#123.")
+    Path | None, Option(help="A folder of features or a transcoder. --target can then name a feature, as in L6#123.")
 ]
-OwnModel = Annotated[str | None, of_model("Another head on the same backbone. Default: the features' own model.")]
-_ASKING = "Vision-language models"
-Prompt = Annotated[str | None, Option(help="What to ask about the image.", rich_help_panel=_ASKING)]
-Answer = Annotated[str | None, Option(help="Explain this answer, and not the model's own.", rich_help_panel=_ASKING)]
-Tiles = Annotated[bool, Option(help="Without tiles the photo is one tile: much faster.", rich_help_panel=_ASKING)]
-MaxTokens = Annotated[int, Option(min=1, help="The longest answer to generate.", rich_help_panel=_ASKING)]
-Checkpoint = Annotated[
-    bool | None,
-    Option(help="Trade time for memory. Default: where a pass would keep over 4 GB.", rich_help_panel=_ASKING),
+OwnModel = Annotated[
+    str | None,
+    of_model("The same backbone with another head. Default: the model that the features were trained on."),
 ]
-
-Stream = Annotated[bool, Option("--stream", help="Store no activations; run the model on every pass.")]
-KeepActivations = Annotated[bool, Option("--keep-activations", help="Keep them for another run.")]
 
 
 def with_options(
@@ -119,8 +106,5 @@ def takes(config: type[Config], without: Collection[str] = ()) -> Callable[[Comm
 
 
 def names(values: list[str] | None) -> list[str] | None:
+    """The names in a flag that may be repeated or hold commas, or None if it was not given."""
     return parse_names("", values or [])
-
-
-def numbers(flag: str, text: str | None) -> list[int] | None:
-    return None if text is None else parse_numbers(flag, text)

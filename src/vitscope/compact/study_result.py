@@ -8,11 +8,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vitscope.compact.study_statistics import Difference, MethodScores, PooledExports, SetScores
+from vitscope.compact.tables import difference_cells, spread_text
 from vitscope.compact.verification_result import ExportComparison
 from vitscope.data.tables import write_table
 from vitscope.drawing.figures import COLOURS, data_uri, tidy
 from vitscope.drawing.pages import render
-from vitscope.drawing.tables import difference_cells, spread_text
 from vitscope.metrics.catalogue import METRICS
 from vitscope.runs.files import write_json, write_text
 from vitscope.runs.records import Record, optional

@@ -10,8 +10,8 @@ from vitscope.data.preprocess import Preprocess
 from vitscope.data.source import flag
 from vitscope.loading.placement import pick_device
 from vitscope.loading.sources.names import is_code
+from vitscope.models.config import TEMPLATE
 from vitscope.models.model import Model
-from vitscope.models.text import TEMPLATE
 
 UNNAMED = "MODEL"  # the placeholder for a model that no flags can load, such as one built in memory
 

@@ -62,7 +62,7 @@ def diagnose_models(
 
 def _measure_model(run: Run, model: Model, split: Split, target: Target, config: DiagnoseConfig) -> Measurement:
     """Measure C and A over both parts of the split."""
-    model.require("diagnosis", "grid", "order")
+    model.network.require("diagnosis", "grid", "order")
     if model.structure.task in ("segmentation", "depth"):
         raise InputError(f"{model.name} has a decoder that adds feature maps instead of tokens. Diagnose its backbone.")
     examples = [*split.ranking, *split.scoring]

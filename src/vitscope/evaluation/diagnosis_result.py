@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from vitscope.drawing.figures import save_figure
-from vitscope.drawing.tables import number, ranking_tables
+from vitscope.drawing.tables import number
 from vitscope.evaluation.diagnosis_figures import CancellationMap, cancellation_figure, depth_figure
+from vitscope.evaluation.tables import ranking_tables
 from vitscope.runs.files import write_json
 from vitscope.runs.records import Record
 from vitscope.runs.results import Report, Table

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vitscope.drawing import tables
 from vitscope.drawing.figures import data_uri, line_style, plain, tidy
 from vitscope.drawing.heatmaps import overlay
 from vitscope.drawing.pages import render
+from vitscope.evaluation import tables
 from vitscope.evaluation.verdict import RULE, Verdict
 
 Curves = Mapping[str, Sequence[float]]  # the occlusion curves of one image, by name

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from vitscope.data.example import Example
 from vitscope.data.synsets import short
 from vitscope.data.tables import write_table
-from vitscope.drawing import tables
 from vitscope.errors import InputError
+from vitscope.evaluation import tables
 from vitscope.evaluation.evaluation_page import Thumbnail, evaluation_page
 from vitscope.evaluation.verdict import Contest, Verdict, judge
 from vitscope.metrics.catalogue import METRICS, Column

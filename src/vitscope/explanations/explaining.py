@@ -157,7 +157,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
     request = Request(model, pixels, batch.targets, layer, config.seed, config.batch_size)
     maps, outputs, tokens = method(request)
     if tokens is not None:
-        if layer == len(model.blocks) - 1 and model.structure.pooling == "class":
+        if layer == len(model.blocks) - 1 and model.pooling == "class":
             message = "After the last block, only the class token has relevance. Try an earlier layer."
             warnings.warn(message, stacklevel=2)
         maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, patch)

@@ -1,6 +1,6 @@
 """Finding a classifier's last linear layer, and deriving a model in which some weights are replaced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
-from vitscope.models.model import Model
+from vitscope.models.model import Link, Model
 from vitscope.models.text import ZeroShotHead
 from vitscope.runs.keys import digest
 from vitscope.tracing.hooks import Hooks, stream_in
@@ -80,6 +80,12 @@ def linear_head(model: Model) -> LinearHead:
 
 def _could_be_head(layer: nn.Module, model: Model) -> bool:
     return isinstance(layer, nn.Linear | ZeroShotHead) and len(layer.weight) == model.num_outputs
+
+
+def with_head(model: Model, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> Model:
+    """Return a model that applies `head` to the features of `model`. The two share their backbone."""
+    head = head.requires_grad_(False).to(model.device)
+    return model.derive(head=head, labels=list(labels), link=link, num_outputs=len(labels))
 
 
 def with_weights(model: Model, weights: Mapping[str, Tensor], name: str) -> Model:

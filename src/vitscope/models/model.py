@@ -1,7 +1,7 @@
 """`Model`: a user's network, with its preprocessing, its labels and its provenance."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
@@ -21,7 +21,7 @@ from vitscope.tracing import forward
 from vitscope.tracing.calling import Call, Plain, call_module
 from vitscope.tracing.inspection import find_structure
 from vitscope.tracing.network import Network
-from vitscope.tracing.structure import Need, Structure
+from vitscope.tracing.structure import Need, Pooling, Structure
 from vitscope.tracing.trace import Trace
 from vitscope.tracing.twins import detach_from
 
@@ -84,6 +84,16 @@ class Model:
         return self.structure.num_prefix_tokens
 
     @property
+    def pooling(self) -> Pooling:
+        """How the head reads the last block: through the "class" token, the "mean" of the tokens, or "attention"."""
+        return self.structure.pooling
+
+    @property
+    def limits(self) -> Mapping[Need, str]:
+        """For each assumption about a ViT that this model does not meet, the reason. Each rules out some methods."""
+        return self.structure.limits
+
+    @property
     def device(self) -> torch.device:
         """The device that the weights are on."""
         return self.network.device
@@ -100,7 +110,7 @@ class Model:
 
     def __repr__(self) -> str:
         outputs = f"{len(self.labels)} outputs" if self.labels else "no head"
-        blocks = f"{len(self.blocks)} blocks, {self.structure.pooling} pooling"
+        blocks = f"{len(self.blocks)} blocks, {self.pooling} pooling"
         return f"Model({self.name}: {self.structure.family.name}, {blocks}, {outputs}; {self.preprocess})"
 
     def __call__(self, pixels: Tensor, trace: Trace | None = None, all_tokens: bool = False) -> Tensor:
@@ -121,7 +131,7 @@ class Model:
 
     def hidden_states(self, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
         """Return the output of each of these blocks, as (images, tokens, width). No later block is run."""
-        self.require("hidden states", "modules")
+        self.network.require("hidden states", "modules")
         return forward.hidden_states(self.network, pixels, layers)
 
     def read_out(
@@ -129,7 +139,7 @@ class Model:
     ) -> Tensor:
         """Return the outputs that the model would give if block `after` had returned `tokens`."""
         self.network.check_resumable(after % len(self.blocks))
-        self.require("outputs from a block's tokens", "modules" if isinstance(size, Tensor) else "read-out")
+        self.network.require("outputs from a block's tokens", "modules" if isinstance(size, Tensor) else "read-out")
         return forward.from_tokens(self.network, tokens, size, trace, after)
 
     def grid(self, size: Sequence[int]) -> Size:
@@ -140,21 +150,9 @@ class Model:
         """Return the scores of any block's tokens, laid out as (images, rows, columns)."""
         return self.structure.on_grid(scores, size)
 
-    def require(self, purpose: str, *needs: Need) -> None:
-        """Raise unless the model meets these `needs`. `purpose` names what requires them, such as "features"."""
-        if reason := self.structure.why_not(*needs):
-            raise InputError(
-                f"Cannot get {purpose} for {self.name}: {reason}. Run 'vitscope methods' to see what it supports."
-            )
-
     def as_module(self) -> nn.Module:
         """Return a plain module from preprocessed pixels to the outputs, including any probe or edit."""
         return Plain(self.module, self.head, self.call)
-
-    def with_head(self, head: nn.Module, labels: Sequence[str], link: Link = "softmax") -> Self:
-        """Return a model that applies `head` to this one's features. The two share their backbone."""
-        head = head.requires_grad_(False).to(self.device)
-        return self.derive(head=head, labels=list(labels), link=link, num_outputs=len(labels))
 
     def derive(self, **changes: Any) -> Self:
         """Return a model of the same class in which the given fields differ. It shares this one's weights."""

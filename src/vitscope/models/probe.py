@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
+from vitscope.models.heads import with_head
 from vitscope.models.model import Link, Model
 from vitscope.models.provenance import Provenance, StoredModel
 from vitscope.runs.artefacts import Artefact, TensorFile
@@ -93,7 +94,7 @@ def classifier_layers(model: Model) -> list[nn.Linear]:
 def with_probe(backbone: Model, head: nn.Linear, labels: Sequence[str], link: Link = "softmax") -> Model:
     """Return an unsaved model that is `backbone` with this head."""
     provenance = Provenance(change=backbone.provenance.change, base=backbone.provenance)
-    return without_head(backbone).with_head(head, labels, link).derive(provenance=provenance, probed=backbone)
+    return with_head(without_head(backbone), head, labels, link).derive(provenance=provenance, probed=backbone)
 
 
 def class_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:

@@ -19,7 +19,7 @@ def require_plain_vit(model: Model) -> Model:
 
 def require_token_access(model: Model) -> Model:
     """Return the model, or raise unless its blocks' tokens can be read and replaced."""
-    require_plain_vit(model).require("features or transcoders", "grid", "order", "modules")
+    require_plain_vit(model).network.require("features or transcoders", "grid", "order", "modules")
     return model
 
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscope.errors import InputError, first_line
-from vitscope.models.config import TEMPLATE as TEMPLATE
 from vitscope.models.hub import read_first, repositories_of
 from vitscope.runs.progress import progress_bar
 from vitscope.tracing.calling import library

@@ -43,6 +43,9 @@ class Result(Record, Viewable):
 
         Args:
             out: The folder for them.
+
+        Returns:
+            None, except that an atlas returns the path of its page.
         """
         return self._write(make_folder(out))
 

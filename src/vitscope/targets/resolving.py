@@ -13,6 +13,7 @@ from vitscope.data.example import prepare
 from vitscope.data.synsets import imagenet_classes, is_synset, readable, short
 from vitscope.errors import InputError, did_you_mean
 from vitscope.models.config import TEMPLATE
+from vitscope.models.heads import with_head
 from vitscope.models.model import Model
 from vitscope.targets.dense import Detection, DetectionTarget, InRegion, RegionTarget
 from vitscope.targets.similarity import Similar, SimilarTarget, embedding_model
@@ -57,7 +58,7 @@ def zero_shot(model: Model, labels: Sequence[str], template: str = TEMPLATE) -> 
     if "{}" not in template:
         raise InputError(f"The template {template!r} has no {{}} for the label. Try {TEMPLATE!r}.")
     prompts = [template.replace("{}", label) for label in labels]
-    return model.with_head(model.text.head(prompts), labels, "sigmoid" if model.text.sigmoid else "softmax")
+    return with_head(model, model.text.head(prompts), labels, "sigmoid" if model.text.sigmoid else "softmax")
 
 
 def resolve(model: Model, wanted: Sequence[Any]) -> tuple[Model, Targets]:

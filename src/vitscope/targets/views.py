@@ -114,7 +114,7 @@ class Viewer:
         count = len(self.model.blocks)
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise InputError(f"{self.model.name} has no block {layer}. Give a layer from 0 to {count - 1}.")
-        self.model.require("a heatmap of a layer", "grid")
+        self.model.network.require("a heatmap of a layer", "grid")
 
     def block_stacks(self) -> dict[str, int]:
         """The name of each stack of blocks, with its first block as a `Trace` counts them."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vitscope.errors import InputError
 from vitscope.tracing.calling import Call
 from vitscope.tracing.families import part
-from vitscope.tracing.structure import Structure
+from vitscope.tracing.structure import Need, Structure
 
 
 def fixed_noise(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -95,6 +95,13 @@ class Network:
         rounding = max(1e-4, 8 * max(torch.finfo(dtype).eps for dtype in (self.dtype, first.dtype, second.dtype)))
         error = (first.float() - second.float()).abs().max() if first.shape == second.shape else torch.inf
         return not bool(error > rounding * second.float().abs().max())
+
+    def require(self, purpose: str, *needs: Need) -> None:
+        """Raise unless the model meets these `needs`. `purpose` names what requires them, such as "features"."""
+        if reason := self.structure.why_not(*needs):
+            raise InputError(
+                f"Cannot get {purpose} for {self.name}: {reason}. Run 'vitscope methods' to see what it supports."
+            )
 
     def check_resumable(self, after: int) -> None:
         """Raise unless the later blocks can be run from the output of block `after` alone."""

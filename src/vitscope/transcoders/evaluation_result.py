@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 
 from vitscope.drawing.figures import data_uri, line_style, tidy
 from vitscope.drawing.pages import render
-from vitscope.drawing.tables import EFFECTS, effect_cells
 from vitscope.runs.files import write_json, write_text
 from vitscope.runs.records import Record, optional
 from vitscope.runs.results import Report, Table
 from vitscope.transcoders.contributions import Contributions, Fit
+from vitscope.transcoders.tables import EFFECTS, effect_cells
 
 _TOKENS = {"all": "all tokens", "class": "class token", "patches": "patches"}
 

@@ -1,0 +1,33 @@
+"""The ranked table of an evaluation, as text for the terminal and for the page."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vitscope.drawing.tables import number, score_text
+from vitscope.runs.results import Table
+
+_COLUMNS_AT_ONCE = 3  # more would not fit a terminal
+
+
+def heading(name: str, column: dict[str, Any]) -> str:
+    return f"{name} {'↑' if column['higher_is_better'] else '↓'}"
+
+
+def ranking_tables(summary: dict[str, Any]) -> Iterator[Table]:
+    """An evaluation's summary, a few columns at a time."""
+    columns = list(summary["columns"].items())
+    for start in range(0, len(columns), _COLUMNS_AT_ONCE):
+        shown = dict(columns[start : start + _COLUMNS_AT_ONCE])
+        rows = [
+            [method, *("  ".join(score_text(row["scores"].get(name))) for name in shown), f"{row['seconds']:.2f}"]
+            for method, row in summary["methods"].items()
+        ]
+        chance = ["chance", *(number(column["chance"]) for column in shown.values()), ""]
+        header = ["method", *(heading(*column) for column in shown.items()), "s/image"]
+        yield Table(header, [*rows, chance] if any(chance[1:]) else rows)
+
+
+LEGEND = (
+    "Mean ± standard error over images. p is a two-sided paired Wilcoxon test against the best method "
+    "(for the best, against the second), not corrected for the number of tests."
+)
