@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +28,7 @@ BREEDS = ["Abyssinian cat", "Bengal cat", "American bulldog"]
 class Suite(NamedTuple):
     name: str
     model: vitscope.Model
-    examples: list[Example]
+    examples: Sequence[Example]
     metrics: list[str]
 
 
@@ -74,7 +75,7 @@ def side_by_side(folder: Path, out: Path, count: int) -> list[Example]:
     masks = [out / "left.png", out / "right.png"]
     for side, mask in enumerate(masks):
         Image.fromarray(np.tile(np.arange(320) // 160 == side, (320, 1))).save(mask)
-    photos = read_data(folder)
+    photos = list(read_data(folder))
     random.Random(0).shuffle(photos)
     pairs = [(a, b) for a, b in zip(photos[::2], photos[1::2], strict=False) if a.label != b.label][:count]
     examples = []
