@@ -1,7 +1,10 @@
 site_name: vitscope
 site_description: Explain, audit and repair Vision Transformers.
 strict: true
-use_directory_urls: false  # so that the built site also opens from the disk
+use_directory_urls: false  # so that the site also opens from the disk; search needs `mkdocs serve`
+exclude_docs: |
+  *.py
+  __pycache__/
 
 nav:
   - Home: index.md
@@ -87,6 +90,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/show_defaults.py]
             docstring_style: google
             docstring_section_style: list
             docstring_options:
@@ -98,11 +102,10 @@ plugins:
             show_symbol_type_heading: true
             show_symbol_type_toc: true
             separate_signature: true
+            line_length: 88
             show_signature_annotations: true
             signature_crossrefs: true
             show_overloads: false
             show_bases: false
             show_source: false
-            inherited_members: true
             members: false  # each page lists the methods that are public
-            members_order: source
