@@ -101,6 +101,8 @@ def test_a_clean_column_gives_a_cue_of_its_own(cheat, quick):
     repaired = vitscope.repair(result, ignore=artefact.id, progress=False)
     assert {row.group for row in repaired.held_out.after.groups} == {"original", "swapped", "clean"}
     assert repaired.held_out.after.worst_group > 0.9
+    swaps = sum(row.kind == "swapped" and row.is_changed for row in repaired._repaired.rows)
+    assert f"in {swaps} copies of 40 images. It also used the clean versions of 20" in " ".join(repaired.findings())
 
 
 def test_a_swap_moves_the_marks_and_its_control_keeps_the_class_of_the_mark(audited):

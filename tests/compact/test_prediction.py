@@ -53,11 +53,10 @@ def test_predict_keeps_the_picture_of_another_image_of_the_same_name(trained, tm
     assert [Path(picture).name for picture in pictures] == ["0.png", "0-2.png", "0.png"]
 
 
-def test_a_prediction_shows_and_saves_itself(trained, tmp_path):
+def test_a_prediction_shows_itself_and_does_not_keep_its_image(trained):
     (prediction,) = vitscope.predict_compact(trained / "model.onnx", Image.open(trained / "photos/teapot/0.png"))
     assert "0: teapot (" in prediction._repr_html_() and json.loads(json.dumps(prediction)) == prediction
-    assert prediction.save(tmp_path / "evidence.png") == tmp_path / "evidence.png"
-    assert Image.open(tmp_path / "evidence.png").width > 500
+    assert json.loads(json.dumps(vars(prediction))) == prediction
 
 
 def test_a_table_is_read_and_an_unreadable_image_is_skipped(run, trained):

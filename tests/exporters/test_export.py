@@ -74,8 +74,8 @@ def assert_exports(model, out, format):
 @pytest.fixture
 def shallow(monkeypatch):
     """Builds a model of the zoo with fewer blocks, since exporting takes time for each. A Swin keeps a shifted one."""
-    monkeypatch.setitem(zoo.HF, "num_hidden_layers", 1)
-    monkeypatch.setitem(zoo.TIMM, "depth", 1)
+    monkeypatch.setitem(zoo.HF, "num_hidden_layers", 2)
+    monkeypatch.setitem(zoo.TIMM, "depth", 2)
     monkeypatch.setitem(zoo.SWIN, "depths", [2, 1])
     monkeypatch.setitem(zoo.TIMM_SWIN, "depths", (2, 1))
     return lambda name, **options: vitscope.load(zoo.shaken(zoo.ZOO[name].build()), **options)
@@ -314,3 +314,11 @@ def test_the_command(run, tiny_folder, monkeypatch):
 def test_a_vision_language_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="save_pretrained"):
         export(talkers.model("llava"), tmp_path)
+
+
+def test_preprocessing_that_was_not_checked_is_not_reported_as_exact(tmp_path):
+    bands = timm.create_model("test_vit", img_size=32, in_chans=4, depth=1, num_classes=2)
+    result = vitscope.export(
+        vitscope.load(bands, image_size=32), tmp_path / "bands.onnx", format="onnx", progress=False
+    )
+    assert result.pixel_error is None and "preprocessing was not checked" in " ".join(result.view())

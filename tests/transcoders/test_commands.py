@@ -99,7 +99,7 @@ def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, m
 def test_the_report_agrees_with_the_replacement_models_and_resumes(
     transcoder, tiny, photos, tmp_path, monkeypatch, without_plots
 ):
-    options = {"windows": ["1-2", []], "tokens": ["patches", "all"], "batch_size": 7}
+    options = {"windows": ["1-2", []], "tokens": ["class", "patches", "all"], "batch_size": 7}
     result = vitscope.evaluate_transcoder(transcoder, photos, tmp_path, progress=False, **options)
     pixels = torch.stack([example.read(tiny.preprocess).pixels for example in read_data(photos)])
     p, q = (model.predict(pixels).log_softmax(1) for model in (tiny, transcoder.replacement(tiny, "1-2", "patches")))

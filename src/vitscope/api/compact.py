@@ -22,7 +22,7 @@ from vitscope.compact.stored import COMPACT, Compact, CompactLike, load_compact
 from vitscope.compact.study import MAP_METRICS, run_study
 from vitscope.compact.study_result import Study
 from vitscope.compact.trainer import TrainingJob
-from vitscope.compact.training import train_and_test
+from vitscope.compact.training_pipeline import train_and_test
 from vitscope.compact.training_report import write_training_report
 from vitscope.compact.verification import verify
 from vitscope.compact.verification_result import Verification

@@ -18,7 +18,7 @@ def export(
     """Write a model with its labels and preprocessing, in float32, for use without vitscope.
 
     The export is read back with its own library and checked. It is moved to `out` only if its outputs match the
-    model's at two batch sizes, and its preprocessing matches the model's on a photo.
+    model's at two batch sizes, and its preprocessing matches the model's on a photo, if the model takes photos.
 
     Args:
         model: Anything that `load` takes: a plain or repaired model, a probe, a zero-shot head or an edit.

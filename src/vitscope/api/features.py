@@ -58,7 +58,8 @@ def train_features(
         out: A folder that `load_features` then opens. A run that is stopped resumes from it.
         layers: The blocks, such as 6, [3, 6] or "3-6". By default, all.
         features: The number of features in each block. By default, four times its width, or fewer for few images.
-        k: The number of active features on each token. By default it is 32 if nested, and else set by `max_fvu`.
+        k: The number of active features on each token. If nested, the default is at most 32, or two thirds of the
+            width in the last block. Otherwise `max_fvu` sets it.
         steps: The number of training steps, of 2,048 tokens each. By default, five passes over the data.
         max_fvu: Choose each block's k so that the fraction of variance unexplained (FVU) ends just under this. A tenth
             of the images are used for that choice, and another tenth give the scores. Giving it switches nesting off.

@@ -75,7 +75,8 @@ def load(
         resample: The resize filter, such as "bicubic".
         device: Where to run. The default is the GPU, if there is one. An `nn.Module` stays where it is.
         dtype: "float32", "bfloat16" or "float16", for all arithmetic. By default, predictions are computed in float32,
-            or in an `nn.Module`'s own precision, and heavy work is approximated, for example in bfloat16.
+            or in an `nn.Module`'s own precision, while heatmaps, metrics and training may use faster, approximate
+            arithmetic such as bfloat16.
         template: The prompt into which each zero-shot label is inserted.
         tokenizer: The tokenizer of a CLIP-like `nn.Module`, if vitscope cannot find it.
         processor: The processor of a vision-language `nn.Module`, if vitscope cannot find it.

@@ -21,7 +21,11 @@ from vitscope.runs.run import Run
 
 PAGE = "repair.html"
 _SWAPS_SHOWN = 12
-_CHOSEN_BY = {"you": "your choice", "audit": "the audit's suggestion", "model-labelled": "a model-labelled choice"}
+_CHOSEN_BY = {
+    "you": "your choice",
+    "audit": "the audit's suggestion",
+    "model-labelled": "chosen by an image-text model, so model-labelled",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,7 @@ class Repair(Result):
         cues: The ids of the cues that were swapped.
         chosen_by: Who chose those cues: "you", an image-text model ("model-labelled"), or the "audit".
         images: The number of original images that the new head was fitted on.
-        swaps: The number of swapped copies that were made of them.
+        swaps: The number of changed copies of them that it was also fitted on: swaps, and any clean versions.
         settings: The settings of the refit, as tuned on held-out images.
         blocks: How many of the last blocks were fine-tuned and kept.
         held_out: A `Comparison` on the held-out images, in the groups "original" and "swapped".
@@ -85,10 +89,13 @@ class Repair(Result):
     def findings(self) -> list[str]:
         """Return sentences that say what was swapped and which weights changed."""
         swapped = ", ".join(self.cues) or "the background"
+        clean = sum(row.kind == "clean" for row in self._repaired.rows)
         sentences = [
             f"The repair swapped {swapped} ({_CHOSEN_BY[self.chosen_by]}) between the classes, "
-            f"in {self.swaps:,} copies of {self.images:,} images."
+            f"in {self.swaps - clean:,} copies of {self.images:,} images."
         ]
+        if clean:
+            sentences.append(f"It also used the clean versions of {clean:,} images.")
         if self.blocks:
             blocks = "block was" if self.blocks == 1 else f"{self.blocks} blocks were"
             sentences.append(f"The head was refitted, and the last {blocks} fine-tuned.")
@@ -100,6 +107,11 @@ class Repair(Result):
             sentences.append("The images have no labels, so the original model's predictions were used as labels.")
         if self.test is None and self.helped:
             sentences.append("Swapped images are synthetic. Confirm the gain on real images, with --test.")
+        if overlap := self._repaired.audited_test_images:
+            sentences.append(
+                f"{overlap:,} of the test images are also among the audited images, which the repair is fitted on. "
+                "The test accuracy may therefore be too optimistic; give --test other images."
+            )
         return sentences
 
     def view(self) -> list[Table | str]:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from operator import attrgetter
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,7 @@ class Repaired(NamedTuple):
         refusal: Why the original head is kept, or None if the repair helped.
         blocks: How many of the last blocks have changed.
         test: The original against `model` on the test images, if there are any.
+        audited_test_images: How many of the test images are the very files that were audited.
     """
 
     model: Model
@@ -65,6 +67,7 @@ class Repaired(NamedTuple):
     refusal: str | None
     blocks: int
     test: ModelComparison | None
+    audited_test_images: int
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,12 @@ def repair(
     if refusal := _refusal(held_out):
         model, weights, changed_blocks = original, head.named(head.weight, head.bias), 0
     tested = _compare_on_test(run, head, model, weights, test, config.batch_size) if test else None
-    return Repaired(model, weights, rows, best.settings, held_out, refusal, changed_blocks, tested)
+    overlap = len(_files(test) & _files(survey.examples)) if test else 0
+    return Repaired(model, weights, rows, best.settings, held_out, refusal, changed_blocks, tested, overlap)
+
+
+def _files(examples: Sequence[Example]) -> set[Path]:
+    return {Path(example.source).resolve() for example in examples if isinstance(example.source, str | Path)}
 
 
 def _features(run: Run, head: LinearHead, rows: Sequence[Row], batch_size: int) -> Tensor:

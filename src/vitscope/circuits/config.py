@@ -34,7 +34,9 @@ class DiscoveryConfig(Config):
     plain_gradients: bool = option(False, "Use ordinary gradients in place of LibraGrad's.")
     pass_through: bool = option(False, "Let gradients flow back through the error nodes too.")
     integrated: bool = option(
-        True, "Rank each node both on the unchanged image and while a small first circuit runs alone."
+        True,
+        "Rank each node by its estimated effect at two points: in the full model, and with most other features "
+        "switched off. --no-integrated uses only the first.",
     )
     seed: int = option(0, "The seed for random discovery and for sampling images.", minimum=0)
 

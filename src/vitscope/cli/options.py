@@ -17,7 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
 
 DEFAULT_MODEL = "google/vit-base-patch16-224"
-MODEL_HELP = "The model: a Hugging Face id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME/TAG."
+MODEL_HELP = "A Hugging Face id, a folder, timm/NAME, torchvision/NAME or open_clip/NAME/TAG."
 
 
 def of_model(text: str) -> Any:

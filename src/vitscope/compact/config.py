@@ -44,8 +44,8 @@ class RecipeConfig(Config):
 class CompactTrainingConfig(RecipeConfig):
     condition: str = option(
         "raso",
-        "What to train: baseline (FP32, no evidence), adam (no attribution loss), sum (that loss is added) or "
-        "raso (that loss is added through RASO).",
+        "How to train: baseline (FP32, with no evidence map), adam (classification loss only), sum (plus a loss that "
+        "improves the evidence map) or raso (as sum, but that loss never works against the classification).",
     )
     seed: int = option(SEEDS[0], "The seed for the choice of images and for the weights.", minimum=0)
 

@@ -44,7 +44,7 @@ def _resume_or_predict(
 ) -> Prediction:
     """Reuse the journal's prediction if neither the image nor its picture has changed."""
     if (key := picture_key(name, source, picture)) and key in journal:
-        return Prediction(**journal[key], _source=source)
+        return Prediction(**journal[key])
     prediction = _predict(deployed, name, source, picture)
     journal.put(picture_key(name, source, picture) or "", prediction)
     return prediction
@@ -63,8 +63,7 @@ def _predict(deployed: OnnxModel, name: str, source: ImageSource, picture: Path 
         logit=float(logits[top]),
         evidence=by_class(evidence)[0, top].tolist(),
         picture=str(picture) if picture else None,
-        _source=source,
     )
     if picture:
-        draw_evidence(prediction, photo, picture)
+        draw_evidence(prediction, photo, source, picture)
     return prediction

@@ -1,22 +1,20 @@
 """`Prediction`: the result of `predict_compact` for one image, and its picture. It imports no torch."""
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from vitscope.compact.conventions import PATCH
-from vitscope.data.images import ImageSource, read_image
-from vitscope.data.outputs import picture_paths
+from vitscope.data.images import ImageSource
 from vitscope.drawing.heatmaps import Panel, heatmap_figure, save_picture
 from vitscope.runs.records import Record
-from vitscope.runs.results import Result, Table
+from vitscope.runs.results import Table, Viewable
 
 
 @dataclass(frozen=True, eq=False)
-class Prediction(Result):
+class Prediction(Record, Viewable):
     """An exported compact model's prediction for one image.
 
     Attributes:
@@ -34,7 +32,6 @@ class Prediction(Result):
     logit: float
     evidence: list[list[float]]
     picture: str | None
-    _source: ImageSource = field(repr=False)
 
     @property
     def probability(self) -> float:
@@ -45,25 +42,12 @@ class Prediction(Result):
         picture = f" -> {self.picture}" if self.picture else ""
         return [f"{self.image}: {self.label} ({self.probability:.1%}){picture}"]
 
-    def save(self, out: str | os.PathLike[str]) -> Path:
-        """Draw the evidence on the image.
 
-        Args:
-            out: A folder, or a .png file.
-
-        Returns:
-            The path of the picture.
-        """
-        (path,) = picture_paths([(self.image, self._source)], Path(out).expanduser())
-        draw_evidence(self, read_image(self._source), path)
-        return path
-
-
-def draw_evidence(prediction: Prediction, photo: Image.Image, path: Path) -> None:
+def draw_evidence(prediction: Prediction, photo: Image.Image, source: ImageSource, path: Path) -> None:
     shown = ImageOps.contain(photo, (448, 448), Image.Resampling.BILINEAR)
     by_pixel = np.kron(prediction.evidence, np.ones((PATCH, PATCH)))
     panel = Panel(by_pixel, prediction.label, f"{prediction.probability:.1%}", "evidence")
-    save_picture(heatmap_figure(shown, [[panel]]), path, prediction.image, prediction._source)
+    save_picture(heatmap_figure(shown, [[panel]]), path, prediction.image, source)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from vitscope.compact.splits import Splits, images_of, read_splits
 from vitscope.compact.stored import COMPACT, Compact
 from vitscope.compact.study_result import Study, StudyRun
 from vitscope.compact.trainer import TrainingJob
-from vitscope.compact.training import score, train
+from vitscope.compact.training_pipeline import score, train
 from vitscope.compact.verification import compare
 from vitscope.compact.verification_result import ExportComparison
 from vitscope.data.aliases import DataLike

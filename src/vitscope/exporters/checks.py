@@ -22,7 +22,7 @@ PIXEL_TOLERANCE = 2.5  # in intensity levels out of 255: Pillow and torchvision 
 
 class Differences(NamedTuple):
     outputs: float
-    pixels: float
+    pixels: float | None  # None if the model takes no photos
 
 
 @torch.no_grad()
@@ -30,7 +30,8 @@ def check(source: SourceModel, preprocess: Preprocess, reloaded: Reloaded) -> Di
     """Return the largest differences from the model, or raise `Unsupported` if one is too large."""
     if reloaded.labels != source.labels:
         raise Unsupported("the export has different labels when it is read back")
-    pixels, pixel_error = _on_photo(preprocess, reloaded) if preprocess.channels in (1, 3) else (source.noise()[0], 0.0)
+    takes_photos = preprocess.channels in (1, 3)
+    pixels, pixel_error = _on_photo(preprocess, reloaded) if takes_photos else (source.noise()[0], None)
     images = torch.stack([pixels, pixels.flip(1), pixels.flip(0, 2)])
     expected = source.predict(images)
     if not expected.isfinite().all():

@@ -21,6 +21,7 @@ class Export(Result):
         batch_sizes: The batch sizes at which the outputs were compared.
         output_error: The largest difference in an output, as a share of the largest output.
         pixel_error: The largest difference that the saved preprocessing made on a photo, on a scale of 0 to 255.
+            None if the model takes no photos, because its input has neither 1 nor 3 channels.
         notes: Any ways in which the export is known to differ from the model.
         load_with: The Python code that opens the export.
     """
@@ -32,7 +33,7 @@ class Export(Result):
     labels: list[str] | None
     batch_sizes: list[int]
     output_error: float
-    pixel_error: float
+    pixel_error: float | None
     notes: list[str]
     load_with: str
 
@@ -43,7 +44,9 @@ class Export(Result):
             f"Wrote {self.out} for {self.format}: {self.architecture}, {outputs}.",
             f"At batch sizes {sizes}, its outputs differ from the model's by at most {self.output_error:.1e} of the "
             "largest output.",
-            f"On a photo, its preprocessing differs by at most {self.pixel_error:.0f} of 255 intensity levels.",
+            "Its preprocessing was not checked, because the model does not take photos."
+            if self.pixel_error is None
+            else f"On a photo, its preprocessing differs by at most {self.pixel_error:.0f} of 255 intensity levels.",
             *self.notes,
             f"Open it with: {self.load_with}",
         ]

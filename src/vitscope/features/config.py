@@ -21,7 +21,10 @@ class FeatureTrainingConfig(TrainingConfig):
         None, "The number of features in each block. Default: four times its width, or fewer for few images.", minimum=1
     )
     k: int | None = option(
-        None, "The number of active features on each token. Default: 32 if nested, or else set by --max-fvu.", minimum=1
+        None,
+        "The number of active features on each token. Default if nested: at most 32, or two thirds of the width in "
+        "the last block. Otherwise --max-fvu sets it.",
+        minimum=1,
     )
     steps: int | None = option(None, _STEPS, minimum=1)
     max_fvu: float | None = option(
@@ -31,7 +34,8 @@ class FeatureTrainingConfig(TrainingConfig):
     )
     nested: bool | None = option(
         None,
-        "Train a few features to reconstruct most of each image, which suits circuits. Default: on, unless you give "
+        "Train so that a few features alone reconstruct most of each image, which suits circuits. "
+        "Default: on, unless you give "
         "--k or --max-fvu.",
     )
 

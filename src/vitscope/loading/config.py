@@ -42,7 +42,9 @@ class LoadConfig(Config):
     resample: str | None = option(None, "The resize filter: bilinear, bicubic, lanczos, nearest or torch-nearest.")
     device: "str | torch.device | None" = option(None, "cpu, cuda, cuda:1 or mps. Default: the GPU, if there is one.")
     dtype: "str | torch.dtype | None" = option(
-        None, "float32, bfloat16 or float16. Default: predictions use float32, and heavy work is approximated."
+        None,
+        "float32, bfloat16 or float16. Default: predictions use float32, while heatmaps, metrics and training may use "
+        "faster, approximate arithmetic such as bfloat16.",
     )
     sigmoid: bool | None = option(
         None, "Treat each output as a separate yes or no, as in a multi-label head.", flag_type=bool | None

@@ -105,7 +105,7 @@ class Model:
 
     @property
     def precision(self) -> Precision:
-        """The arithmetic in use, including any approximations for heavy work."""
+        """The arithmetic in use, including any approximations in heatmaps, metrics and training."""
         return Precision(self.device, self.dtype, self.mixed_precision)
 
     def __repr__(self) -> str:
@@ -118,11 +118,20 @@ class Model:
 
     @torch.no_grad()
     def predict(self, pixels: Tensor, batch_size: int = 8) -> Tensor:
-        """Return the outputs for preprocessed pixels, computed in batches and without gradients."""
+        """Return the outputs for preprocessed pixels, computed in batches and without gradients.
+
+        Args:
+            pixels: Preprocessed images, as (images, channels, height, width).
+            batch_size: The number of images in each pass through the model.
+        """
         return torch.cat([self(batch) for batch in pixels.split(batch_size)])
 
     def probabilities(self, outputs: Tensor) -> Tensor | None:
-        """Return the probabilities for (images, outputs), or None if the outputs are not class scores."""
+        """Return the probabilities for (images, outputs), or None if the outputs are not class scores.
+
+        Args:
+            outputs: What the model returned, as (images, outputs).
+        """
         if self.labels is None or self.link == "none" or outputs.ndim != 2:
             return None
         if self.link == "identity":
@@ -130,7 +139,12 @@ class Model:
         return outputs.softmax(-1) if self.link == "softmax" else outputs.sigmoid()
 
     def hidden_states(self, pixels: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
-        """Return the output of each of these blocks, as (images, tokens, width). No later block is run."""
+        """Return the output of each of these blocks, as (images, tokens, width). No later block is run.
+
+        Args:
+            pixels: Preprocessed images, as (images, channels, height, width).
+            layers: The numbers of the blocks, counted from 0.
+        """
         self.network.require("hidden states", "modules")
         return forward.hidden_states(self.network, pixels, layers)
 

@@ -11,6 +11,7 @@ from vitscope.runs.files import check_version, read_json
 
 Json = dict[str, Any]
 Upgrade = Callable[[Json], Json]
+FIRST_FORMAT = 1  # the `format_version` of a kind of file that has no upgrades
 
 
 class Stored(BaseModel):

@@ -11,7 +11,7 @@ from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 from vitscope.runs.files import write_json
-from vitscope.runs.stored_json import Stored, read_stored
+from vitscope.runs.stored_json import FIRST_FORMAT, Stored, read_stored
 from vitscope.sparse.crops import CROPS, crop
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.statistics import FeatureStats
@@ -50,7 +50,7 @@ def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
         sources = [example.source for example in best.examples]
         if features.folder and all(isinstance(source, str | Path) and os.path.isfile(source) for source in sources):
             images = [os.path.abspath(source) for source in sources]
-            stored = {"format_version": 1, "images": images, "grid": best.grid, "top": best.top}
+            stored = {"format_version": FIRST_FORMAT, "images": images, "grid": best.grid, "top": best.top}
             with suppress(OSError, InputError):
                 write_json(_path(features, layer), stored, indent=None)
 

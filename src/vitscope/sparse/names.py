@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from vitscope.runs.files import write_json
-from vitscope.runs.stored_json import Json, Stored, read_stored
+from vitscope.runs.stored_json import FIRST_FORMAT, Json, Stored, read_stored
 from vitscope.sparse.ids import FeatureId
 
 
@@ -43,7 +43,7 @@ class Names:
         self.user_given = {key: name.strip() for key, name in merged.items() if name.strip()}
         self.model_labelled.update(model_labelled or {})
         if self.path:
-            stored = {"format_version": 1, "names": self.user_given, "model_labelled": self.model_labelled}
+            stored = {"format_version": FIRST_FORMAT, "names": self.user_given, "model_labelled": self.model_labelled}
             write_json(self.path, stored)
 
     def _read(self) -> None:
