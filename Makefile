@@ -24,7 +24,7 @@ coverage: .venv/installed
 
 # Builds the site into site/, and fails on a broken link.
 docs: .venv/installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # SAELens holds transformers back, so the peers go in an environment that lies over .venv.
 peers: .venv-peers/installed

@@ -26,7 +26,7 @@ from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
 from vitscope.data.preprocess import IMAGENET_MEAN, IMAGENET_STD
-from vitscope.models.probe import fit_head
+from vitscope.probes.fitting import fit_head
 
 SIDE, MARK = 224, 39  # pixels; a mark takes 3% of the area
 FITTED_ON = 36  # photos

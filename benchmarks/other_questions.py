@@ -18,7 +18,7 @@ from vitscope.data.example import INSIDE, Example
 from vitscope.data.images import read_image
 from vitscope.metrics.localisation import area, mass_inside
 from vitscope.metrics.robustness import cosine
-from vitscope.models.probe import fit_head
+from vitscope.probes.fitting import fit_head
 
 METHODS = ["contrastive-reslrp", "reslrp", "input-x-grad"]
 

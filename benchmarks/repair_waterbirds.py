@@ -22,8 +22,8 @@ from vitscope.data.example import Example
 from vitscope.metrics.groups import ClassifierScores, group_accuracies
 from vitscope.models.heads import linear_head
 from vitscope.models.passes import collect
-from vitscope.models.probe import choose_penalty, fit_head
 from vitscope.models.refit import RefitSettings, balanced, refit
+from vitscope.probes.fitting import choose_penalty, fit_head
 from vitscope.runs.run import Run
 from vitscope.targets.labels import classes_of
 

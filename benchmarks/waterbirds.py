@@ -13,7 +13,8 @@ from torch import Tensor
 import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.metrics.groups import group_accuracies
-from vitscope.models.probe import choose_penalty, fit_head, without_head
+from vitscope.models.headless import without_head
+from vitscope.probes.fitting import choose_penalty, fit_head
 from vitscope.sparse.ids import FeatureId
 from vitscope.targets.labels import classes_of
 

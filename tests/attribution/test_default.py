@@ -14,8 +14,8 @@ import vitscope
 from vitscope.attribution.contrastive import RECIPE, ContrastiveResLRP
 from vitscope.attribution.registry import Method
 from vitscope.data.images import SAMPLE, read_image
+from vitscope.models.headless import without_head
 from vitscope.models.heads import with_head
-from vitscope.models.probe import without_head
 
 PIXELS, TARGET = zoo.pixels()[0], 2
 RULES = vitscope.LRP(

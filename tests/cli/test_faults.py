@@ -217,8 +217,7 @@ def test_with_no_network_a_cached_model_loads_and_another_gets_one_line(tiny_fol
         (cached / "refs/main").write_text(commit)
     save_file(timm.create_model(small).state_dict(), cached / "snapshots" / commit / "model.safetensors")
     script = f"""if True:
-        import time, vitscope, vitscope.cli
-        time.sleep = lambda seconds: None  # the hub's client retries each optional file that this cache has no note of
+        import vitscope, vitscope.cli
         print(vitscope.load("someone/tiny").preprocess, vitscope.load("timm/{small}").preprocess)
         for name in ("timm/vit_tiny_patch16_224", "open_clip/ViT-B-32/openai"):
             try:

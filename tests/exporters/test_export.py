@@ -19,9 +19,10 @@ from zoo import assert_same
 import vitscope
 from vitscope import InputError
 from vitscope.exporters import onnx_format, transformers_format
+from vitscope.models.headless import without_head
 from vitscope.models.heads import linear_head, with_head, with_weights
-from vitscope.models.probe import with_probe, without_head
 from vitscope.models.text import ZeroShotHead
+from vitscope.probes.head import with_probe
 from vitscope.transcoders.cascade import Replacement
 from vitscope.transcoders.layer import ACTIVATIONS, Layer
 

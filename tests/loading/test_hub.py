@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -50,18 +51,23 @@ class Unreachable(http.server.BaseHTTPRequestHandler):
         """Hang up without an answer."""
 
 
-def test_without_a_network_or_offline_mode_nothing_waits_for_a_retry(publish, tiny_folder, tmp_path, monkeypatch):
-    """The cache is as a first load leaves it: it also notes which optional files the repository lacks."""
+class Silent(http.server.BaseHTTPRequestHandler):
+    def handle(self):
+        """Answer nothing until the client gives up."""
+        self.rfile.read()
+
+
+@pytest.mark.parametrize("hub", [Unreachable, Silent])
+def test_without_a_network_or_offline_mode_nothing_waits_for_a_retry(hub, publish, tiny_folder, monkeypatch):
     save_timm = partial(timm.models.save_for_hf, vit(), model_args={"img_size": 32}, safe_serialization=True)
-    for name, save in {"vit": partial(shutil.copytree, tiny_folder), "timm": save_timm}.items():
-        absent = tmp_path / f"cache/models--lab--{name}/.no_exist" / publish(save, f"lab/{name}")
-        absent.mkdir(parents=True)
-        for file in ("adapter_config.json", "processor_config.json", "open_clip_config.json"):
-            (absent / file).touch()
+    publish(partial(shutil.copytree, tiny_folder), "lab/vit")
+    publish(save_timm, "lab/timm")
+    publish(partial(Path.mkdir, parents=True), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")  # an aborted download
+    monkeypatch.setattr("vitscope.models.hub.TIMEOUT", 0.05)
     waits = []
     monkeypatch.setattr(time, "sleep", waits.append)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with serving(Unreachable) as address:
+    with serving(hub) as address:
         constants, template = huggingface_hub.constants, "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + template)
@@ -73,12 +79,6 @@ def test_without_a_network_or_offline_mode_nothing_waits_for_a_retry(publish, ti
             with pytest.raises(InputError, match=r"\A.*out of reach.*\Z"):
                 vitscope.load(name)
     assert not waits
-
-
-def test_a_revision_that_cannot_be_resolved_is_left_to_the_download(publish, tiny_folder, monkeypatch):
-    commit = publish(partial(shutil.copytree, tiny_folder), "lab/vit")
-    monkeypatch.setattr(huggingface_hub, "resolve_revision", Mock(side_effect=OSError("a mirror with no API")))
-    assert vitscope.load("lab/vit").provenance.revision == commit
 
 
 def test_a_revision_has_its_own_weights_and_processor(publish, photos, tmp_path):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load, load_as_stored
 from vitscope.audits import auditing, repairing
 from vitscope.audits.audit_result import Audit
@@ -25,6 +24,7 @@ from vitscope.data.hub import is_hub_name
 from vitscope.data.listing import origin_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
+from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.heads import linear_head
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for, with_model
-from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike
 from vitscope.audits.comparison_result import REPORT
 from vitscope.circuits.circuit_result import Circuit
@@ -21,6 +20,7 @@ from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.tables import read_text
 from vitscope.errors import InputError
+from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
 from vitscope.runs.config import BatchConfig

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import vitscope
-from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load
 from vitscope.attribution.registry import method_named
 from vitscope.compact.config import CompactExportConfig, CompactTrainingConfig, StudyConfig, VerificationConfig
@@ -32,6 +31,7 @@ from vitscope.data.example import Example
 from vitscope.data.source import Data
 from vitscope.errors import InputError
 from vitscope.extras import require
+from vitscope.loading.model_folders import check_model_folder
 from vitscope.loading.placement import pick_device
 from vitscope.models.model import Model
 from vitscope.runs.files import write_bytes

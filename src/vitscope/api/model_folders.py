@@ -1,4 +1,4 @@
-"""The kinds of folder that hold a model, and where a new one may be written."""
+"""The kinds of folder that hold a derived model, and the checks on opening one."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,13 +7,11 @@ from typing import Any
 
 from vitscope.audits.stored import REPAIR, read_repair
 from vitscope.circuits.edits import EDIT, read_edit
-from vitscope.compact.stored import COMPACT
 from vitscope.errors import InputError
-from vitscope.loading.adapters import ADAPTER_CONFIG
 from vitscope.loading.sources.names import is_code
 from vitscope.models.model import Model
-from vitscope.models.probe import PROBE, read_probe
 from vitscope.models.provenance import Provenance
+from vitscope.probes.stored import PROBE, read_probe
 from vitscope.runs.artefacts import Artefact
 from vitscope.transcoders.stored import REPLACEMENT, read_replacement
 
@@ -25,22 +23,6 @@ DERIVED: dict[Artefact, Callable[[Path], tuple[Provenance, Callable[[Model], Mod
     EDIT: read_edit,
     REPLACEMENT: read_replacement,
 }
-_INDEXES = {*(kind.index for kind in (*DERIVED, COMPACT)), "config.json", ADAPTER_CONFIG}
-
-
-def check_model_folder(out: Path, kind: Artefact, base: Model | None = None) -> None:
-    """Raise unless a model of this kind may be written to `out`.
-
-    It may replace an earlier model of the same kind, unless `base`, the model that it is based on, needs that one.
-    """
-    if base and not base.provenance.arguments:
-        raise InputError(
-            "A saved model must name its base model, and a live module has no name. Load the model from a folder."
-        )
-    needed = base.provenance.folders() if base else []
-    if out.resolve() in needed or any((out / name).exists() for name in _INDEXES - {kind.index}):
-        raise InputError(f"{out} holds a model that the new one would hide. Choose another --out.")
-    kind.check_replaceable(out)
 
 
 def check_code_was_named(stored: Mapping[str, Any], folder: str | Path) -> None:

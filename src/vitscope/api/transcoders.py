@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from vitscope.api.dictionaries import TranscoderLike, load_transcoder, model_for
-from vitscope.api.model_folders import check_model_folder
 from vitscope.api.models import ModelLike, load
 from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import check_files, read_data
 from vitscope.data.example import prepare
 from vitscope.errors import InputError
+from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
 from vitscope.models.requirements import require_token_access

@@ -95,7 +95,7 @@ class AnswerExplanation(Explanation):
     def summary(self) -> dict[str, Any]:
         """Return the texts and numbers, with those of each word, as a dict that `json.dumps` takes."""
         own = {name: getattr(self, name) for name in ("prompt", "answer", "span", "image_share")}
-        return super().summary() | own | {"words": [self._tokens.scores_of(span) for span in self._word_spans()]}
+        return super().summary() | own | {"words": [dict(self._tokens.scores_of(span)) for span in self._word_spans()]}
 
     def _word_spans(self) -> list[Span]:
         start, stop = self.span

@@ -83,8 +83,9 @@ class Explanation(Record):
 
     def summary(self) -> dict[str, Any]:
         """Return the label and the numbers, without the arrays, as a dict that `json.dumps` takes."""
-        names = "label", "index", "score", "probability", "method", "layer", "box", "check"
+        names = "label", "index", "score", "probability", "method", "layer", "box"
         summary = {name: getattr(self, name) for name in names}
+        summary["check"] = None if self.check is None else dict(self.check)
         if self.other is not None:
             summary["other"] = self.other.summary()
         return summary

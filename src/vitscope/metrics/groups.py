@@ -16,7 +16,14 @@ Interval = tuple[float, float]  # the 95% Wilson interval
 
 @dataclass(frozen=True, eq=False)
 class ClassAccuracy(Record):
-    """The `accuracy`, with its `interval`, on the `images` that have this `label`."""
+    """The accuracy on the images of one class.
+
+    Attributes:
+        label: The class.
+        images: The number of these images.
+        accuracy: The share of them that the model predicts correctly.
+        interval: The 95% interval of that accuracy.
+    """
 
     label: str
     images: int
@@ -26,7 +33,15 @@ class ClassAccuracy(Record):
 
 @dataclass(frozen=True, eq=False)
 class GroupAccuracy(Record):
-    """The `accuracy`, with its `interval`, on the `images` that have this `label` and `group`."""
+    """The accuracy on the images of one class in one group.
+
+    Attributes:
+        label: The class.
+        group: The group.
+        images: The number of these images.
+        accuracy: The share of them that the model predicts correctly.
+        interval: The 95% interval of that accuracy.
+    """
 
     label: str
     group: str

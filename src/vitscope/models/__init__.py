@@ -1,1 +1,1 @@
-"""`Model`, its heads and probes, its precision, and the record of where it came from."""
+"""`Model`, its heads, its precision, and the record of where it came from."""

@@ -1,14 +1,3 @@
-"""The options of `probe`, and the default zero-shot prompt."""
-
-from dataclasses import dataclass
-
-from vitscope.runs.config import SampleConfig, option
+"""The default zero-shot prompt. This file imports no torch, so that `--help` can show it."""
 
 TEMPLATE = "a photo of a {}."
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeConfig(SampleConfig):
-    multi_label: bool = option(
-        False, "Fit a separate yes or no for each label. The table then lists an image's labels as cat;dog."
-    )

@@ -1,4 +1,8 @@
-"""Loading from the Hugging Face hub. huggingface_hub decides when to use its cache, and honours HF_HUB_OFFLINE."""
+"""Loading from the Hugging Face hub, and from its cache at once if the hub cannot be reached.
+
+huggingface_hub honours HF_HUB_OFFLINE. Without that variable, though, it retries each file for half a minute, and waits
+for ever on a network that drops connections. So one request with a time limit decides whether to use only the cache.
+"""
 
 import logging
 import os
@@ -14,6 +18,7 @@ from torch import nn
 from vitscope.errors import InputError
 
 T = TypeVar("T")
+TIMEOUT = 10  # seconds
 
 
 @contextmanager
@@ -34,6 +39,17 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(hook)
 
 
+def is_reachable(name: str) -> bool:
+    """Whether the hub answers a request about this repository. A refusal is an answer too."""
+    from huggingface_hub import get_session, hf_hub_url
+
+    try:
+        get_session().head(hf_hub_url(name, "config.json"), timeout=TIMEOUT)
+    except Exception:  # each transport fails in ways of its own
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Repository:
     """A hub id at some revision, or a folder."""
@@ -43,22 +59,10 @@ class Repository:
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        """The arguments for `from_pretrained` and `hf_hub_download`.
-
-        The revision is resolved to a commit, so that all files come from that commit, and cached ones need no request.
-        """
-        from huggingface_hub import resolve_revision
-        from huggingface_hub.errors import RevisionResolutionError
-
+        """The arguments for `from_pretrained` and `hf_hub_download`."""
         if not self.name or os.path.isdir(self.name):
             return {"local_files_only": True}
-        try:
-            with quiet_transformers():
-                return {"revision": resolve_revision(self.name, revision=self.revision).resolved}
-        except RevisionResolutionError:  # neither cached nor reachable, so fail at once instead of retrying each file
-            return {"revision": self.revision or "main", "local_files_only": True}
-        except Exception:  # any other problem is reported by the download itself
-            return {"revision": self.revision or "main"}
+        return {"revision": self.revision or "main", "local_files_only": not is_reachable(self.name)}
 
     def commit(self) -> str | None:
         """Return the commit of a hub model that has just been loaded, or None for a folder."""
@@ -91,14 +95,11 @@ def read_first(repositories: Sequence[Repository], read: Callable[..., T]) -> T:
 
 def hub_file(name: str, file: str, revision: str | None) -> Path | None:
     """Return the path of a hub repository's file, downloading it if needed, or None if it is unavailable."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
-    options = Repository(name, revision).options
     try:
-        if (cached := try_to_load_from_cache(name, file, revision=options.get("revision"))) is not None:
-            return Path(cached) if isinstance(cached, str) else None  # the cache also knows which files do not exist
         with quiet_transformers():
-            return Path(hf_hub_download(name, file, **options))
+            return Path(hf_hub_download(name, file, **Repository(name, revision).options))
     except Exception as error:  # each transport fails in ways of its own
         check_access(error, name)
         return None
@@ -119,15 +120,34 @@ def check_access(error: BaseException | None, name: str) -> None:
         error = error.__cause__ or error.__context__
 
 
-def check_obtainable(location: str | None, revision: str | None, name: str) -> None:
+def check_obtainable(location: str | None, name: str) -> None:
     """Raise if a model is neither cached nor reachable. timm and open_clip would retry for a minute first.
 
     Args:
         location: The model's place on the hub as those libraries write it: OWNER/NAME, with any /FILE and @REVISION.
-        revision: The revision that the user asked for.
         name: What the message calls the model.
     """
-    path, _, pinned = (location or "").partition("@")
-    repository = Repository("/".join(path.split("/")[:2]), revision or pinned or None)
-    if path and repository.options.get("local_files_only"):
-        raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")
+    from huggingface_hub import constants
+
+    if repository := _repository_of(location):
+        files = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*")
+        has_weights = any(file.suffix in (".safetensors", ".bin", ".pth") for file in files)
+        if not has_weights and not is_reachable(repository):
+            raise InputError(f"{name} is not cached, and the hub is out of reach. Connect, or give --weights FILE.")
+
+
+@contextmanager
+def offline_if_unreachable(location: str | None) -> Iterator[None]:
+    """For timm, which takes no `local_files_only`. `location` is as in `check_obtainable`."""
+    from huggingface_hub import constants
+
+    repository, was_offline = _repository_of(location), constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = was_offline or bool(repository and not is_reachable(repository))
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def _repository_of(location: str | None) -> str:
+    return "/".join((location or "").partition("@")[0].split("/")[:2])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitscope.errors import MissingRuleWarning
 from vitscope.models.model import Model
+from vitscope.tracing.structure import Structure
 
 # Autograd nodes that are linear in the input, or that always come with a rule.
 _COVERED = re.compile(
@@ -19,7 +20,7 @@ _COVERED = re.compile(
     r"|Upsample.*|View|Where"
     r"|ConvolutionGamma|NormRule|ConstantWeights|LinearGamma|IdentityRule|PatchGamma|ResidualGamma|ScaleGradient"
 )
-_audited: WeakSet[Model] = WeakSet()
+_audited: WeakSet[Structure] = WeakSet()
 
 
 def operations_without_rule(output: Tensor) -> list[str]:
@@ -38,9 +39,9 @@ def operations_without_rule(output: Tensor) -> list[str]:
 
 
 def claim_first_audit(model: Model) -> bool:
-    """True only on the first call for a model, since its graph needs to be checked only once."""
-    is_first = model not in _audited
-    _audited.add(model)
+    """True only on the first call for a model. Models that differ only in labels or inputs share one structure."""
+    is_first = model.structure not in _audited
+    _audited.add(model.structure)
     return is_first
 
 

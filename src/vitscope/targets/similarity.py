@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.data.example import Input
+from vitscope.models.headless import as_headless, classifier_layers, without_head
 from vitscope.models.input_sizes import for_input
 from vitscope.models.model import Model
-from vitscope.models.probe import as_headless, classifier_layers, without_head
 from vitscope.runs.keys import digest
 from vitscope.targets.target import Target
 from vitscope.tracing.hooks import differentiable

@@ -40,7 +40,7 @@ class Contributions(Record):
     """The prediction of each MLP's output, split among the blocks whose features contribute to it.
 
     Attributes:
-        matrix: The shares, as [source block][target block]. The last row is the decoder's bias.
+        matrix: The shares, as `matrix[source block][target block]`. The last row is the decoder's bias.
         diagonal: The mean share of a block's own features. Block 0 is left out, since it has no other source.
     """
 

@@ -52,7 +52,7 @@ def _with_own_config(source: Source) -> str:
     repository, _, revision = repository.partition("@")
     if schema == "local-dir":
         return source.name
-    check_obtainable(repository, source.revision or revision, source.name)
+    check_obtainable(repository, source.name)
     if not (source.revision or revision):
         return source.name
     try:  # open_clip takes no revision
@@ -78,7 +78,7 @@ def _registered(source: Source, open_clip: Any) -> tuple[str, dict[str, Any]]:
             raise InputError(f"open_clip has no tags for {architecture}. Leave out the tag, and give --weights FILE.")
         check_choice(f"{architecture} tag", tag, tags)
     if not source.file:
-        check_obtainable(release.get("hf_hub"), None, f"open_clip/{source.name}")
+        check_obtainable(release.get("hf_hub"), f"open_clip/{source.name}")
     return architecture, {
         "pretrained": tag,
         "force_quick_gelu": release.get("quick_gelu", False),

@@ -11,7 +11,7 @@ from vitscope.errors import InputError, did_you_mean, first_line
 from vitscope.loading.sources.names import read_config
 from vitscope.loading.sources.source import Source, build_on_meta
 from vitscope.loading.weights import State, class_count
-from vitscope.models.hub import check_access, check_obtainable
+from vitscope.models.hub import check_access, check_obtainable, offline_if_unreachable
 
 _CHUNKED = re.compile(r"\bblocks\.\d+\.(?=\d+\.(norm|attn|ls|mlp))")  # as DINOv2's training groups its blocks
 
@@ -36,18 +36,21 @@ def _pretrained(source: Source, options: dict[str, Any]) -> Any:
     import timm
 
     name, pin = source.name, f"@{source.revision}" if source.revision else ""
+    repository: str | None = None
     if name.startswith("hf-hub:"):
-        check_obtainable(name.partition(":")[2], source.revision, name)
+        repository = name.partition(":")[2]
+        check_obtainable(repository, name)
     elif ":" not in name:
         with suppress(RuntimeError):  # an unknown tag, which create_model reports
             repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
-            check_obtainable(repository, source.revision, f"timm/{name}")
+            check_obtainable(repository, f"timm/{name}")
             if pin and repository:
                 options = options | {"pretrained_cfg_overlay": {"hf_hub_id": repository + pin}}
     if source.adapter:
         heads = _classifiers(build_on_meta(lambda: _create(source, options)))
         options = options | {"num_classes": class_count(source.adapter.state, heads) or None}
-    return _create(source, options, pretrained=True)
+    with offline_if_unreachable(repository):
+        return _create(source, options, pretrained=True)
 
 
 def _from_file(source: Source, options: dict[str, Any]) -> Any:

@@ -8,7 +8,10 @@ from safetensors.torch import save_file
 
 import vitscope
 from vitscope import InputError
-from vitscope.models.probe import fit_head
+from vitscope.api.model_folders import DERIVED
+from vitscope.compact.stored import COMPACT
+from vitscope.loading.model_folders import MODEL_INDEXES
+from vitscope.probes.fitting import fit_head
 
 
 @pytest.fixture
@@ -85,3 +88,19 @@ def test_format_1_opens(backbone, tmp_path):
     assert (model.labels, model.preprocess.resize) == (["no", "yes"], (36, 36))
     features = vitscope.load(backbone).predict(zoo.pixels()).cpu()
     assert torch.allclose(model.predict(zoo.pixels()).cpu(), features[:, :2] + head["bias"])
+
+
+def test_a_wrong_data_path_is_reported_before_the_model_is_loaded(run):
+    code, _, err = run("probe", "missing/", "--model", "missing.py:build")
+    assert code == 2 and "missing.py" not in err
+
+
+def test_a_refused_save_leaves_no_folder(photos, tmp_path):
+    on_live_module = vitscope.fit_probe(zoo.module("vit"), photos, progress=False)
+    with pytest.raises(vitscope.InputError, match="live module"):
+        on_live_module.save(tmp_path / "probe")
+    assert not (tmp_path / "probe").exists()
+
+
+def test_every_kind_of_model_folder_is_protected():
+    assert {kind.index for kind in (*DERIVED, COMPACT)} <= MODEL_INDEXES

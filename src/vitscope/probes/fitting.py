@@ -1,0 +1,128 @@
+"""Fitting a linear head on a frozen backbone, by L2-regularised logistic regression."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscope.data.dataset import check_labels
+from vitscope.data.example import Example
+from vitscope.data.synsets import readable
+from vitscope.errors import InputError
+from vitscope.models.headless import without_head
+from vitscope.models.model import Model
+from vitscope.models.passes import predict
+from vitscope.probes.config import ProbeConfig
+from vitscope.probes.head import linear_layer, with_probe
+from vitscope.probes.probe_result import Probe
+from vitscope.runs.run import Run
+from vitscope.tracing.hooks import differentiable
+
+PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
+
+
+def fit(
+    run: Run, backbone: Model, examples: Sequence[Example], labels: list[str], classes: Tensor, config: ProbeConfig
+) -> Probe:
+    """Choose the penalty on a held-out fifth, then fit on all images. `labels` and `classes` are from `targets_of`."""
+    features = predict(run, without_head(backbone), examples, config.batch_size, "Reading features")
+    if features.ndim != 2 or not features.isfinite().all():
+        raise InputError(
+            f"{backbone.name} does not return one finite feature vector for each image. Try --dtype float32."
+        )
+    penalty, held_out = choose_penalty(features, classes, config.seed)
+    head = fit_head(features, classes, penalty)
+    train_accuracy = accuracy(head(features), classes)
+    model = with_probe(backbone, head, labels, "sigmoid" if config.multi_label else "softmax")
+    return Probe(model, len(examples), train_accuracy, held_out, penalty)
+
+
+def targets_of(examples: Sequence[Example], multi_label: bool) -> tuple[list[str], Tensor]:
+    """Return the names of the head's outputs, and what the head should predict for each image."""
+    if not multi_label:
+        check_labels(examples)
+    read_targets = multi_label_targets if multi_label else class_targets
+    names, classes = read_targets([example.label for example in examples])
+    return [readable(name) for name in names], classes
+
+
+def class_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
+    """Return the class names, and each image's class index."""
+    names = _sorted_names(map(str, labels))
+    if len(names) < 2:
+        raise InputError(f"Every image has the label {names[0]!r}. A probe needs two classes or more.")
+    index = {name: position for position, name in enumerate(names)}
+    return names, torch.tensor([index[str(label)] for label in labels])
+
+
+def multi_label_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
+    """Return the label names, and (images, labels) of 0 or 1. Labels are separated by ; or |, or else by commas."""
+    cells = ["" if label is None else str(label) for label in labels]
+    separator = "[;|]" if any(re.search("[;|]", cell) for cell in cells) else ","
+    present = [{name.strip() for name in re.split(separator, cell)} - {""} for cell in cells]
+    if not (names := _sorted_names(name for of_image in present for name in of_image)):
+        raise InputError(
+            "No image has a label. Give a table whose label column lists each image's labels, as in cat;dog."
+        )
+    if everywhere := set.intersection(*present):
+        raise InputError(f"Every image has the label {min(everywhere)!r}. Add images without it, or leave it out.")
+    return names, torch.tensor([[float(name in of_image) for name in names] for of_image in present])
+
+
+def _sorted_names(names: Iterable[str]) -> list[str]:
+    return sorted(set(names), key=lambda name: (name.isdecimal() and len(name), name))
+
+
+def accuracy(logits: Tensor, classes: Tensor) -> float:
+    """Return the accuracy. With several labels for each image, it is the share of correct yes-or-no decisions."""
+    return ((logits > 0 if classes.ndim == 2 else logits.argmax(1)) == classes).float().mean().item()
+
+
+def _loss(logits: Tensor, classes: Tensor) -> Tensor:
+    if classes.ndim == 2:
+        return F.binary_cross_entropy_with_logits(logits, classes, reduction="none").sum(1).mean()
+    return F.cross_entropy(logits, classes)
+
+
+def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
+    """L2-regularised logistic regression. The features' centring and scale are folded into the layer.
+
+    `classes` comes from `class_targets` or `multi_label_targets`.
+    """
+    outputs = classes.shape[1] if classes.ndim == 2 else int(classes.max()) + 1
+    mean, scale = features.mean(0), features.std(0).square().mean().sqrt().clamp_min(1e-12)
+    inputs = (features - mean) / scale
+    with differentiable():
+        weight = torch.zeros(outputs, features.shape[1], requires_grad=True)
+        bias = torch.zeros(len(weight), requires_grad=True)
+        optimiser = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            value = _loss(F.linear(inputs, weight, bias), classes) + penalty / 2 * weight.square().sum()
+            value.backward()
+            return value
+
+        optimiser.step(loss)
+    folded = weight.detach() / scale
+    return linear_layer({"weight": folded, "bias": bias.detach() - folded @ mean})
+
+
+def choose_penalty(features: Tensor, classes: Tensor, seed: int) -> tuple[float, float | None]:
+    """Return the penalty with the lowest loss on a held-out fifth of each class or set of labels, and its accuracy."""
+    strata = classes.unique(dim=0, return_inverse=True)[1]
+    held_out = torch.zeros(len(classes), dtype=torch.bool)
+    order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
+    for stratum in strata.unique():
+        held_out[order[strata[order] == stratum][4::5]] = True
+    if classes.ndim == 2:  # most sets of labels may be rare
+        held_out[order[strata.bincount()[strata[order]] < 5][4::5]] = True
+    if not held_out.any():
+        return PENALTIES[1], None
+    logits = {
+        penalty: fit_head(features[~held_out], classes[~held_out], penalty)(features[held_out]) for penalty in PENALTIES
+    }
+    best = min(PENALTIES, key=lambda penalty: _loss(logits[penalty], classes[held_out]).item())
+    return best, accuracy(logits[best], classes[held_out])

@@ -1,0 +1,52 @@
+"""`Probe`: the result of `vitscope.fit_probe`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vitscope.loading.model_folders import check_model_folder
+from vitscope.models.model import Model
+from vitscope.probes.stored import PROBE, save_probe
+from vitscope.runs.results import Result, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(Result):
+    """A linear head that was fitted on a frozen backbone.
+
+    Attributes:
+        model: The backbone with that head. Every function that takes a model takes it.
+        images: The number of images that it was fitted on.
+        train_accuracy: Its accuracy on those images.
+        held_out_accuracy: The accuracy on a held-out fifth, of a head fitted on the rest. None with too few images.
+        penalty: The L2 penalty that did best on that fifth.
+    """
+
+    model: Model
+    images: int
+    train_accuracy: float
+    held_out_accuracy: float | None
+    penalty: float
+
+    def summary(self) -> dict[str, Any]:
+        return {name: value for name, value in super().summary().items() if name != "model"}
+
+    def view(self) -> list[Table | str]:
+        held_out = "" if self.held_out_accuracy is None else f", {self.held_out_accuracy:.1%} on a held-out fifth"
+        outputs, measure = ("labels", "Accuracy per label") if self.model.link == "sigmoid" else ("classes", "Accuracy")
+        return [
+            f"{self.model.num_outputs} {outputs}, {self.images} images.",
+            f"{measure}: {self.train_accuracy:.1%} in training{held_out}.",
+        ]
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write the head, so that `load(out)` gives the model.
+
+        Args:
+            out: The folder for it.
+        """
+        folder = Path(out).expanduser()
+        check_model_folder(folder, PROBE, self.model.probed)
+        save_probe(folder, self.model, self)
+        self.model.note_saved_in(folder)
