@@ -31,7 +31,7 @@ def test_the_scores_are_the_models_with_those_patches_hidden():
     assert 46 - 22 < check.random_hidden <= 46 - 2 + 1e-3
     wrong = vitscope.explain(model, ONES, method=fixed(spot(0, 0) + spot(0, 1))).check
     assert wrong.top_hidden == pytest.approx(44, abs=1e-3) and wrong.random_hidden == check.random_hidden
-    assert not wrong.beats_chance and "no better than chance" in str(wrong)
+    assert not wrong.beats_chance and "not clearly beat chance" in str(wrong)
 
 
 def test_a_true_map_passes_and_noise_seldom_does():
@@ -72,9 +72,9 @@ def test_an_answer_is_checked_for_the_part_that_was_asked_for(tmp_path):
 def test_the_picture_and_the_terminal_say_when_a_map_fails(run, tiny_folder, photos, tmp_path):
     model = toys.one_patch_reader()
     svg = vitscope.explain(model, ONES, 0, fixed(spot(0, 0) + spot(0, 1))).save(tmp_path / "map.svg").read_text()
-    assert "The map did no better than chance." in svg
-    assert "top tenth hidden" in run("explain", SAMPLE, "--model", tiny_folder)[1]
-    assert "top tenth hidden" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
+    assert "The heatmap did not clearly beat chance." in svg
+    assert "top 10% of patches hidden" in run("explain", SAMPLE, "--model", tiny_folder)[1]
+    assert "top 10% of patches hidden" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
     for flags in ([], ["--check"]):
         written = json.loads(run("explain", photos, "--limit", 2, "--model", tiny_folder, "--json", *flags)[1])[
             "written"

@@ -35,4 +35,4 @@ def diagnose(
     labels = context.params["labels"]
     models = [vitscope.load(each, labels=labels if each.text or len(models) == 1 else None) for each in models]
     result = vitscope.diagnose(models, examples, target=target, out=out, **options)
-    print_result(result, json, f"Plots and JSON: {out}")
+    print_result(result, json, f"Saved the plots and the JSON in {out}")

@@ -95,7 +95,7 @@ def detectors(
 ) -> None:
     """Find the features that detect a position in the image, and those that detect curves."""
     result = vitscope.find_detectors(features, data, out, model=load_model(context, model), **options)
-    print_result(result, json, f"Plots and JSON: {out}")
+    print_result(result, json, f"Saved the plots and the JSON in {out}")
 
 
 @app.command()
@@ -142,7 +142,7 @@ def export(features: o.FeaturesFolder, out: o.Out = Path("vitscope-out/saelens")
     folders = [str(folder) for folder in vitscope.export_features(features, out)]
     if json:
         return print_json(folders)
-    print_line(f"Wrote {len(folders)} autoencoders to {out}")
+    print_line(f"Wrote {len(folders)} autoencoder{'s' * (len(folders) != 1)} to {out}")
 
 
 def _print_features(features: "Features", json: bool) -> None:
@@ -150,4 +150,4 @@ def _print_features(features: "Features", json: bool) -> None:
 
     if json:
         return print_json({"out": str(features.folder), **features.summary()})
-    print_view([*training_view(features), f"Features: {features.folder}"])
+    print_view([*training_view(features), f"Saved the features in {features.folder}"])

@@ -38,12 +38,15 @@ class Check(Record):
     @property
     def figures(self) -> str:
         """The three scores, as one line."""
-        return f"Score {self.score:.3g}; top tenth hidden {self.top_hidden:.3g}, random tenth {self.random_hidden:.3g}."
+        return (
+            f"Score {self.score:.3g}. With the top 10% of patches hidden: {self.top_hidden:.3g}. "
+            f"With a random 10%: {self.random_hidden:.3g}."
+        )
 
     @property
     def verdict(self) -> str:
         """Whether the heatmap passed, as one sentence."""
-        return "The map beats chance." if self.beats_chance else "The map did no better than chance."
+        return "The heatmap beats chance." if self.beats_chance else "The heatmap did not clearly beat chance."
 
     def __str__(self) -> str:
         return f"{self.figures} {self.verdict}"

@@ -65,7 +65,7 @@ class TextEncoder:
         for prompt in prompts:
             check_length(prompt, "prompt")
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeddings]
-        with progress_bar("Reading the labels", len(new), len(new) > _BATCH) as advance:
+        with progress_bar("Encoding the text prompts", len(new), len(new) > _BATCH) as advance:
             for start in range(0, len(new), _BATCH):
                 batch = new[start : start + _BATCH]
                 self._embeddings.update(zip(batch, self._embed(batch), strict=True))
