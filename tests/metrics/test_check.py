@@ -73,8 +73,8 @@ def test_the_picture_and_the_terminal_say_when_a_map_fails(run, tiny_folder, pho
     model = toys.one_patch_reader()
     svg = vitscope.explain(model, ONES, 0, fixed(spot(0, 0) + spot(0, 1))).save(tmp_path / "map.svg").read_text()
     assert "The heatmap did not clearly beat chance." in svg
-    assert "top 10% of patches hidden" in run("explain", SAMPLE, "--model", tiny_folder)[1]
-    assert "top 10% of patches hidden" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
+    assert "Top 10% hidden" in run("explain", SAMPLE, "--model", tiny_folder)[1]
+    assert "Top 10% hidden" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
     for flags in ([], ["--check"]):
         written = json.loads(run("explain", photos, "--limit", 2, "--model", tiny_folder, "--json", *flags)[1])[
             "written"

@@ -54,7 +54,7 @@ def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Wor
         for axes, word in zip(cells[start * columns + 1 :], group, strict=False):
             if check := word.check:
                 colour = MUTED if check.beats_chance else WARNING
-                lines = f"{textwrap.fill(check.figures, 36)}\n{check.verdict}"
+                lines = "\n".join(textwrap.fill(line, 36) for line in (check.figures, check.verdict))
                 axes.text(0, -0.02, lines, transform=axes.transAxes, size=8, color=colour, va="top")
     return figure
 

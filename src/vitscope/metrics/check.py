@@ -37,11 +37,8 @@ class Check(Record):
 
     @property
     def figures(self) -> str:
-        """The three scores, as one line."""
-        return (
-            f"Score {self.score:.3g}. With the top 10% of patches hidden: {self.top_hidden:.3g}. "
-            f"With a random 10%: {self.random_hidden:.3g}."
-        )
+        """The three scores, as one line that fits under a panel."""
+        return f"Score {self.score:.3g}. Top 10% hidden: {self.top_hidden:.3g}. Random 10%: {self.random_hidden:.3g}."
 
     @property
     def verdict(self) -> str:

@@ -91,12 +91,12 @@ class Run:
         home = self.folder and self.folder / "progress" if lasting else self._work
         return Journal(home and home / f"{digest(*key)}.jsonl")
 
-    def scratch(self, *key: Any, formerly: str | None = None) -> Path:
+    def scratch(self, *key: Any, move_from: str | None = None) -> Path:
         """Return a folder for large files that all processes can reach.
 
         Args:
             *key: Covers everything that the files depend on.
-            formerly: A path in the output folder. If it exists, it is moved here and becomes the folder.
+            move_from: A path in the output folder. If it exists, it is moved here and becomes the folder.
         """
         if self._work is None:
             if self.group.size > 1:
@@ -104,8 +104,8 @@ class Run:
             return Path(self._stack.enter_context(TemporaryDirectory()))
         path = self._work / self.group.broadcast(digest(*key))
         if self.group.is_main:
-            if formerly:
-                self.adopt(formerly, path)
+            if move_from:
+                self.adopt(move_from, path)
             remove_temporaries(make_folder(path))
         self.group.barrier()
         return path

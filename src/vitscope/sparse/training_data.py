@@ -120,7 +120,7 @@ def _activations_folder(run: Run, activations: Activations, keep: bool) -> Path:
     key = model.fingerprint(), activations.shapes, images_key
     kept = f"{WORK}/{run.group.broadcast(digest(*key))}"
     legacy = legacy_activations_folder(model, activations.shapes, images_key)
-    scratch = run.scratch(*key, formerly=kept if (run.folder / kept).is_dir() else legacy)
+    scratch = run.scratch(*key, move_from=kept if (run.folder / kept).is_dir() else legacy)
     if not keep:
         return scratch
     if run.group.is_main:
