@@ -169,7 +169,11 @@ class Model:
         return Plain(self.module, self.head, self.call)
 
     def derive(self, **changes: Any) -> Self:
-        """Return a model of the same class in which the given fields differ. It shares this one's weights."""
+        """Return a model of the same class in which the given fields differ. It shares this one's weights.
+
+        Args:
+            **changes: The new values, by the names of the fields, as in `name="mine"`.
+        """
         return self.derived_from(self, **changes)
 
     @classmethod
