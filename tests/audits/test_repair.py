@@ -91,14 +91,17 @@ def test_cues_may_be_chosen_by_what_to_keep_or_by_a_subject(audited, home, quick
     for choice in {"keep": subject}, {"subject": "a disc", "subject_model": planted.namer()}:
         result = repair(audited, test=home / "test.csv", **choice)
         assert {"C0", "C1"} < set(result.cues) and result.test.after.worst_group >= 0.9
-    assert result.chosen_by == "model-labelled" and "among the audited" not in " ".join(result.findings())
+    assert result.chosen_by == "model-labelled"
     choice = select_cues(None, audited._findings, None, RepairConfig(keep=[*subject, "C0", "C1"]))
     assert choice.ids and not {"C0", "C1"} & set(choice.ids)
 
 
-def test_a_test_set_that_was_audited_is_pointed_out(audited, home, quick):
-    on_training_images = repair(audited, ignore="C0,C1", test=home / "train.csv")
-    assert "60 of the test images are also among the audited images" in on_training_images.findings()[-1]
+def test_a_test_set_that_was_audited_is_refused(audited, home, cheat, quick):
+    with pytest.raises(vitscope.InputError, match=r"train/0.png was audited.*--split"):
+        repair(audited, ignore="C0,C1", test=home / "train.csv")
+    in_memory = vitscope.audit(cheat, planted.examples(24, "own"), progress=False)
+    with pytest.raises(vitscope.InputError, match=r"20.png was audited"):
+        repair(in_memory, ignore="C0", test=[*planted.examples(2, "none"), *planted.examples(8, "own", first=20)])
 
 
 def test_a_repair_that_does_not_help_keeps_the_original_head(honest, home, quick, tmp_path):

@@ -90,7 +90,7 @@ def test_spellings_of_classes_and_splits(photos, tmp_path):
     assert len({example.name for example in read_data(Data(tmp_path / "set", split="all"))}) == 18
     if not (photos / "Teapot").exists():  # where letter case tells folders apart
         shutil.copytree(photos / "teapot", photos / "Teapot")
-        assert labels(photos).count("teapot") == 12
+        assert labels(photos).count("teapot") == labels(photos).count("Teapot") == 6
 
 
 def test_a_class_that_cannot_be_read_is_named(photos, monkeypatch):

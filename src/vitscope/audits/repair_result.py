@@ -107,11 +107,6 @@ class Repair(Result):
             sentences.append("The images have no labels, so the original model's predictions were used as labels.")
         if self.test is None and self.helped:
             sentences.append("Swapped images are synthetic. Confirm the gain on real images, with --test.")
-        if overlap := self._repaired.audited_test_images:
-            sentences.append(
-                f"{overlap:,} of the test images are also among the audited images, which the repair is fitted on. "
-                "The test accuracy may therefore be too optimistic; give --test other images."
-            )
         return sentences
 
     def view(self) -> list[Table | str]:

@@ -56,7 +56,6 @@ class Repaired(NamedTuple):
         refusal: Why the original head is kept, or None if the repair helped.
         blocks: How many of the last blocks have changed.
         test: The original against `model` on the test images, if there are any.
-        audited_test_images: How many of the test images are the very files that were audited.
     """
 
     model: Model
@@ -67,7 +66,6 @@ class Repaired(NamedTuple):
     refusal: str | None
     blocks: int
     test: ModelComparison | None
-    audited_test_images: int
 
 
 @dataclass(frozen=True)
@@ -134,6 +132,7 @@ def repair(
     config: RepairConfig,
 ) -> Repaired:
     """Refit the model to ignore these `patterns`. The `test` images are only scored, and affect no choice."""
+    _check_unseen(test, survey)
     original, rows = survey.model, training_rows(survey, patterns, config.seed)
     features = _features(run, head, rows, config.batch_size)
     problem = Problem(head, rows, features, survey.classes[[row.image for row in rows]])
@@ -150,12 +149,27 @@ def repair(
     if refusal := _refusal(held_out):
         model, weights, changed_blocks = original, head.named(head.weight, head.bias), 0
     tested = _compare_on_test(run, head, model, weights, test, config.batch_size) if test else None
-    overlap = len(_files(test) & _files(survey.examples)) if test else 0
-    return Repaired(model, weights, rows, best.settings, held_out, refusal, changed_blocks, tested, overlap)
+    return Repaired(model, weights, rows, best.settings, held_out, refusal, changed_blocks, tested)
 
 
-def _files(examples: Sequence[Example]) -> set[Path]:
-    return {Path(example.source).resolve() for example in examples if isinstance(example.source, str | Path)}
+def _check_unseen(test: Sequence[Example], survey: Survey) -> None:
+    """Raise if a test image was audited: it is the same file, or else has the same name and pixels."""
+
+    def place(example: Example) -> Path | str:
+        return Path(example.source).resolve() if isinstance(example.source, str | Path) else example.name
+
+    def is_audited(example: Example) -> bool:
+        if (twin := audited.get(key := place(example))) is None:
+            return False
+        preprocess = survey.model.preprocess
+        return isinstance(key, Path) or torch.equal(example.read(preprocess).pixels, twin.read(preprocess).pixels)
+
+    audited = {place(example): example for example in survey.examples} if test else {}
+    if seen := next(filter(is_audited, test), None):
+        raise InputError(
+            f"The test image {seen.name} was audited, so the repair is fitted on it. "
+            "Give --test other images, or choose their split with --split."
+        )
 
 
 def _features(run: Run, head: LinearHead, rows: Sequence[Row], batch_size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """One pass over the images: the predictions, and where each cue lies. Cues are learned from a sample."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,9 @@ from vitscope.audits.swaps import Swapper
 from vitscope.audits.tokens import TokenReader, Tokens
 from vitscope.data.dataset import check_files, sample
 from vitscope.data.example import Example
+from vitscope.data.listing import some
 from vitscope.errors import InputError
+from vitscope.metrics.statistics import wilson
 from vitscope.models.model import Model
 from vitscope.models.passes import collect, collect_several
 from vitscope.runs.run import Run
@@ -23,6 +26,7 @@ from vitscope.targets.labels import classes_of
 LEAST_IMAGES = 20
 SAMPLE = 512  # the number of images from whose tokens the cues are learned
 LEAST_SHOWN = 3  # the number of images that must show a cue
+FAR_UNDER_CHANCE = 0.8  # the share of chance that the 95% interval of the accuracy must reach
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,7 @@ def take_survey(run: Run, reader: TokenReader, examples: Sequence[Example], batc
 
     classes = predicted.clone() if given is None else given
     _check_classes(classes, model, "There are no labels, and the model always predicts")
+    _check_class_order(model, classes, predicted)
     if (correct := int((predicted == classes).sum())) < LEAST_IMAGES // 2:
         raise InputError(
             f"{model.name} predicts only {correct} of {len(examples)} images correctly, which is too few to test. "
@@ -163,3 +168,22 @@ def _check_classes(classes: Tensor, model: Model, cause: str) -> None:
     if len(classes.unique()) < 2:
         label = (model.labels or [])[int(classes[0])]
         raise InputError(f"{cause} {label!r}. Cues are swapped between classes, so add images of another class.")
+
+
+def _check_class_order(model: Model, classes: Tensor, predicted: Tensor) -> None:
+    """Raise if the model is far worse than guessing, or takes most images of two classes for each other."""
+    count, correct, names = len(classes), int((predicted == classes).sum()), model.labels or []
+    true, said = Counter(classes.tolist()), Counter(predicted.tolist())
+    chance = sum(true[index] * said[index] for index in true) / count**2
+    pairs = Counter(zip(classes.tolist(), predicted.tolist(), strict=True))
+    mostly = {pair for pair, images in pairs.items() if wilson(images, true[pair[0]])[0] > 0.5}
+    if wilson(correct, count)[1] < FAR_UNDER_CHANCE * chance:
+        cause = f"is right on only {correct} of {count} images, where guessing would get {chance:.0%}"
+    elif exchanged := sorted((a, b) for a, b in mostly if a < b and (b, a) in mostly):
+        cause = "takes most images of {!r} for {!r}, and the reverse".format(*(names[each] for each in exchanged[0]))
+    else:
+        return
+    raise InputError(
+        f"{model.name} {cause}. Is its class order {some(names)}? If not, give the order with --labels. "
+        "If it is, audit the model's own predictions with --label-column none."
+    )

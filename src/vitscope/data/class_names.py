@@ -39,14 +39,34 @@ def read_labels(labels: Any) -> list[str]:
             labels = list(imagenet_classes().values()) if labels == "imagenet" else split_commas(labels)
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise InputError(f'{given} holds no list of labels. Give one such as ["cat", "dog"].')
-    if isinstance(labels, Mapping):
-        by_name = all(isinstance(value, int) for value in labels.values()) or not all(map(_is_index, labels))
-        labels = _in_order([(value, key) if by_name else (key, value) for key, value in labels.items()])
+    labels = _from_mapping(labels) if isinstance(labels, Mapping) else list(labels)
+    if labels and all(map(_is_numbered_pair, labels)):
+        labels = _from_mapping(dict(labels))
     labels = [label[-1] if isinstance(label, list) and label else label for label in labels]  # [synset, name] pairs
+    for index, label in enumerate(labels):
+        if label is None or isinstance(label, list | tuple | Mapping) or label != label:
+            raise InputError(f"Label {index} is {label!r:.80}, which is not a name. Give a name for each output.")
     names = [name for label in labels if (name := str(label).strip())]
     if not names:
         raise InputError(
             "The list of labels is empty. Give names such as cat,dog or a file with one name on each line."
+        )
+    return names
+
+
+def _is_numbered_pair(label: Any) -> bool:
+    return isinstance(label, list | tuple) and len(label) == 2 and set(map(type, label)) == {int, str}
+
+
+def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
+    """Read names by their indices, or indices by their names. Where one side is int and the other text, it decides."""
+    readings = list(labels.items()), [(value, key) for key, value in labels.items()]
+    valid = [pairs for pairs in readings if _count_from_zero(pairs)] or [readings[0]]
+    valid = [pairs for pairs in valid if all(isinstance(index, int) for index, _ in pairs)] or valid
+    names, *others = map(_in_order, valid)
+    if any(list(map(str, other)) != list(map(str, names)) for other in others):
+        raise InputError(
+            "The labels may map names to indices, or indices to names. Give a list, in the outputs' order."
         )
     return names
 

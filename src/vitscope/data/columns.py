@@ -31,6 +31,8 @@ _NO_LABEL_WORDS = re.compile(
     r"pred.*|prob.*|score|conf.*|notes?|comments?|captions?|text|txt|source|licen[cs]e|author|photographer|date|"
     r"width|height|size|fold|patient|site|id|unnamed"
 )
+_OTHER_AXIS = {"y": "x", "dx": "dy"}
+_NUMBER = re.compile(r"-?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 _BITS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
 
 
@@ -63,22 +65,24 @@ def split_column(table: Table) -> str | None:
 
 def find_labels(table: Table, free: Collection[str], by_contents: bool) -> Labels | None:
     """Find the labels among the `free` columns: `label`, a similar name, one-hot columns, or the only column left."""
+
+    def among(names: Sequence[str]) -> Labels | None:
+        return _unambiguous_labels(table, [name for name in names if not _measures(table, name, free)])
+
     plausible = [name for name in free if not any(map(_NO_LABEL_WORDS.fullmatch, _words(name)))]
     for named in (
         [name for name in free if column_key(name) == "label"],
         [name for name in free if column_key(name) in LABEL_NAMES],
     ):
-        if labels := _unambiguous_labels(table, named):
+        if labels := among(named):
             return labels
     if by_contents and (labels := _one_hot(table, plausible)):
         return labels
-    if labels := _unambiguous_labels(
-        table, [name for name in plausible if name in table.declared or _is_label_name(name)]
-    ):
+    if labels := among([name for name in plausible if name in table.declared or _is_label_name(name)]):
         return labels
     left = [name for name in plausible if column_key(name) not in IMAGE_NAMES]
-    if by_contents and len(left) == 1 and _holds_classes(table.column(left[0])):
-        return Labels(left, table.column(left[0]))
+    if by_contents and len(left) == 1 and _recur(cells := table.column(left[0])) and not _has_fractions(cells):
+        return Labels(left, cells)
     return None
 
 
@@ -126,7 +130,20 @@ def _bit(cell: str) -> bool | None:
     return _BITS.get(spelling_key(cell))
 
 
-def _holds_classes(cells: Sequence[str]) -> bool:
-    """Whether the cells are a few recurring values that do not look like measurements."""
-    values = set(map(spelling_key, set(cells))) - {""}
-    return 1 < len(values) <= len(cells) / 2 and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", v) for v in values)
+def _measures(table: Table, name: str, free: Collection[str]) -> bool:
+    """Whether a column with a label's name holds a coordinate or another measurement."""
+    key, cells = column_key(name), table.column(name)
+    if name in table.declared or not all(_NUMBER.fullmatch(cell) for cell in table.probe(name)):
+        return False
+    twins = [other for other in free if _words(other)[-1] == _OTHER_AXIS.get(key)]
+    if any(_NUMBER.fullmatch(cell) for twin in twins for cell in table.probe(twin)):
+        return True
+    return _has_fractions(cells) and (key in (*_OTHER_AXIS, "target") or not _recur(cells))
+
+
+def _recur(cells: Sequence[str]) -> bool:
+    return 1 < len(set(map(spelling_key, set(cells))) - {""}) <= len(cells) / 2
+
+
+def _has_fractions(cells: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", spelling_key(cell)) for cell in set(cells))

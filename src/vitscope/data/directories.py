@@ -6,9 +6,10 @@ from pathlib import Path
 from vitscope.data.example import Example
 from vitscope.data.folders import list_files, list_subfolders
 from vitscope.data.hub import is_saved_dataset, list_repository, list_saved
-from vitscope.data.listing import Listing, counted, some, unify_spellings
+from vitscope.data.listing import Listing, Naming, counted, some, unify_spellings
 from vitscope.data.shards import read_shards
 from vitscope.data.source import NO_COLUMN, Data
+from vitscope.data.spelling import plain, spelling_key
 from vitscope.data.splits import ALL, choose_splits, split_notes, standard_split
 from vitscope.data.suffixes import is_shard, is_table
 from vitscope.data.table_files import read_table
@@ -60,7 +61,7 @@ def _list_part(folder: Path, root: Path, data: Data, usual_split: str) -> Listin
     data = data if folder == root else replace(data, split=ALL)
     notes: list[str] = []
     labelled = data.label_column != NO_COLUMN
-    labels = unify_spellings([name.parts[0] if labelled and name.parts[1:] else "" for name in images], notes)
+    labels = [plain(name.parts[0]) if labelled and name.parts[1:] else None for name in images]
     if metadata:
         listing = list_table_file(metadata, data, usual_split)
         if listing.counts or len(set(labels)) < 2 or data.label_column:
@@ -79,6 +80,7 @@ def _list_part(folder: Path, root: Path, data: Data, usual_split: str) -> Listin
         lambda position: Example(images[position].as_posix(), folder / images[position], labels[position]),
         notes=notes + tables if has_classes else notes,
         warnings=[] if has_classes else tables,
+        naming=Naming(are_names=True),
     )
 
 
@@ -93,21 +95,30 @@ def _list_by_metadata(metadata: Path, folders: list[str], data: Data, usual_spli
     if chosen != splits:
         examples = [example for example in examples if example.name.partition("/")[0] in chosen]
     notes = [f"Table: {metadata.name}.", *split_notes(splits, chosen), *all_rows.notes]
-    return replace(Listing.of(examples), notes=notes, warnings=all_rows.warnings, splits=splits, is_table=True)
+    labels = [example.label for example in examples]
+    return replace(all_rows, labels=labels, make=examples.__getitem__, notes=notes, splits=splits, streamed=False)
 
 
 def _joined(parts: dict[str, Listing]) -> Listing:
-    """Join several splits. Each image's name gains its folder, since the splits may use the same names."""
+    """Join several splits. Each image's name gains its folder, since the splits may use the same names.
+
+    One split's Cat is another's cat, unless some split has both.
+    """
     examples = [(name, part.make(position)) for name, part in parts.items() for position in range(len(part))]
     notes = list(dict.fromkeys(note for part in parts.values() for note in part.notes))
-    labels = unify_spellings([str(example.label or "") for _, example in examples], notes)
+    labels = [example.label for _, example in examples]
+    if all(len({spelling_key(str(label)) for label in part.counts}) == len(part.counts) for part in parts.values()):
+        labels = [*unify_spellings([str(label or "") for label in labels], notes)[0]]
     renamed = [
         replace(example, name=f"{folder}/{example.name}", label=label)
         for (folder, example), label in zip(examples, labels, strict=True)
     ]
     warnings = [warning for part in parts.values() for warning in part.warnings]
     is_table = any(part.is_table for part in parts.values())
-    return replace(Listing.of(renamed), notes=notes, warnings=warnings, is_table=is_table)
+    namings = [part.naming for part in parts.values()]
+    naming = Naming.declared(each.order for each in namings) if all(each.are_names for each in namings) else Naming()
+    naming = replace(naming, merged={label: kept for each in namings for label, kept in each.merged.items()})
+    return replace(Listing.of(renamed), notes=notes, warnings=warnings, is_table=is_table, naming=naming)
 
 
 def _tables_note(files: list[Path]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
 from vitscope.data.images import SUFFIXES
-from vitscope.data.listing import Listing
+from vitscope.data.listing import Listing, Naming
 from vitscope.data.shards import read_shards
 from vitscope.data.source import Data
 from vitscope.data.splits import ALL, choose_splits, split_notes
@@ -86,7 +86,12 @@ def list_hub_object(
     parts = source if isinstance(source, Mapping) else {str(source.split or "train"): source}
 
     def table(splits: list[str]) -> Table:
-        dataset = concatenate_datasets([parts[split] for split in splits]) if splits[1:] else parts[splits[0]]
+        try:
+            dataset = concatenate_datasets([parts[split] for split in splits]) if splits[1:] else parts[splits[0]]
+        except ValueError as error:
+            raise InputError(
+                f"The splits of {name} differ in their columns or classes. Choose one with --split."
+            ) from error
         return _DatasetTable(name, dataset, limit, seed)
 
     return _list_splits(name, parts, table, data, usual_split)
@@ -117,7 +122,8 @@ class _DatasetTable(Table):
             dataset = Dataset.from_generator(lambda: (yield from stream), stream.features, self._scratch.name)
             self.notes += [] if limit is None else ["These are the first images of the shuffled stream."]
         self.header = list(dataset.features)
-        self.embedded, self.declared = embedded_columns(dataset.features), declared_classes(dataset.features)
+        self.embedded, self._classes = embedded_columns(dataset.features), declared_classes(dataset.features)
+        self.declared = {column: Naming.declared([classes]) for column, classes in self._classes.items()}
         self._rows = dataset.with_format("arrow")
         self._columns: dict[str, list[str]] = {}
 
@@ -127,7 +133,7 @@ class _DatasetTable(Table):
     def column(self, name: str) -> list[str]:
         if name not in self._columns:
             values = self._rows.select_columns([name])[:][name].to_pylist()
-            self._columns[name] = list(cell_texts(values, self.declared.get(name)))
+            self._columns[name] = list(cell_texts(values, self._classes.get(name), self.name))
         return self._columns[name]
 
     def image(self, name: str, row: int) -> Any:

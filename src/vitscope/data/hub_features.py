@@ -1,6 +1,6 @@
 """The column types of Hugging Face's `datasets`, which its objects and its parquet files share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +40,12 @@ def declared_classes(features: Mapping[str, Any]) -> dict[str, list[str]]:
     return declared
 
 
-def cell_texts(values: Iterable[Any], classes: Sequence[str] | None) -> Iterator[str]:
+def cell_texts(values: Sequence[Any], classes: Sequence[str] | None, where: str) -> Iterator[str]:
     """Return each value as text. A `ClassLabel` of -1 means that the label is withheld."""
     if classes is None:
         return map(cell_text, values)
+    if (largest := max(filter(None, values), default=-1)) >= len(classes):
+        raise InputError(f"{where} has the label {largest}, but names only {len(classes)} classes. Correct either.")
     return ("" if value is None or value < 0 else classes[value] for value in values)
 
 

@@ -15,16 +15,39 @@ _TOLD_APART_BY_CASE = {"Cardigan"}  # ImageNet's dog; its cardigan is a garment
 
 
 @dataclass(frozen=True)
+class Naming:
+    """What the labels of some data stand for.
+
+    Attributes:
+        are_names: Whether they name classes even where they are numbers, as the names of folders do.
+        order: The classes as the data set itself numbers them, if it does.
+        merged: For each spelling that was merged into another, that other.
+    """
+
+    are_names: bool = False
+    order: tuple[str, ...] = ()
+    merged: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def declared(cls, orders: Iterable[Sequence[str]]) -> "Naming":
+        """For data whose parts each list their classes. Parts that disagree leave it without an order."""
+        distinct = set(map(tuple, orders))
+        return cls(are_names=True, order=distinct.pop() if len(distinct) == 1 else ())
+
+
+@dataclass(frozen=True)
 class Origin:
     """What is known about the data that an example came from.
 
     Attributes:
         classes: Every label in the data, including those that a sample leaves out.
         options: The options of the `Data` that was read.
+        naming: What the labels stand for.
     """
 
     classes: tuple[str | int, ...] = ()
     options: dict[str, str] = field(default_factory=dict)
+    naming: Naming = field(default_factory=Naming)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +72,7 @@ class Listing(Sequence[Example]):
         is_table: Whether the data has columns to choose from.
         streamed: Whether the data may be too long to turn into a list.
         options: The options of the `Data` that was read.
+        naming: What the labels stand for.
     """
 
     labels: Sequence[Label]
@@ -59,6 +83,7 @@ class Listing(Sequence[Example]):
     is_table: bool = False
     streamed: bool = False
     options: dict[str, str] = field(default_factory=dict)
+    naming: Naming = field(default_factory=Naming)
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Listing":
@@ -71,7 +96,7 @@ class Listing(Sequence[Example]):
 
     @cached_property
     def origin(self) -> Origin:
-        return Origin(tuple(self.counts), self.options)
+        return Origin(tuple(self.counts), self.options, self.naming)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -99,23 +124,23 @@ class Listing(Sequence[Example]):
         return " ".join(sentences)
 
 
-def unify_spellings(labels: Sequence[str], notes: list[str]) -> list[str | None]:
-    """Merge labels such as Cat and cat, or 1.0 and 1, under the commoner spelling. An empty label becomes None."""
+def unify_spellings(labels: Sequence[str], notes: list[str]) -> tuple[list[str | None], dict[str, str]]:
+    """Merge labels such as Cat and cat, or 1.0 and 1, under the commoner spelling. An empty label becomes None.
+
+    Single letters keep their case, since A and a are two classes of handwriting. Also return what was merged into what.
+    """
     counts, first = Counter(labels), dict[str, str]()
-    spelt: dict[str, str | None] = {"": None}
-    merged = []
+    spelt: dict[str, str] = {}
 
     def precedence(label: str) -> tuple[int, bool, str]:
         return -counts[label], label != spelling_key(label), label
 
     for label in sorted(counts.keys() - {""}, key=precedence):
-        key = label if label in _TOLD_APART_BY_CASE else spelling_key(label)
-        spelt[label] = first.setdefault(key, plain(label))
-        if spelt[label] != plain(label):
-            merged.append(f"{label!r} into {spelt[label]!r}")
-    if merged:
-        notes.append(f"Spellings merged: {some(merged)}.")
-    return [spelt[label] for label in labels]
+        keeps_case = label in _TOLD_APART_BY_CASE or (len(label) == 1 and label.swapcase() != label)
+        spelt[label] = first.setdefault(label if keeps_case else spelling_key(label), plain(label))
+    if merged := {label: kept for label, kept in spelt.items() if kept != plain(label)}:
+        notes.append(f"Spellings merged: {some(f'{label!r} into {kept!r}' for label, kept in merged.items())}.")
+    return [spelt.get(label) for label in labels], merged
 
 
 def some(names: Iterable[object]) -> str:

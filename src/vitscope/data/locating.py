@@ -12,7 +12,7 @@ from vitscope.data.folders import is_ignored_folder
 from vitscope.data.images import SUFFIXES, is_url
 from vitscope.data.listing import some
 from vitscope.data.spelling import plain
-from vitscope.data.tables import Table, column_key
+from vitscope.data.tables import EXPORT_ADVICE, Table, column_key
 from vitscope.errors import InputError
 
 DEPTH = 4  # folders below the root, in which images are searched for
@@ -99,6 +99,9 @@ def find_image_column(locator: Locator, candidates: Collection[str], asked: bool
             return chosen, resolve not in (paths, urls)
     if named:
         return named[0], False
+    for name, cells in probes.items():
+        if any(cell.startswith("{") and any(suffix in cell.lower() for suffix in SUFFIXES) for cell in cells):
+            raise InputError(f"{table.name} has its images nested inside {name!r}. {EXPORT_ADVICE}")
     raise InputError(
         f"{table.name} has no 'image' column, and no cell of {some(table.header)} names an image in {locator.root}. "
         "Give the images' folder as --root, or their column as --image-column."

@@ -7,18 +7,20 @@ read once, and each image is fetched by its position when it is needed.
 import json
 import posixpath
 import tarfile
+import zlib
 from abc import abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from itertools import groupby, islice
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
 from vitscope.data.images import SUFFIXES, decode
+from vitscope.data.listing import Naming
 from vitscope.data.suffixes import ARCHIVES
 from vitscope.data.tables import PROBED, Table, cell_text
 from vitscope.errors import InputError, first_line
@@ -39,7 +41,7 @@ def _opened(file: str) -> Iterator[IO[bytes]]:
             yield stream
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, EOFError, tarfile.TarError) as error:
+    except (OSError, ValueError, KeyError, EOFError, tarfile.TarError, zlib.error) as error:
         raise InputError(f"Cannot read the shard {file}: {first_line(error)}. Replace it with a good copy.") from error
 
 
@@ -82,21 +84,31 @@ class _Parquet(_Shards):
         with self._parquet(files[0]) as first:
             features = Features.from_arrow_schema(first.schema_arrow)
         super().__init__(name, files, list(features))
-        self.embedded, self.declared = embedded_columns(features), declared_classes(features)
+        self.embedded = embedded_columns(features)
+        self._classes: list[dict[str, list[str]]] = []  # each shard numbers its own
         self._group_starts = []
         for file in files:
             with self._parquet(file) as parquet:
+                self._classes.append(declared_classes(Features.from_arrow_schema(parquet.schema_arrow)))
                 starts = [0]
                 for group in range(parquet.num_row_groups):
                     starts.append(starts[-1] + parquet.metadata.row_group(group).num_rows)
             self._group_starts.append(starts)
             self.starts.append(self.starts[-1] + starts[-1])
+        for column in {column for classes in self._classes for column in classes}:
+            self.declared[column] = Naming.declared(each[column] for each in self._classes if column in each)
         self._row_group = lru_cache(maxsize=2)(self._read_row_group)
 
     def cells(self, shard: int, name: str) -> Iterator[str]:
         with self._parquet(self.files[shard]) as parquet:
             values = parquet.read([name], use_threads=False)[name].to_pylist()
-        return cell_texts(values, self.declared.get(name))
+        classes = self._classes[shard].get(name)
+        if classes is None and name in self.declared and any(isinstance(value, int) for value in values):
+            raise InputError(
+                f"{self.files[shard]} does not name the classes of {name!r}, as other shards do. "
+                "Save it with its ClassLabel, or leave it out."
+            )
+        return cell_texts(values, classes, self.files[shard])
 
     def image(self, name: str, row: int) -> Any:
         shard, within = self.locate(row)
@@ -119,13 +131,14 @@ class _Parquet(_Shards):
 
 
 class _Archives(_Shards):
-    """Consecutive files with the same stem form a row. The columns are their extensions, and the keys of its .json."""
+    """The files with the same stem form a row. The columns are their extensions, and the keys of its .json."""
 
     def __init__(self, name: object, files: Sequence[str]) -> None:
         super().__init__(name, files, [])
         self._spans: dict[str, array[int]] = {}  # for each ending, every row's offset and size
         for file in files:
             self.starts.append(len(self) + self._index(file))
+        self._join_image_formats()
         self.embedded = [field for field in self._spans if field == "image" or _is_image(field)]
         self.header = [field for field in self._spans if field != "json"]
         if "json" in self._spans:
@@ -145,18 +158,20 @@ class _Archives(_Shards):
 
     def _index(self, file: str) -> int:
         """Note where the files of each row lie, and return the number of rows."""
-        rows = 0
-        with _opened(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-            members = (member for member in archive if member.isfile() and _key_and_field(member)[0][-1])
-            for _, sample in groupby(members, lambda member: _key_and_field(member)[0]):
-                spans = {_key_and_field(member)[1]: (member.offset_data, member.size) for member in sample}
-                for field in spans:
-                    if field not in self._spans:
-                        self._spans[field] = array("q", [0, 0]) * (len(self) + rows)
-                for field, column in self._spans.items():
-                    column.extend(spans.get(field, (0, 0)))
-                rows += 1
-        return rows
+        rows = _rows_of_archive(file)
+        for field in dict.fromkeys(field for row in rows for field in row):
+            self._spans.setdefault(field, array("q", [0, 0]) * len(self))
+        for field, column in self._spans.items():
+            column.extend(number for row in rows for number in row.get(field, (0, 0)))
+        return len(rows)
+
+    def _join_image_formats(self) -> None:
+        """Endings such as jpg and png become the one column `image`, unless some row has two of them."""
+        formats = [field for field in self._spans if f".{field}" in SUFFIXES]
+        sizes = zip(*(self._spans[field][1::2] for field in formats), strict=True)
+        if formats and all(sum(map(bool, row)) < 2 for row in sizes):
+            columns = [self._spans.pop(field) for field in formats]
+            self._spans = {"image": array("q", map(sum, zip(*columns, strict=True))), **self._spans}
 
     def _content(self, stream: IO[bytes], field: str, row: int) -> bytes:
         offset, size = self._spans[field][2 * row : 2 * row + 2]
@@ -177,12 +192,32 @@ class _Archives(_Shards):
             yield record if isinstance(record, dict) else {"json": record}
 
 
-def _key_and_field(member: tarfile.TarInfo) -> tuple[tuple[str, str], str]:
-    """A hidden file has an empty name. The plain endings of images, such as jpg and png, are all the field `image`."""
-    folder, name = posixpath.split(member.name)
-    stem, _, ending = name.partition(".")
-    return (folder, stem), "image" if f".{ending.lower()}" in SUFFIXES else ending.lower()
+def _rows_of_archive(file: str) -> list[dict[str, tuple[int, int]]]:
+    """Return the offset and size of each row's files, by their endings. Hidden files are left out."""
+    rows: list[dict[str, tuple[int, int]]] = []
+    latest: dict[tuple[str, str], dict[str, tuple[int, int]]] = {}
+    with _opened(file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+        for member in archive:
+            folder, name = posixpath.split(member.name)
+            stem, _, ending = name.partition(".")
+            if stem and ending and (member.islnk() or member.issym()):
+                raise InputError(
+                    f"{member.name} in {file} is a link. Pack it again with tar --dereference --hard-dereference."
+                )
+            if stem and member.isfile():
+                if (folder, stem) not in latest or ending.lower() in latest[folder, stem]:
+                    latest[folder, stem] = {}
+                    rows.append(latest[folder, stem])
+                latest[folder, stem][ending.lower()] = member.offset_data, member.size
+        # tarfile stops in silence at the first header that it cannot read. A whole archive has only zeros from there.
+        stream.seek(archive.offset)
+        blocks = iter(partial(stream.read, tarfile.BLOCKSIZE), b"")
+        if next(blocks, b"") != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError(f"it is cut short or damaged after {len(rows):,} rows")
+        if any(map(any, blocks)):
+            raise InputError(f"{file} goes on after the end of its first archive. Give each archive as its own file.")
+    return rows
 
 
 def _is_image(field: str) -> bool:
-    return posixpath.splitext(field)[1] in SUFFIXES
+    return f".{field.rpartition('.')[2]}" in SUFFIXES

@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from vitscope.data.columns import KNOWN_NAMES
+from vitscope.data.columns import IMAGE_NAMES, KNOWN_NAMES
 from vitscope.data.listing import some
 from vitscope.data.suffixes import JSON, OTHER_WORKBOOKS, WORKBOOKS
-from vitscope.data.tables import Table, cell_text, column_key, read_bytes, read_text
+from vitscope.data.tables import EXPORT_ADVICE, Table, cell_text, column_key, read_bytes, read_text, unguarded
 from vitscope.errors import InputError, first_line
 
 _TOP = 50  # the header is looked for in this many rows
@@ -60,15 +60,21 @@ def _read_csv(path: Path, known: Collection[str]) -> Table:
     text = io.StringIO(read_text(path), newline=None)
 
     def rows(delimiter: str, most: int | None) -> tuple[list[list[str]], list[int]]:
+        """Return the rows and the lines on which they start. Quotes are checked only when all rows are read."""
         text.seek(0)
-        reader, cells, lines = csv.reader(text, delimiter=delimiter, skipinitialspace=True), [], []
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=most is None)
+        cells, lines = [], [1]
         try:
             for row in islice(reader, most):
-                cells.append(row)
-                lines.append(reader.line_num)
+                cells.append(list(map(unguarded, row)))
+                lines.append(reader.line_num + 1)
         except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}. Save it as CSV again.") from error
-        return cells, lines
+            if most is None:
+                raise InputError(
+                    f"{path}, line {lines[-1]}: a quote is not closed at the end of its cell ({error}). "
+                    "Close it there, or remove it."
+                ) from error
+        return cells, lines[:-1]
 
     headers = {delimiter: _find_header(rows(delimiter, _TOP)[0], known) for delimiter in ",;\t|"}
     delimiter = max(headers, key=lambda delimiter: headers[delimiter][0])
@@ -94,22 +100,36 @@ def _read_workbook(path: Path, known: Collection[str]) -> Table:
 
 
 def _read_json(path: Path) -> Table:
-    """JSON Lines, or one list of objects."""
-    text = read_text(path)
-    is_list = text.lstrip().startswith("[")
-    records = {}
-    for number, line in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):
-        try:
-            if line.strip():
-                records[number] = json.loads(line)
-        except json.JSONDecodeError as error:
-            where = f"{path}, line {error.lineno if is_list else number}"
-            raise InputError(f"{where} is not JSON ({error.msg}). Give one whole object on each line.") from error
-    records, unit = (dict(enumerate(records[1], 1)), "item") if is_list else (records, "line")
+    """One list of objects, or JSON Lines."""
+    text, unit = read_text(path), "line"
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if text.lstrip().startswith("["):
+            raise InputError(f"{path}, line {error.lineno} is not JSON ({error.msg}). Correct it.") from error
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        records = {number: _json_line(path, number, line) for number, line in lines if line.strip()}
+    else:
+        if (
+            isinstance(whole, dict)
+            and path.suffix.lower() == ".json"
+            and IMAGE_NAMES.isdisjoint(map(column_key, whole))
+        ):
+            raise InputError(f"{path} is not a table, but one object with the keys {some(whole)}. {EXPORT_ADVICE}")
+        records, unit = (dict(enumerate(whole, 1)), "item") if isinstance(whole, list) else ({1: whole}, unit)
     for number, record in records.items():
         if not isinstance(record, dict):
             raise InputError(f'{path}, {unit} {number} is not an object. Write each as {{"image": ..., "label": ...}}.')
     return from_records(path, path.parent, records, unit)
+
+
+def _json_line(path: Path, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {number} is not JSON ({error.msg}). Give one whole object on each line."
+        ) from error
 
 
 def _find_header(rows: Sequence[Sequence[str]], known: Collection[str]) -> tuple[Rank, int]:

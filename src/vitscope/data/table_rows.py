@@ -8,9 +8,10 @@ from pathlib import Path
 from vitscope.data.columns import ROLES, Labels, asked_column, column_named, find_labels, split_column
 from vitscope.data.example import Example, Region
 from vitscope.data.images import SUFFIXES, is_url
-from vitscope.data.listing import Listing, counted, some, unify_spellings
+from vitscope.data.listing import Listing, Naming, counted, some, unify_spellings
 from vitscope.data.locating import Locator, find_image_column
 from vitscope.data.source import NO_COLUMN, Data
+from vitscope.data.spelling import missing_marks
 from vitscope.data.splits import choose_splits, split_notes
 from vitscope.data.tables import Table
 from vitscope.errors import InputError
@@ -35,6 +36,7 @@ def list_table(table: Table, data: Data, usual_split: str) -> Listing:
         splits=splits,
         is_table=True,
         streamed=bool(table.embedded),
+        naming=reader.naming,
     )
 
 
@@ -62,7 +64,7 @@ class _TableReader:
             self.warnings.append(
                 f"{table.name} is read without labels. If they are in {some(unused)}, choose with --label-column."
             )
-        self.labels = self._unified(labels)
+        self.labels, self.naming = self._unified(labels)
 
     def first_rows(self, rows: Sequence[int]) -> Sequence[int]:
         """The first row of each image. Without masks, its other rows must agree with that one."""
@@ -131,9 +133,9 @@ class _TableReader:
             )
         return Labels([name], self.table.column(name))
 
-    def _unified(self, labels: Labels | None) -> list[str | None]:
+    def _unified(self, labels: Labels | None) -> tuple[list[str | None], Naming]:
         if labels is None:
-            return [None] * len(self.table)
+            return [None] * len(self.table), Naming()
         if several := [cell for cell in dict.fromkeys(labels.cells) if cell[:1] + cell[-1:] in ("[]", "{}")]:
             raise self._error(
                 labels.cells.index(several[0]),
@@ -141,8 +143,10 @@ class _TableReader:
                 "Give each image one label, or set --label-column to another column or to none.",
             )
         if labels.columns[0] in self.table.declared:
-            return [cell or None for cell in labels.cells]
-        return unify_spellings(labels.cells, self.notes)
+            return [cell or None for cell in labels.cells], self.table.declared[labels.columns[0]]
+        missing = missing_marks(labels.cells)
+        unified, merged = unify_spellings(["" if cell in missing else cell for cell in labels.cells], self.notes)
+        return unified, Naming(merged=merged)
 
     def _merge_labels(self, start: int, others: Sequence[int]) -> None:
         for row in others:

@@ -11,10 +11,13 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
+from vitscope.data.listing import Naming
 from vitscope.errors import InputError
 from vitscope.runs.files import write_text
 
 PROBED = 20  # a column's contents are judged by this many of its cells
+EXPORT_ADVICE = "Export the labels as a CSV with a row for each image, or the images as a folder for each class."
+_FORMULA = re.compile(r"[' ]*[=+\-@\t\r\n]")  # with any apostrophes, so that removing one undoes adding one
 
 
 class Table(ABC):
@@ -25,14 +28,14 @@ class Table(ABC):
         folder: Where the files that it names are looked for.
         header: The column names.
         embedded: The columns that hold images themselves.
-        declared: The class names that the table declares for some columns. Their spelling is never changed.
+        declared: The columns whose class names the table declares. Their spelling is never changed.
         notes: Sentences that say what was ignored.
     """
 
     def __init__(self, name: object, folder: Path, header: Sequence[str]) -> None:
         self.name, self.folder, self.header = str(name), folder, list(header)
         self.embedded: list[str] = []
-        self.declared: dict[str, list[str]] = {}
+        self.declared: dict[str, Naming] = {}
         self.notes: list[str] = []
 
     @abstractmethod
@@ -96,4 +99,9 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _not_a_formula(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    """Return a CSV cell without the apostrophe that keeps a spreadsheet from running it."""
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell

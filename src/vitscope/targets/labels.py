@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitscope.data.dataset import check_labels
 from vitscope.data.example import Example
-from vitscope.data.listing import origin_of, some
+from vitscope.data.listing import Origin, origin_of, some
 from vitscope.errors import InputError
 from vitscope.models.model import Model
 from vitscope.targets.resolving import class_index
@@ -23,13 +23,43 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 def label_class(model: Model, label: str | int, example: Example | None = None) -> int:
     """Return the output index for a label. A number that is a class's name means that class, and not an index.
 
-    Numbers are checked against all the data that `example` comes from, since a sample may miss the one that does not
-    fit.
+    Labels are checked against all the data that `example` comes from, since a sample may miss the one that does not
+    fit. A model without class names takes the data set's own numbering, if that has a class for each output.
     """
+    origin = origin_of(example) if example else Origin()
+    naming = origin.naming
+    for spelling, kept in naming.merged.items():
+        if kept == label and {spelling, kept} <= set(model.labels or ()):
+            raise InputError(
+                f"{model.name} has both {kept!r} and {spelling!r} as classes, but a table's labels are read without "
+                "regard to spelling. Give the classes' indices in the table, or use class folders."
+            )
+    if naming.are_names and _has_no_names(model):
+        if len(naming.order) == model.num_outputs and label in naming.order:
+            return naming.order.index(label)
+        _check_one_order(model, set(map(str, (label, *origin.classes))))
     if _is_number(label):
-        _check_numbers(model, {label, *(origin_of(example).classes if example else ())})
+        _check_numbers(model, {label, *origin.classes})
         label = label if label in (model.labels or ()) else int(label)  # 01 names the class 1
     return class_index(model, str(label))
+
+
+def _has_no_names(model: Model) -> bool:
+    return all(name == f"class {index}" for index, name in enumerate(model.labels or [""]))
+
+
+def _check_one_order(model: Model, names: set[str]) -> None:
+    """Classes that are named by numbers may have been sorted as text for training, as torchvision sorts folders."""
+    every = names if len(names) == model.num_outputs else set(map(str, range(model.num_outputs)))
+    if not names <= every or not all(map(_is_number, names)):
+        return
+    as_text, as_numbers = sorted(every), sorted(every, key=int)
+    if any(name in names for name, other in zip(as_text, as_numbers, strict=True) if name != other):
+        first, second = (",".join(order[:30]) + ",..." * (len(order) > 30) for order in (as_text, as_numbers))
+        raise InputError(
+            f"The classes are named by numbers, and {model.name} does not say in which order it has them. Give "
+            f"--labels {first} if they were sorted as text for training, as by ImageFolder, or else --labels {second}."
+        )
 
 
 def _is_number(label: str | int) -> bool:

@@ -1,0 +1,263 @@
+"""A column, an order or a code is accepted only where the contents bear it out."""
+
+import io
+import json
+import tarfile
+
+import datasets
+import pytest
+import torch
+from PIL import Image
+
+import vitscope
+from vitscope import Data, InputError
+from vitscope.data.class_names import read_labels
+from vitscope.data.dataset import read_data
+from vitscope.data.images import read_image
+from vitscope.data.tables import write_table
+from vitscope.targets.labels import classes_of
+
+TEXT_ORDER = sorted(map(str, range(12)))
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def encoded(grey, kind="png"):
+    Image.new("L", (8, 8), grey).save(content := io.BytesIO(), kind)
+    return content.getvalue()
+
+
+def folders(root, names):
+    for name in names:
+        (root / name).mkdir(parents=True)
+        (root / name / "0.png").write_bytes(encoded(0))
+    return root
+
+
+def table(folder, header, rows):
+    """Each row starts with its image."""
+    for number in range(len(rows)):
+        (folder / f"{number}.png").write_bytes(encoded(number))
+    lines = [f"image,{header}", *(f"{number}.png,{row}" for number, row in enumerate(rows))]
+    (folder / "table.csv").write_text("\n".join(lines))
+    return folder / "table.csv"
+
+
+def labels(data, **options):
+    return [example.label for example in read_data(Data(data, **options))]
+
+
+def with_classes(tiny, names):
+    """A model with these class names, or with this many classes and no names."""
+    names = [f"class {index}" for index in range(names)] if isinstance(names, int) else list(names)
+    return tiny.derive(labels=names, num_outputs=len(names))
+
+
+def outputs(model, data, limit=None):
+    return classes_of(model, read_data(data, limit)).tolist()
+
+
+def hub_rows(names, indices):
+    feature = datasets.Value("int64") if names is None else datasets.ClassLabel(names=names)
+    columns = {"image": [{"bytes": encoded(0), "path": None} for _ in indices], "label": list(indices)}
+    return datasets.Dataset.from_dict(columns, datasets.Features({"image": datasets.Image(), "label": feature}))
+
+
+def archive(path, files):
+    with tarfile.open(path, "w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def samples(numbers):
+    return {name: content for n in numbers for name, content in ((f"{n}.png", encoded(n)), (f"{n}.cls", b"%d" % n))}
+
+
+@pytest.mark.parametrize("names", [TEXT_ORDER, [str(number) for number in range(1, 13)], ["2", "10"]])
+def test_numbered_folders_need_their_order(tiny, tmp_path, names):
+    with pytest.raises(InputError, match=r"--labels [01],1\d?,1\d,.*ImageFolder.*--labels [01],[12],[23],"):
+        outputs(with_classes(tiny, 12), folders(tmp_path / "set", names), limit=1)
+
+
+def test_numbered_folders_whose_order_is_plain(tiny, tmp_path):
+    assert outputs(with_classes(tiny, TEXT_ORDER), folders(tmp_path / "a", TEXT_ORDER)) == list(range(12))
+    assert outputs(with_classes(tiny, 12), folders(tmp_path / "b", [f"{n:02}" for n in range(12)])) == list(range(12))
+    assert outputs(with_classes(tiny, 10), folders(tmp_path / "c", "379")) == [3, 7, 9]
+    assert outputs(with_classes(tiny, 12), table(tmp_path, "label", range(12))) == list(range(12))
+
+
+def test_numbered_folders_in_splits(tiny, tmp_path):
+    for split in ("train", "test"):
+        folders(tmp_path / "set" / split, TEXT_ORDER)
+    for split in ("train", "all"):
+        with pytest.raises(InputError, match="in which order"):
+            outputs(with_classes(tiny, 12), Data(tmp_path / "set", split=split))
+
+
+@pytest.mark.parametrize("names", [TEXT_ORDER, ["dog", "cat"]])
+def test_a_class_label_gives_its_own_index(tiny, tmp_path, names):
+    rows = hub_rows(names, range(len(names)))
+    rows.to_parquet(tmp_path / "a.parquet")
+    for data in (rows, tmp_path / "a.parquet"):
+        assert outputs(with_classes(tiny, len(names)), data) == list(range(len(names)))
+
+
+def test_each_shard_has_its_own_class_order(tiny, tmp_path):
+    hub_rows(["cat", "dog"], [0, 1]).to_parquet(tmp_path / "a.parquet")
+    hub_rows(["dog", "cat"], [0, 1]).to_parquet(tmp_path / "b.parquet")
+    assert labels("*.parquet") == ["cat", "dog", "dog", "cat"]
+    with pytest.raises(InputError, match="--labels"):
+        outputs(with_classes(tiny, 2), "*.parquet")
+    hub_rows(None, [0, 1]).to_parquet(tmp_path / "c.parquet")
+    with pytest.raises(InputError, match=r"c\.parquet does not name the classes"):
+        labels("*.parquet")
+
+
+def test_splits_with_other_class_orders():
+    splits = datasets.DatasetDict(train=hub_rows(["cat", "dog"], [0]), test=hub_rows(["dog", "cat"], [0]))
+    with pytest.raises(InputError, match=r"differ.*--split"):
+        labels(splits, split="all")
+
+
+@pytest.mark.parametrize(
+    ("predictions", "message"),
+    [
+        ([1, 0] * 45 + [0, 1] * 5, r"right on only 10 of 100.*class order.*--labels"),
+        ([1, 0, 2, 3] * 25, r"'class 0' for 'class 1', and the reverse.*--labels"),
+    ],
+)
+def test_an_audit_asks_about_the_class_order(tiny, monkeypatch, predictions, message):
+    count = len(set(predictions))
+    images = [(Image.new("RGB", (40, 40), (number, 0, 0)), number % count) for number in range(100)]
+    rows = iter(torch.eye(count)[predictions])
+
+    def with_outputs(reader, pixels):
+        return torch.stack([next(rows) for _ in pixels]), reader.tokens(pixels)
+
+    monkeypatch.setattr("vitscope.audits.tokens.TokenReader.with_outputs", with_outputs)
+    with pytest.raises(InputError, match=message):
+        vitscope.audit(with_classes(tiny, count), images, progress=False)
+
+
+def test_classes_that_differ_in_case(tiny, tmp_path):
+    model = with_classes(tiny, "ABab")
+    assert outputs(model, table(tmp_path, "label", "ABab")) == [0, 1, 2, 3]
+    with pytest.raises(InputError, match="both 'aa' and 'AA'"):
+        outputs(with_classes(tiny, ["AA", "aa"]), table(tmp_path, "label", ["AA", "aa"]))
+    if not (tmp_path / "TABLE.CSV").exists():  # where letter case tells folders apart
+        for split in ("train", "test"):
+            folders(tmp_path / "set" / split, ["A", "Polish", "a", "polish"])
+        model = with_classes(tiny, ["A", "Polish", "a", "polish"])
+        assert outputs(model, Data(tmp_path / "set", split="all")) == [0, 1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("later", ["", '"second'])
+def test_an_unclosed_quote(tmp_path, later):
+    with pytest.raises(InputError, match="line 3: a quote is not closed"):
+        labels(table(tmp_path, "label,notes", ["cat,", 'dog,"blurred', "cat,", f"dog,{later}", "cat,"]))
+    assert labels(table(tmp_path, "label,notes", ['cat,"two\nlines"', 'dog,a 5" lens'])) == ["cat", "dog"]
+
+
+def test_a_name_like_a_formula_is_read_as_it_was_written(tmp_path):
+    names = ["-ve", "+ve", "'=1", "'tis"]
+    write_table(tmp_path / "swaps.csv", ["image", "label"], [[f"{n}.png", name] for n, name in enumerate(names)])
+    assert labels("swaps.csv") == names and ",'-ve" in (tmp_path / "swaps.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Finding Labels,Patient ID,PixelSpacing[x,y]", "{label},{n},0.14{n},0.14{n}"),
+        ("x,y,species", "{n},{n},{label}"),
+        ("true_label,target", "{label},0.{n}5"),
+    ],
+)
+def test_a_measurement_is_not_a_label(tmp_path, header, row):
+    names = ["cat", "dog"] * 3
+    assert labels(table(tmp_path, header, [row.format(n=n % 3, label=name) for n, name in enumerate(names)])) == names
+
+
+def test_numbers_that_are_labels(tmp_path):
+    assert labels(table(tmp_path, "y,place", ["0,1", "1,1"])) == ["0", "1"]
+    assert labels(table(tmp_path, "diagnosis,age", ["0.5,60", "1,70"] * 2)) == ["0.5", "1"] * 2
+
+
+def test_marks_for_a_missing_value_are_not_classes(tmp_path):
+    assert labels(table(tmp_path, "label", ["cat", "NA", "#N/A", "nan", "none"])) == ["cat", None, None, None, "none"]
+    assert labels(table(tmp_path, "label", ["EU", "NA"])) == ["EU", "NA"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "export",
+    [
+        {"classes": ["cat", "dog"], "labels": {"a": 0, "b": 1}},
+        {"images": [{"id": 1, "file_name": "a.png"}], "annotations": [], "categories": []},
+        [{"id": 7, "data": {"image": "/data/upload/1/a.png"}, "annotations": []}],
+    ],
+    ids=["FiftyOne", "COCO", "Label Studio"],
+)
+def test_nested_exports_get_advice_that_works(tmp_path, export, indent):
+    (tmp_path / "labels.json").write_text(json.dumps(export, indent=indent))
+    with pytest.raises(InputError, match="CSV with a row for each image"):
+        labels("labels.json")
+
+
+@pytest.mark.parametrize("kept", [4096, 4096 + 100, 4096 + 520])
+def test_an_archive_that_is_cut_short(tmp_path, kept):
+    path = archive(tmp_path / "a.tar", samples(range(4)))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match="Cannot read the shard"):
+        labels(path)
+
+
+def test_two_archives_in_one_file(tmp_path):
+    parts = [archive(tmp_path / "a.tar", samples([n])).read_bytes() for n in range(2)]
+    (tmp_path / "a.tar").write_bytes(b"".join(parts))
+    with pytest.raises(InputError, match="after the end of its first archive"):
+        labels("a.tar")
+
+
+def test_an_archive_in_any_order_and_with_mixed_formats(tmp_path):
+    files = {"0.png": encoded(0), "1.jpg": encoded(200, "jpeg"), "1.cls": b"dog", "0.cls": b"cat"}
+    examples = read_data(archive(tmp_path / "a.tar", files))
+    assert [(each.label, read_image(each.source()).getpixel((0, 0))[0]) for each in examples] == [
+        ("cat", 0),
+        ("dog", 200),
+    ]
+
+
+def test_a_mask_does_not_replace_its_photo(tmp_path):
+    path = archive(tmp_path / "a.tar", {"0.jpg": encoded(200, "jpeg"), "0.png": encoded(1), "0.cls": b"cat"})
+    with pytest.raises(InputError, match=r"'jpg' and 'png'.*--image-column"):
+        read_data(path)
+    (example,) = read_data(Data(path, image_column="jpg"))
+    assert (example.label, read_image(example.source()).getpixel((0, 0))[0]) == ("cat", 200)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["cat", None], "Label 1 is None"),
+        ({"0": "cat", "1": None}, "Label 1 is None"),
+        ([{"id": 0, "name": "cat"}], "not a name"),
+        ({name: str(index) for index, name in enumerate(TEXT_ORDER)}, "names to indices, or indices to names"),
+    ],
+)
+def test_lists_of_names_that_are_refused(tmp_path, names, message):
+    (tmp_path / "a.json").write_text(json.dumps(names))
+    with pytest.raises(InputError, match=message):
+        read_labels(tmp_path / "a.json")
+
+
+def test_names_in_pairs_and_mappings():
+    for names in ([[1, "dog"], [0, "cat"]], [["dog", 1], ["cat", 0]], {"0": ["n1", "cat"], "1": ["n2", "dog"]}):
+        assert read_labels(names) == ["cat", "dog"]
+    assert read_labels({name: index for index, name in enumerate(TEXT_ORDER)}) == TEXT_ORDER
+    assert read_labels(dict(enumerate(TEXT_ORDER))) == TEXT_ORDER
