@@ -245,7 +245,7 @@ def test_bad_input_gets_one_clear_line(audited, cheat, home):
         (partial(audit, model, [example.source for example in data[::2]]), "no labels, and the model always predicts"),
         (partial(audit, model, data, classes=["red"]), "Only one class is chosen"),
         (partial(audit, model, data[::2], classes=["red", "blue"]), "no image of 'red'"),
-        (partial(audit, model, flipped), "predicts only 0 of 40"),
+        (partial(audit, model, flipped), "right on only 0 of 40"),
         (partial(audit, model.derive(link="sigmoid"), data), "does not predict one class"),
         (partial(by_name, subject="a unicorn"), "No cue looks like 'a unicorn'"),
         (partial(by_name, subject="anything"), "Every cue looks like 'anything'"),

@@ -203,6 +203,7 @@ def test_text_in_each_encoding(tmp_path, text, encoding):
         ("a.txt", "0 cat\n2 fox\n1 dog"),
         ("a.csv", 'id;name\n1.0;"dog"\n0.0;cat\n2.0;fox\n;'),
         ("a.csv", "dog,1\ncat,0\nfox,2"),
+        ("a.csv", "# Exported today\n# By us\nid,name\n1,dog\n0,cat\n2,fox"),
         ("a.json", '{"dog": "1", "cat": "0", "fox": 2.0}'),
         ("a.json", '{"1": "dog", "0": "cat", "2": "fox"}'),
     ],
@@ -221,7 +222,13 @@ def test_class_names_that_hold_numbers_or_commas(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.json", "3", "no list"), ("a.json", '"cat"', "no list"), ("a.csv", "1,cat\n2,dog", "do not run 0, 1, 2")],
+    [
+        ("a.json", "3", "no list"),
+        ("a.json", '"cat"', "no list"),
+        ("a.csv", "1,cat\n2,dog", "do not run 0, 1, 2"),
+        ("a.csv", "id,name,notes\n0,cat,small\n1,dog,big", "Keep only"),
+        ("a.csv", "id,name\n0,\n1,", "lack an index or a name"),
+    ],
 )
 def test_bad_class_names(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

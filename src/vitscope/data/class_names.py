@@ -15,6 +15,7 @@ from vitscope.runs.files import read_json
 
 _INDEX = r'"?(?P<index>\d+(\.0+)?(\.?\d*E\+\d\d)?)"?'
 _HEADER = re.compile(r'"?((class|label)[ _]?)?(id|index|idx|number|name|label|class)?"?', re.IGNORECASE)
+_SEPARATOR = re.compile(r"\s*[,;\t]\s*")
 # Each form of a row, and whether a match is certain to hold an index. "1 star" may be a plain name.
 _ROWS = (
     (re.compile(rf"{_INDEX} *[,;:=\t]\s*(?P<name>.+)"), True),
@@ -73,17 +74,27 @@ def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
 
 def _from_lines(lines: Sequence[str]) -> list[str]:
     lines = [line for padded in lines if (line := normalize("NFC", padded).strip().rstrip(",;\t "))]
-    cells = re.split(r"\s*[,;\t]\s*", lines[0]) if lines else []
-    rows = lines[1:] if len(cells) == 2 and all(map(_HEADER.fullmatch, cells)) else lines
+    header = next((number for number, line in enumerate(lines) if _is_header(line)), -1)
+    rows = [line for line in lines[header + 1 :] if not line.startswith("```")]
+    if header >= 0 and len(_SEPARATOR.split(lines[header])) > 2:
+        raise InputError(
+            f"The labels have the columns {lines[header]!r}. Keep only those of the indices and the names."
+        )
     for form, is_certain in _ROWS:
         matches = [match for row in rows if (match := form.fullmatch(row))]
         pairs = [(match["index"], _unquoted(match["name"])) for match in matches]
-        if rows and len(pairs) == len(rows) and (is_certain or rows != lines or _count_from_zero(pairs)):
+        if rows and len(pairs) == len(rows) and (is_certain or header >= 0 or _count_from_zero(pairs)):
             return _in_order(pairs)
-        if is_certain and len(pairs) > max(len(rows) / 2, 1):
+        if is_certain and len(pairs) > 1 and (len(pairs) > len(rows) / 2 or _count_from_zero(pairs)):
             odd = next(row for row in rows if not form.fullmatch(row))
-            raise InputError(f"Most labels have an index, but the line {odd!r} has none. Give it one, or remove it.")
-    return [_unquoted(line) for line in lines]
+            raise InputError(f"Some labels have an index, but the line {odd!r} has none. Give it one, or remove it.")
+    if header >= 0:
+        raise InputError(f"The lines below {lines[header]!r} lack an index or a name. Give both on each line.")
+    return [_unquoted(row) for row in rows]
+
+
+def _is_header(line: str) -> bool:
+    return sum(_HEADER.fullmatch(cell) is not None for cell in _SEPARATOR.split(line)) > 1
 
 
 def _unquoted(name: str) -> str:
