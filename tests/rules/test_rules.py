@@ -207,7 +207,7 @@ def test_a_gated_mlp_halves_or_detaches_its_gate(under):
 
 def test_an_operation_without_a_rule_is_named_once():
     model = vitscope.load(nn.Sequential(zoo.module("timm-vit"), nn.Softplus(), nn.Softmax(-1)))
-    with pytest.warns(MissingRuleWarning, match="Softmax, Softplus"):
+    with pytest.warns(MissingRuleWarning, match="uses Softplus,"):
         vitscope.explain(model, zoo.pixels()[0])
     vitscope.explain(model, zoo.pixels()[0])
 

@@ -5,6 +5,7 @@ weighted by the pooler's attention, and with mean pooling they are averaged.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from vitscope.models.model import Model
 from vitscope.rules.variants import CheferRules
 from vitscope.tracing.attention import Attention
 from vitscope.tracing.trace import Trace
+from vitscope.tracing.twins import in_float32
 
 DISCARDED = 0.9  # the share of entries that gradient rollout zeroes
 
@@ -48,10 +50,18 @@ def chefer_rollout(request: Request) -> Attribution:
 def chefer_lrp(request: Request) -> Attribution:
     """Chefer, Gur and Wolf, arXiv 2012.09838.
 
-    Its rules divide by sums that nearly cancel, and depend on their signs, so it runs without autocast.
+    Its rules divide by sums that nearly cancel, and depend on their signs, so it always runs in float32.
     """
-    with torch.autocast(request.model.device.type, enabled=False):
-        return _chefer_lrp(request)
+    model = request.model
+    with torch.autocast(model.device.type, enabled=False):
+        if model.dtype not in (torch.bfloat16, torch.float16):
+            return _chefer_lrp(request)
+        if not model.structure.copy_runs_own_blocks:
+            raise InputError(f"chefer-lrp needs float32, and cannot convert {model.name}. Give --dtype float32.")
+        outputs, exact = model.predict(request.pixels), model.derive(module=in_float32(model.module))
+        return _chefer_lrp(replace(request, model=exact, targets=request.targets.bind(outputs)))._replace(
+            outputs=outputs
+        )
 
 
 def _chefer_lrp(request: Request) -> Attribution:

@@ -12,6 +12,7 @@ from vitscope.rules.audit import audit, claim_first_audit
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP, RESLRP
 from vitscope.rules.variants import Bias, LibraRules
+from vitscope.tracing.endings import bypass_final_activation
 
 
 def ruled_pass(request: Request, rules: Rules, all_tokens: bool = False) -> Pass:
@@ -23,6 +24,8 @@ def ruled_pass(request: Request, rules: Rules, all_tokens: bool = False) -> Pass
             f"No residual addition was seen in the blocks of {model.name}. "
             "Turn off checkpointing, compilation and no_grad inside it."
         )
+    if model.structure.task == "classes":
+        bypass_final_activation(run.outputs)
     if rules.recipe.norm and rules.recipe.attention != "plain" and claim_first_audit(model):
         audit(model.name, run.outputs)
     return run

@@ -90,7 +90,9 @@ class Adapter:
                 report = peft.set_peft_model_state_dict(adapted, {_PREFIX + key: state[key] for key in state})
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
             raise InputError(f"The adapter {name} does not fit its model: {first_line(error)}. {remedy}") from error
-        if unfit := [*report.unexpected_keys, *(key for key in report.missing_keys if marker in key)]:
+        # With bias="all", peft saves a head's bias a second time, under a name that it does not read back.
+        unread = [key for key in report.unexpected_keys if not key.endswith(".bias") or ".modules_to_save." not in key]
+        if unfit := [*unread, *(key for key in report.missing_keys if marker in key)]:
             raise InputError(f"The adapter {name} does not fit its model, for example at {unfit[0]}. {remedy}")
         module: Any = merged(adapted)
         module.repositories = [self.repository, *repositories_of(base)]

@@ -16,6 +16,7 @@ from vitscope.loading.metadata import find_labels, find_preprocess, problem_type
 from vitscope.loading.placement import check_rules_can_run, pick_device, pick_dtype, placed_copy
 from vitscope.loading.sources import build
 from vitscope.loading.sources.names import absolute
+from vitscope.models.binary import has_both_sides, with_two_classes
 from vitscope.models.hub import repositories_of
 from vitscope.models.model import Model, inspect_module
 from vitscope.models.provenance import Provenance
@@ -110,7 +111,9 @@ def _with_own_labels(model: Model) -> Model:
     if model.structure.task == "detection" and has_no_object_class(model):
         count -= 1
     problem = problem_type(model.module)
-    if problem == "multi_label_classification":
+    if model.structure.ends_in_softmax or model.structure.ends_in_sigmoid:
+        link = "identity"
+    elif problem == "multi_label_classification":
         link = "sigmoid"
     elif count == 1 or problem == "regression":
         link = "none"
@@ -125,6 +128,8 @@ def _with_load_arguments(model: Model, **arguments: Any) -> Model:
 
 
 def with_sigmoid(model: Model) -> Model:
+    if (model.link == "identity" and model.structure.ends_in_sigmoid) or has_both_sides(model):
+        return model  # its probabilities are those of a sigmoid already
     if model.labels is None or model.link == "identity":
         raise InputError(f"{model.name} does not return class logits. Leave out --sigmoid.")
     return _with_load_arguments(model, sigmoid=True).derive(link="sigmoid")
@@ -138,6 +143,8 @@ def with_labels(model: Model, names: list[str], template: str) -> Model:
         if model.output_kind != "scores":
             raise InputError(f"{model.name} writes its own answers, so it has no labels. Leave out --labels.")
         raise InputError(f"{model.name} has no head to label. Fit one with 'vitscope probe DATA --model ID'.")
+    if (len(names), model.num_outputs, model.structure.task) == (2, 1, "classes"):
+        return with_two_classes(model, names)
     if len(names) != model.num_outputs:
         raise InputError(
             f"{len(names)} labels were given, but {model.name} has {model.num_outputs} outputs. "

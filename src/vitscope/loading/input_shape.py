@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from vitscope.data.preprocess import Preprocess, Size
 from vitscope.tracing.calling import Call, library
 from vitscope.tracing.forward import WrongShape
+from vitscope.tracing.hooks import Hooks, evaluating, stream_in
 from vitscope.tracing.parts import Convolution, first_layer, patch_size
 
 T = TypeVar("T")
@@ -26,6 +29,9 @@ def first_that_runs(
     channels: int | None,
 ) -> T:
     """Return `make`'s result for the first shape that runs. `make` raises `WrongShape` for one that fails."""
+    if channels is None and preprocess.channels in (1, 3) and _turns_colour_grey(module, preprocess, call):
+        channels, repeats = 3, 3 // preprocess.channels
+        preprocess = replace(preprocess, mean=preprocess.mean * repeats, std=preprocess.std * repeats)
     errors = []
     for candidate in dict.fromkeys(_candidates(module, preprocess, size_is_given, channels)):
         if candidate.frames and candidate.origin.startswith("assumed") and "resize" not in candidate.origin:
@@ -37,6 +43,18 @@ def first_that_runs(
             except WrongShape as error:
                 errors.append(error)
     raise errors[0]
+
+
+def _turns_colour_grey(module: nn.Module, preprocess: Preprocess, call: Call) -> bool:
+    """Whether the user's own code makes one grey image of a colour one. Such code may also run on grey, wrongly."""
+    layer, shapes = first_layer(module), []
+    if library(module) or preprocess.frames or not isinstance(layer, nn.Conv2d) or layer.in_channels != 1:
+        return False
+    with Hooks() as hooks, evaluating(module), torch.no_grad():
+        hooks.before(layer, lambda args, kwargs: shapes.append(stream_in(args, kwargs).shape[:2]))
+        with suppress(AssertionError, RuntimeError, ValueError, IndexError, TypeError):  # inspection reports these
+            call(module, layer.weight.new_zeros(1, 3, *preprocess.size))
+    return shapes == [(1, 1)]
 
 
 def _candidates(

@@ -21,24 +21,47 @@ State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _BOOKKEEPING = re.compile(r"optim|^opt$|sched|scaler|callbacks|^loops$|rng|random_state|hyper_param|^args$")
-# A checkpoint may hold several copies of a network: one that its authors evaluate, and running averages of another.
-_EVALUATED = re.compile(r"teacher|target_encoder")
+# A checkpoint may hold several copies of a network. Authors evaluate DINO's teacher and I-JEPA's target encoder, and
+# the heads of those methods show whether a file is theirs. After ordinary distillation, the student is the result.
+_EVALUATED = {
+    "teacher": re.compile(r"(dino|ibot)_(head|loss)|head\.(mlp|last_layer)"),
+    "target_encoder": re.compile("predictor"),
+}
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|momentum|encoder_k|shadow|average|best", re.IGNORECASE)
-# Parts that only training uses. Any other extra key inside the network means that the architecture is different.
-_TRAINING_ONLY = re.compile(
-    r"decoder|mask_token|lm_head|predictor|projector|projection_head|(dino|ibot)_head|head\.(mlp|last_layer)"
-    r"|n_averaged|[^.]*(loss|criterion|metric|(class|pos)_weight|(?<![a-z])ema(?![a-z]))"
-)
+# Parts that only training uses. Any other extra weight may affect the predictions.
+_PRETRAINING = r"decoder|mask_token|lm_head|predictor|projector|projection_head|(dino|ibot)_head|head\.(mlp|last_layer)"
+_FITTING = r"n_averaged|[^.]*(loss|criterion|metric|(class|pos)_weight|(?<![a-z])ema(?![a-z]))"
+_TRAINING_ONLY = re.compile(f"{_PRETRAINING}|{_FITTING}")
+_PRETRAINING_BESIDE = re.compile(rf"(^|[._])({_PRETRAINING}|proj|pred|prototypes)")
+_FITTING_BESIDE = re.compile(rf"(^|\.)({_FITTING})|teacher|queue|cent(er|re)s?$|{_AVERAGED.pattern}", re.IGNORECASE)
+_CLASSIFIERS = "head.weight", "head.fc.weight", "heads.head.weight", "classifier.weight"
+_IMAGENET_CLASSES = 1000
 _MOCO_PROJECTOR = "base_encoder.head."
+
+
+class UnclearCheckpoint(InputError):
+    """The file does not show which network is meant. `key` is the likeliest `weights_key`."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """`tensors` holds every tensor of the file. `key` is the copy that the user chose, such as "student"."""
+    """The tensors of a checkpoint.
+
+    Attributes:
+        name: What messages call the file.
+        tensors: Every tensor of the file.
+        key: The copy that the user chose, such as "student".
+        mappings: The prefix of each nested mapping that holds tensors.
+    """
 
     name: str
     tensors: State
     key: str | None = None
+    mappings: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, path: Path, key: str | None = None) -> "WeightsFile":
@@ -46,12 +69,14 @@ class WeightsFile:
             raise InputError(f"The weights file {path} does not exist. Check the path.")
         remedy = "Save it with torch.save(model.state_dict())."
         try:
-            tensors = dict(_flattened(read_tensors(path)))
+            entries = list(_flattened(read_tensors(path)))
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise InputError(f"{path} is damaged, or holds Python objects that are unsafe to load. {remedy}") from error
-        if not tensors:
+        if not entries:
             raise InputError(f"{path} holds no state dict, or only Python objects that are unsafe to load. {remedy}")
-        return cls(str(path), tensors, key)
+        # torch.compile adds "_orig_mod." at any depth.
+        tensors = {(prefix + name).replace("_orig_mod.", ""): value for prefix, name, value in entries}
+        return cls(str(path), tensors, key, frozenset(prefix for prefix, _, _ in entries))
 
     def renamed(self, rename: Callable[[str], str]) -> "WeightsFile":
         return replace(self, tensors={rename(key): value for key, value in self.tensors.items()})
@@ -99,11 +124,44 @@ class WeightsFile:
                 f"{self.name} does not fit {name}: {problem} ({len(missing)} missing, {len(unknown)} extra). Name the "
                 "architecture it was trained as, with its --model-args, or build it with --model FILE.py:FUNCTION."
             )
+        if beside := _parts(self._weights_beside(module, prefix), prefix):
+            raise UnclearCheckpoint(
+                f"{self.name} holds {_listed(beside)} beside {prefix[:-1]}, so {name} may be only a part of your "
+                "network. Build all of it with --model FILE.py:FUNCTION, or use that part alone with "
+                f"--weights-key {prefix[:-1]}.",
+                prefix[:-1],
+            )
         outside = [key for key, value in self.tensors.items() if not key.startswith(prefix) and value.ndim]
         if left_out := _parts([*(prefix + key for key in extra), *outside], prefix):
             used = f"Using {prefix[:-1]} of {self.name}" if prefix else f"Using {self.name}"
             choice = " --weights-key chooses another copy." if len(self._copies(module)) > 1 else ""
             warnings.warn(f"{used}, and leaving out {_listed(left_out)}.{choice}", stacklevel=1)
+
+    def _weights_beside(self, module: nn.Module, prefix: str) -> list[str]:
+        """The keys outside `prefix` that a wrapper may use for its predictions, such as those of its own head."""
+        chosen = "".join(f".{prefix}".partition(f".{self.key.strip('.')}.")[:2])[1:] if self.key else ""
+        other_copies = tuple(f"{part}." for part in _parts(set(self._copies(module)) - {prefix, ""}, prefix))
+        outside = {
+            key: value
+            for key, value in self.tensors.items()
+            if key.startswith(chosen) and not key.startswith((prefix, *other_copies))
+            if value.ndim and value.is_floating_point()
+        }
+        # A head of any name may be the real one if the backbone still has ImageNet's, or if it reads the backbone's.
+        classes = class_count(self._under(prefix), _CLASSIFIERS)
+        layers = [value for key, value in outside.items() if key.endswith(".weight")]
+        is_inner_head = classes == _IMAGENET_CLASSES or any(weight.shape[1:] == (classes,) for weight in layers)
+
+        def may_be_used(key: str) -> bool:
+            own_name = key[len(_parts([key], prefix)[0].rpartition(".")[0]) :]
+            if _FITTING_BESIDE.search(own_name) or (_PRETRAINING_BESIDE.search(own_name) and not is_inner_head):
+                return False
+            return key.endswith(".weight") or self._mapping_of(key) == self._mapping_of(prefix)
+
+        return list(filter(may_be_used, outside))
+
+    def _mapping_of(self, key: str) -> str:
+        return max(filter(key.startswith, self.mappings), key=len, default="")
 
     def _under(self, prefix: str) -> State:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
@@ -125,11 +183,16 @@ class WeightsFile:
                 remedy = f"Give --weights-key one of {places}." if places else "Leave out --weights-key."
                 raise InputError(f"{self.name} has no matching model under {self.key!r}. {remedy}")
             exact = [prefix for prefix in chosen if f".{prefix}".endswith(f".{self.key.strip('.')}.")]
-            copies = exact or chosen
-        best = [prefix for prefix in copies if _rank(prefix) == min(map(_rank, copies))]
+            copies = [prefix for prefix in exact if prefix[:-1] == self.key.strip(".")] or exact or chosen
+        evaluated = [name for name, heads in _EVALUATED.items() if any(map(heads.search, self.tensors))]
+        ranks = {prefix: _rank(prefix, evaluated) for prefix in copies}
+        best = [prefix for prefix in copies if ranks[prefix] == min(ranks.values())]
         if len(best) > 1 and not all(_same(self._under(best[0]), self._under(other)) for other in best[1:]):
             places = _listed([prefix[:-1] for prefix in best])
-            raise InputError(f"{self.name} holds several matching models: {places}. Choose one with --weights-key.")
+            raise UnclearCheckpoint(
+                f"{self.name} holds several matching models: {places}. Choose one with --weights-key.",
+                min(best, key=lambda prefix: _rank(prefix, _EVALUATED))[:-1],
+            )
         return best[0] if best else ""
 
 
@@ -137,20 +200,21 @@ def class_count(state: Mapping[str, Tensor], head_keys: Sequence[str]) -> int:
     return next((len(state[key]) for key in head_keys if key in state), 0)
 
 
-def _flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def _flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, str, Tensor]]:
+    """Yield each tensor, after the prefix of the mapping that holds it and its name there."""
     for key, value in stored.items() if isinstance(stored, Mapping) else ():
         if isinstance(value, Tensor):
-            yield f"{prefix}{key}".replace("_orig_mod.", ""), value  # torch.compile adds that at any depth
+            yield prefix, str(key), value
         elif not _BOOKKEEPING.search(str(key)):
             yield from _flattened(value, f"{prefix}{key}.")
 
 
-def _rank(prefix: str) -> tuple[bool, int, int]:
+def _rank(prefix: str, evaluated: Iterable[str]) -> tuple[bool, int, int]:
     """The copy with the lowest rank is used. A plain "model" beats a teacher, since it was distilled from that one."""
     parts = prefix.split(".")[:-1]
     container = (*_CONTAINERS, *parts[:1]).index(parts[0]) if parts else -1
     is_plain = all(part in _CONTAINERS for part in parts)
-    role = 0 if is_plain else 1 if _EVALUATED.search(prefix) else 2
+    role = 0 if is_plain else 1 if any(name in prefix for name in evaluated) else 2
     return bool(_AVERAGED.search(prefix)), role, container
 
 

@@ -88,11 +88,11 @@ def _trained(module: nn.Module) -> list[nn.Parameter]:
 
 @torch.no_grad()
 def _projections(weights: Iterable[Tensor]) -> list[float]:
+    """They are computed in float64 on the CPU, which neither TF32 nor autocast rounds."""
     values = []
     for weight in weights:
-        matrix = weight.float().reshape(len(weight) if weight.ndim else 1, -1)
-        with torch.autocast(matrix.device.type, enabled=False):
-            along = ((matrix @ _signs(matrix.shape[1], 0).to(matrix)) * _signs(len(matrix), 1).to(matrix)).sum(0)
+        matrix = weight.cpu().double().reshape(len(weight) if weight.ndim else 1, -1)
+        along = ((matrix @ _signs(matrix.shape[1], 0).to(matrix)) * _signs(len(matrix), 1).to(matrix)).sum(0)
         norm = matrix.norm(dim=1).norm().clamp_min(1e-6)
         values += [*(along / norm).tolist(), norm.log().item()]
     return sorted(round(value, 6) for value in values)

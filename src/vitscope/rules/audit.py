@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitscope.errors import MissingRuleWarning
 from vitscope.models.model import Model
+from vitscope.tracing.endings import operation_name
 from vitscope.tracing.structure import Structure
 
 # Autograd nodes that are linear in the input, or that always come with a rule.
@@ -31,7 +32,7 @@ def operations_without_rule(output: Tensor) -> list[str]:
         if node is None or node in visited:
             continue
         visited.add(node)
-        name = re.sub(r"Backward\d*$", "", node.name().split("::")[-1])
+        name = operation_name(node)
         if not (_COVERED.fullmatch(name) or cast(Any, node).metadata.get("has_rule")):
             names.add(name)
         waiting += [parent for parent, _ in node.next_functions]
@@ -48,8 +49,7 @@ def claim_first_audit(model: Model) -> bool:
 def audit(model_name: str, output: Tensor) -> None:
     if names := operations_without_rule(output):
         warnings.warn(
-            f"{model_name} uses {', '.join(names)}, for which there is no LRP rule, so the plain gradient is used. "
-            "If that is a final softmax or sigmoid, explain the logits instead.",
+            f"{model_name} uses {', '.join(names)}, for which there is no LRP rule, so the plain gradient is used.",
             MissingRuleWarning,
             stacklevel=2,
         )

@@ -215,7 +215,7 @@ def _chosen(result: Any, output: int | str) -> Any:
 def _unpack(result: Any) -> Output:
     if isinstance(result, Tensor):
         return Output(result, False, "classes" if result.ndim < 3 else "depth" if result.ndim == 3 else "segmentation")
-    choices = {name: value for name, value in _choices(result).items() if value is not None}
+    choices = {name: value for name, value in _choices(result).items() if _may_hold_scores(value)}
     if key := next((key for key in _SCORES if key in choices), None):
         output = _unpack(choices[key])
         return output._replace(task="detection") if "pred_boxes" in choices else output
@@ -226,10 +226,24 @@ def _unpack(result: Any) -> Output:
         return Output(states.mean(1) if states.ndim == 3 else states.flatten(2).mean(2), True)
     tensors = [name for name, value in choices.items() if isinstance(value, Tensor)]
     rows = [name for name in tensors if choices[name].ndim == 2]
-    if len(rows) > 1 or (len(tensors) > 1 and isinstance(result, Mapping) and not rows):
-        raise InputError(f"The model returns several tensors. Choose one with --output: {', '.join(tensors)}.")
     if not choices:
         raise InputError(f"The model returned a {type(result).__name__} with no logits. Wrap it to return one tensor.")
-    return _unpack(
-        choices[(rows + tensors)[0]] if isinstance(result, Mapping) and tensors else next(iter(choices.values()))
-    )
+    # In a tuple, only the first place marks the result. A loss may stand there, and so may one squeezed logit.
+    name = (rows + tensors)[0] if isinstance(result, Mapping) and tensors else next(iter(choices))
+    is_scalar = name in tensors and not choices[name].ndim
+    has_rival = name in tensors and any(other != name for other in rows)
+    if (
+        has_rival
+        or len(rows) > 1
+        or (len(choices) > 1 and is_scalar)
+        or (len(tensors) > 1 and isinstance(result, Mapping) and not rows)
+    ):
+        raise InputError(
+            f"The model returns several tensors. Choose one with output= or --output: {', '.join(choices)}."
+        )
+    return _unpack(choices[name])
+
+
+def _may_hold_scores(value: Any) -> bool:
+    """Plain numbers and predicted classes have no gradient, so they cannot be explained."""
+    return value.is_floating_point() if isinstance(value, Tensor) else not isinstance(value, int | float | None)

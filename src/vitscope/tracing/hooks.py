@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitscope.errors import InputError
+from vitscope.tracing.modes import operands
+
 # Dropout must be off, and a checkpointed block would be recomputed outside the rules.
 _FLAGS = ("training", "grad_checkpointing")
 
@@ -57,30 +60,38 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def stream_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """The tokens in a module's arguments: the first tensor."""
-    return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    """The tokens in a module's arguments: the first tensor, which may be in a list."""
+    if not (tensors := operands(args, kwargs)):
+        raise InputError("A block of this model is given no tensor. Pass it its tokens as a tensor, or in a list.")
+    return tensors[0]
 
 
 def with_stream_in(
     args: tuple[Any, ...], kwargs: dict[str, Any], tokens: Tensor
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same arguments with other tokens. Lists are copied."""
     old = stream_in(args, kwargs)
-    return (
-        tuple(tokens if value is old else value for value in args),
-        {name: tokens if value is old else value for name, value in kwargs.items()},
-    )
+
+    def swapped(value: Any) -> Any:
+        return type(value)(map(swapped, value)) if type(value) in (list, tuple) else tokens if value is old else value
+
+    return swapped(args), {name: swapped(value) for name, value in kwargs.items()}
 
 
 def stream_out(output: Any) -> Tensor:
-    """The tokens in a module's result, which may be a tuple."""
-    tokens: Tensor = output[0] if isinstance(output, tuple) else output
+    """The tokens in a module's result, which may be a tuple or a list."""
+    tokens: Tensor = output[0] if isinstance(output, tuple | list) else output
     return tokens
 
 
 def with_stream_out(output: Any, tokens: Tensor) -> Any:
+    if isinstance(output, list):
+        return [tokens, *output[1:]]
     return (tokens, *output[1:]) if isinstance(output, tuple) else tokens
 
 
 def result_form(output: Any) -> Any:
     """Return the structure of a module's result without its tensors, for `with_stream_out` to fill in."""
+    if isinstance(output, list):
+        return [None] * len(output)
     return (None,) * len(output) if isinstance(output, tuple) else None

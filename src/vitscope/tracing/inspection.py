@@ -11,6 +11,7 @@ from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError, first_line
 from vitscope.tracing import forward
 from vitscope.tracing.calling import Call, Output, Task, library
+from vitscope.tracing.endings import last_operations
 from vitscope.tracing.hooks import Finished, Hooks, differentiable, evaluating, stream_in, with_stream_in
 from vitscope.tracing.modes import Watcher, live, operands
 from vitscope.tracing.network import Network, fixed_noise
@@ -184,13 +185,16 @@ def _with_outputs(structure: Structure, run: _TracedPass, preprocess: Preprocess
         task = "classes"  # its last axes do not have the image's shape, so only a function can be a target
     is_unit = values.ndim == 2 and values.min() < 0 and values.shape[1] > 1 and abs(values.float().norm() - 1) < 1e-5
     count = {"segmentation": values.shape[1], "detection": values.shape[-1], "depth": 1}.get(task, values[0].numel())
-    sums_to_one = values.min() >= 0 and abs(values.float().sum() - 1) < 1e-2
+    ending = set(last_operations(values).values())
+    # The logits of a linear layer, which autograd calls Addmm, can look like probabilities by chance.
+    is_probability = task == "classes" and "Addmm" not in ending and values.min() >= 0 and values.max() <= 1
     return replace(
         structure,
         task=task,
         num_outputs=count,
         headless=run.output.is_features or bool(is_unit) or (is_stream and values.ndim in (2, 3)),
-        ends_in_softmax=bool(task == "classes" and count > 1 and sums_to_one),
+        ends_in_softmax=bool(is_probability and count > 1 and abs(values.float().sum() - 1) < 1e-2),
+        ends_in_sigmoid=bool(is_probability and ending == {"Sigmoid"}),
     )
 
 

@@ -50,7 +50,8 @@ class Structure:
         task: The shape of the outputs.
         num_outputs: The network's own number of classes or features, before any head that is put on it.
         headless: Whether the outputs are features, and not class scores.
-        ends_in_softmax: Whether the outputs are probabilities already.
+        ends_in_softmax: Whether the outputs are probabilities that sum to one.
+        ends_in_sigmoid: Whether each output is a probability of its own.
         pooling: How the head reads the last block: its class token, a mean over tokens, or attention.
         read_tokens: How many of the first tokens the head reads.
         skips_tokens: Whether the last block may leave out the tokens that the head does not read.
@@ -75,6 +76,7 @@ class Structure:
     num_outputs: int = 0
     headless: bool = False
     ends_in_softmax: bool = False
+    ends_in_sigmoid: bool = False
     pooling: Pooling = "mean"
     read_tokens: int = 0
     skips_tokens: bool = False

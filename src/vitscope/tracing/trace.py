@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from vitscope.tracing.attention import Attention, Fused
-from vitscope.tracing.hooks import Hooks, result_form, stream_in, stream_out
+from vitscope.tracing.hooks import Hooks, result_form, stream_in, stream_out, with_stream_in
 from vitscope.tracing.modes import ADDITIONS, MATMULS, SOFTMAXES, Args, Kwargs, Watcher, live, operands
 from vitscope.tracing.network import Network
 
@@ -151,7 +151,8 @@ class Trace(Watcher):
             self.ignored_runs += 1
         else:
             self.block, self.place = index, "mlp"
-            self.calls.append(BlockCall(args, kwargs))
+            # The arguments are copied, because a block may write its result into the list that it was given.
+            self.calls.append(BlockCall(*with_stream_in(args, kwargs, stream_in(args, kwargs))))
 
     def _leave_block(self, output: Any) -> None:
         if not self._ignoring:

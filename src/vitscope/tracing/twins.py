@@ -57,6 +57,23 @@ def with_replaced_forwards(module: nn.Module, forwards: Mapping[nn.Module, Calla
     return replaced(module, twins)
 
 
+def in_float32(module: nn.Module) -> nn.Module:
+    """Return a twin that has a float32 copy of every weight and buffer."""
+
+    def converted(value: Any) -> Any:
+        if value is None or not value.is_floating_point():
+            return value
+        return nn.Parameter(value.detach().float(), False) if isinstance(value, nn.Parameter) else value.float()
+
+    twins = {part: twin_of(part) for part in module.modules()}
+    for twin in twins.values():
+        twin._parameters = {name: converted(value) for name, value in twin._parameters.items()}
+        twin._buffers = {name: converted(value) for name, value in twin._buffers.items()}
+        twin._modules = {name: twins.get(child) for name, child in twin._modules.items()}
+    root: nn.Module = twins[module]
+    return root
+
+
 def rewired(module: nn.Module, forward: Rewiring) -> Any:
     """Return a twin whose class runs `forward`. Unlike a hook, that survives when the module is copied or stubbed."""
     return twin_of(module, _subclass(module.__class__, forward))  # type: ignore[arg-type]
