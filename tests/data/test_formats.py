@@ -72,14 +72,7 @@ def test_colour_modes_and_names(tmp_path, name, kind, image, twin):
     assert distance(read_data(tmp_path)[0].source, twin) == 0
 
 
-def test_a_guessed_range_and_further_frames_are_announced(tmp_path):
-    ramp = np.arange(256).reshape(16, 16)
-    for words, values in {
-        "12-bit": (ramp * 4095 / 255).astype("u2"),
-        "stretched": (ramp / 127.5 - 1).astype("f4"),
-    }.items():
-        with pytest.warns(UserWarning, match=words):
-            assert distance(Image.fromarray(values), ramp) == 0
+def test_further_frames_are_announced(tmp_path):
     Image.fromarray(CLEAN).save(tmp_path / "a.tif", save_all=True, append_images=[Image.fromarray(255 - CLEAN)])
     with pytest.warns(UserWarning, match="2 frames; the first"):
         assert distance(tmp_path / "a.tif", CLEAN) == 0
@@ -111,10 +104,8 @@ def test_dicom(tmp_path, monkeypatch):
     assert distance(write_dicom(tmp_path / "c.dcm", CLEAN, "RGB"), CLEAN) == 0
     ramp = np.arange(256).reshape(16, 16)
     with pytest.warns(UserWarning, match="2 frames"):
-        assert (
-            distance(write_dicom(tmp_path / "d.dcm", np.stack([3 * ramp - 90, ramp]).astype("i2"), "MONOCHROME2"), ramp)
-            == 0
-        )
+        path = write_dicom(tmp_path / "d.dcm", np.stack([257 * ramp, ramp]).astype("u2"), "MONOCHROME2")
+        assert distance(path, ramp) == 0
     assert len(read_data(tmp_path)) == 4
     monkeypatch.setitem(sys.modules, "pydicom", None)
     with pytest.raises(InputError, match="'formats' extra"):
@@ -203,8 +194,7 @@ def test_sixteen_bits_as_their_eight_bit_twins(tmp_path):
     assert distance(tmp_path / "a.tif", GREY) == distance(Image.open(tmp_path / "a.tif"), GREY) == 0
     twelve = (CLEAN * (4095 / 255)).round()
     for values in (twelve, np.dstack([twelve, np.full(GREY.shape, 65535)])):
-        with pytest.warns(UserWarning, match="12-bit"):
-            assert distance(write_deep_png(tmp_path / "a.png", values), CLEAN) == 0
+        assert np.array_equal(read_image(write_deep_png(tmp_path / "a.png", values), (0, 4095)), CLEAN)
     for image in (GREY, CLEAN):
         values, twin = image.astype("u2") * 257, image.copy()
         values[:9], twin[:9] = 1000, 255
@@ -213,14 +203,14 @@ def test_sixteen_bits_as_their_eight_bit_twins(tmp_path):
 
 def test_dicom_padding_inversion_and_deflation(tmp_path):
     ramp = np.arange(256).reshape(16, 16)
-    padded = np.vstack([ramp, np.full((1, 16), -4000)]).astype("i2")
+    padded = np.vstack([(ramp * (32767 / 255)).round(), np.full((1, 16), -30000)]).astype("i2")
     data = pydicom.dcmread(write_dicom(tmp_path / "a.dcm", padded, "MONOCHROME2"))
-    data.add_new("PixelPaddingValue", "SS", -4000)
+    data.add_new("PixelPaddingValue", "SS", -30000)
     data.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
     pydicom.dcmwrite(tmp_path / "a.dcm", data, implicit_vr=False, little_endian=True)
-    assert distance(tmp_path / "a.dcm", padded.clip(0)) == 0
+    assert distance(tmp_path / "a.dcm", np.vstack([ramp, np.zeros((1, 16))])) == 0
     for kind in ("MONOCHROME1", "MONOCHROME2"):
-        path = write_dicom(tmp_path / "b.dcm", ramp.astype("u2"), kind, PresentationLUTShape="INVERSE")
+        path = write_dicom(tmp_path / "b.dcm", 257 * ramp.astype("u2"), kind, PresentationLUTShape="INVERSE")
         assert distance(path, 255 - ramp) == 0
 
 

@@ -3,9 +3,11 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import strangers
 import talkers
 import timm
 import torch
@@ -323,3 +325,24 @@ def test_preprocessing_that_was_not_checked_is_not_reported_as_exact(tmp_path):
         vitscope.load(bands, image_size=32), tmp_path / "bands.onnx", format="onnx", progress=False
     )
     assert result.pixel_error is None and "preprocessing was not checked" in " ".join(result.view())
+
+
+@pytest.mark.parametrize("steps", [{"levels": (0, 4095)}, {"mean": (2000,) * 3, "origin": "assumed, with your mean"}])
+def test_a_model_of_sixteen_bit_files_exports_only_with_its_scale(steps, tiny, tmp_path):
+    model = tiny.derive(preprocess=replace(tiny.preprocess, **steps))
+    for format in ("transformers", "timm"):
+        with pytest.raises(InputError, match=r"not 8-bit.*Use --format onnx\.$"):
+            export(model, tmp_path / format, format)
+    session = onnxruntime.InferenceSession(assert_exports(model, tmp_path, "onnx").out)
+    stored = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    assert (stored["levels"], stored["in_file_units"]) == (([0, 4095], False) if "levels" in steps else (None, True))
+
+
+def test_a_transpose_written_as_mt_goes_to_onnx(tmp_path, monkeypatch):
+    monkeypatch.setitem(strangers.SPELLINGS, "mT", lambda q, k, v: (q @ k.mT * 8**-0.5).softmax(-1) @ v)
+    assert_exports(vitscope.load(strangers.research("mT", strangers.vit(depth=2)), image_size=32), tmp_path, "onnx")
+
+
+def test_antialiased_position_embeddings_go_to_onnx(tmp_path):
+    module = strangers.vit(depth=2, img_size=48, dynamic_img_size=True)
+    assert_exports(vitscope.load(module, image_size=32), tmp_path, "onnx")

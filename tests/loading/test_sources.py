@@ -159,14 +159,9 @@ def test_a_processors_settings_are_followed(vit_with, make):
 
 def test_a_processor_that_cannot_be_followed_is_not_called_the_checkpoints_own(vit_with):
     module = vit_with(hf.DetrImageProcessor(size=DETECTION, pad_size={"height": 120, "width": 120}))
-    with pytest.warns(UserWarning, match="cannot follow exactly"):
-        assert "tensor differs" in str(find_preprocess(module, module))
-    processor = hf.ViTImageProcessor(size=32)
-    with pytest.warns(UserWarning, match="cannot follow exactly"):
-        assert (
-            processors.checked(Preprocess((32, 32), (32, 32), origin=processors.OWN), processor).origin
-            != processors.OWN
-        )
+    assert "tensor differs" in str(find_preprocess(module, module))
+    other = processors.checked(Preprocess((32, 32), (32, 32), origin=processors.OWN), hf.ViTImageProcessor(size=32))
+    assert other.origin != processors.OWN
 
 
 def test_a_given_size_is_the_size_for_every_photo(vit_with):

@@ -11,17 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from vitscope.data.arrays import is_array, is_taken_as_stored
 from vitscope.data.directories import list_folder, list_table_file
 from vitscope.data.example import Example, Input
 from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
 from vitscope.data.hub import is_hub_name, is_hub_object, list_hub_object, list_repository
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
-from vitscope.data.images import is_url
+from vitscope.data.images import is_url, measured, open_image
 from vitscope.data.in_memory import list_dataset, list_items
+from vitscope.data.levels import Levels, common_levels
 from vitscope.data.listing import Listing
 from vitscope.data.medmnist import read_npz, splits_of
 from vitscope.data.preprocess import Preprocess
@@ -37,6 +40,7 @@ from vitscope.runs.progress import progress_bar, say
 from vitscope.runs.workers import WORKERS, in_workers
 
 T = TypeVar("T")
+_LEVELS_SAMPLE = 16  # images that are opened to see whether a data set has more than 8 bits
 
 
 def read_data(
@@ -149,6 +153,29 @@ def check_files(
         for _, checked in in_workers(check, examples):
             checked.result()
             advance(1)
+
+
+def with_levels_of(examples: Sequence[Example], preprocess: Preprocess) -> Preprocess:
+    """Return the preprocessing for a model that is fitted on these images.
+
+    If they have more than 8 bits and no window, it holds one black and one white for all of them.
+    """
+
+    def survey(example: Example) -> tuple[Levels, Levels, bool] | None:
+        source = example.source() if callable(example.source) else example.source
+        if isinstance(source, Tensor | np.ndarray) or is_array(source, preprocess):
+            return None
+        deep = measured(open_image(source))
+        if deep is None or deep.windowed is not None:
+            return None
+        return deep.levels, deep.levels if is_taken_as_stored(deep, preprocess) else deep.extent, deep.is_dark
+
+    preprocess = replace(preprocess, stretched=False)
+    if preprocess.levels or preprocess.in_file_units or not any(map(survey, sample(examples, _LEVELS_SAMPLE, 0))):
+        return preprocess
+    stated, extents, dark = zip(*filter(None, map(survey, examples)), strict=True)
+    black, white = common_levels(stated, extents, all(dark))
+    return replace(preprocess, levels=(float(black), float(white)))
 
 
 def readers(examples: Iterable[Example], preprocess: Preprocess, ahead: int) -> Iterator[Callable[[], Input]]:

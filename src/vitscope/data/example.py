@@ -1,7 +1,7 @@
 """One image of a data set, with what is known about it. Files are read only when asked for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +10,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitscope.data.arrays import is_array, read_array, read_volume_mask
-from vitscope.data.images import decode, read_image
+from vitscope.data.array_files import Grid
+from vitscope.data.arrays import (
+    check_eight_bit_units,
+    from_numbers,
+    is_array,
+    is_taken_as_stored,
+    read_array,
+    read_volume_mask,
+)
+from vitscope.data.dicom import WINDOWLESS
+from vitscope.data.images import decode, measured, name_of, open_image, to_rgb
+from vitscope.data.levels import UnknownLevels
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
@@ -24,6 +34,7 @@ class Input(NamedTuple):
     pixels: Tensor
     photo: Image.Image | None
     frames: int = 0
+    grid: Grid | None = None  # of the volume that the frames were taken from
 
     def by_frame(self, stacked: Tensor) -> Tensor:
         """A map of the pixels, with an axis for the frames if there are any."""
@@ -35,9 +46,34 @@ def prepare(source: Any, preprocess: Preprocess) -> Input:
     if isinstance(source, Tensor) and source.is_floating_point():
         return _preprocessed(source, preprocess)
     source = source.cpu().numpy() if isinstance(source, Tensor) else source
+    preprocess.check_known()
     if is_array(source, preprocess):
-        return Input(*read_array(source, preprocess), preprocess.frames)
-    photo = read_image(source)
+        pixels, photo, grid = read_array(source, preprocess)
+        return Input(pixels, photo, preprocess.frames, grid)
+    return _from_picture(open_image(source), name_of(source), preprocess)
+
+
+def _from_picture(image: Image.Image, name: str, preprocess: Preprocess) -> Input:
+    deep = measured(image)
+    as_numbers = deep is not None and is_taken_as_stored(deep, preprocess)
+    was_scaled = deep is not None and (preprocess.in_file_units or not deep.is_shares)
+    if preprocess.stretched and (was_scaled if as_numbers else image.info.get(WINDOWLESS)):
+        raise InputError(
+            f"This model was stored by an earlier release, which scaled files such as {name} differently. "
+            "Make it again with this release."
+        )
+    if deep is None:
+        check_eight_bit_units(name, preprocess)
+    elif as_numbers:
+        return Input(*from_numbers(deep.numbers, preprocess, name))
+    try:
+        photo = to_rgb(image, name, preprocess.levels)
+    except UnknownLevels as error:
+        black, white = error.likely
+        raise InputError(
+            f"{error.cause} Convert it to 8 bits, or give --mean and --std in the file's units. "
+            f"If {black:g} is black and {white:g} is white, they are {preprocess.normalisation_flags(black, white)}"
+        ) from error
     return Input(preprocess(photo), photo)
 
 
@@ -79,7 +115,11 @@ class Region:
     def mask(self, model_input: Input, preprocess: Preprocess) -> Tensor:
         """OUTSIDE, INSIDE or IGNORE for each pixel of the model's input."""
         if model_input.frames:
-            return read_volume_mask(self.path, preprocess)
+            frames = model_input.by_frame(model_input.pixels[0])
+            if model_input.grid is None:  # a preprocessed tensor, whose mask is neither resized nor cropped
+                as_it_is = replace(preprocess, fit="native", multiple=1, frames=len(frames))
+                return read_volume_mask(self.path, as_it_is, Grid(tuple(frames.shape)))
+            return read_volume_mask(self.path, preprocess, model_input.grid)
         image = decode(self.path)
         size = (
             model_input.photo.size if model_input.photo else (model_input.pixels.shape[2], model_input.pixels.shape[1])

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vitscope.data import dicom
+from vitscope.data.levels import MEASURED, Levels, Measured
 from vitscope.errors import InputError, first_line
 from vitscope.extras import require
 
@@ -27,8 +28,7 @@ SUFFIXES |= ARRAYS
 MAX_DOWNLOAD = 200 * 2**20
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 _HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
-_PHOTOMETRIC = 262  # a TIFF tag
-_DARK = 8192  # of 16 bits
+_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags
 _OTHER_BYTE = {
     f"{bands};16{order}": f"{bands};16{other}"
     for bands in ("RGB", "RGBA")
@@ -42,15 +42,51 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and source.startswith(("http://", "https://"))
 
 
-def read_image(source: ImageSource) -> Image.Image:
-    """Read a path, a URL, a PIL image or a uint8 array of shape (H, W), (H, W, C) or (C, H, W)."""
-    if isinstance(source, np.ndarray):
-        return _to_rgb(_from_array(source))
-    if isinstance(source, Image.Image):
-        return _to_rgb(_upright(source))
+def read_image(source: ImageSource, levels: Levels | None = None) -> Image.Image:
+    """Read a path, a URL, a PIL image or a uint8 array of shape (H, W), (H, W, C) or (C, H, W).
+
+    `levels` are black and white for an image of more than 8 bits, in place of those that its file implies.
+    """
+    return to_rgb(open_image(source), name_of(source), levels)
+
+
+def name_of(source: object) -> str:
     if isinstance(source, str | os.PathLike):
-        return _to_rgb(decode(source))
+        return str(source)
+    return "The array" if isinstance(source, np.ndarray) else "The image"
+
+
+def open_image(source: ImageSource) -> Image.Image:
+    """Return the upright image, in its own colour mode."""
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    if isinstance(source, Image.Image):
+        return _upright(source)
+    if isinstance(source, str | os.PathLike):
+        return decode(source)
     raise InputError(f"A {type(source).__name__} is not an image. Give a path, a URL, a PIL image or a uint8 array.")
+
+
+def measured(image: Image.Image) -> Measured | None:
+    """Return the values of an opened image, or None if it has 8 bits."""
+    if MEASURED in image.info:
+        known: Measured = image.info[MEASURED]
+        return known
+    if not image.mode.startswith(("I", "F")):
+        return None
+    values = np.asarray(image, dtype=np.float32)
+    white = 1 if image.mode == "F" else image.info.get("white", 65535)
+    clear = values == image.info["transparency"] if "transparency" in image.info else None
+    return Measured(values, (0, white), "white_is_zero" in image.info, padding=clear, alpha=_opacity(clear))
+
+
+def to_rgb(image: Image.Image, name: str, levels: Levels | None = None) -> Image.Image:
+    """Convert an opened image to 8-bit RGB."""
+    if deep := measured(image):  # Pillow's own conversion clips these at 255
+        image = deep.photo(name, levels)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def decode(source: str | os.PathLike[str], content: bytes | None = None) -> Image.Image:
@@ -81,11 +117,8 @@ def _first_frame(file: IO[bytes], name: str) -> tuple[Image.Image, int]:
     start = file.read(132)
     file.seek(0)
     if dicom.is_dicom(start):
-        header = dicom.read_header(file, name)
-        if "Rows" not in header:
-            raise InputError(f"{name} is a DICOM file with no image. Leave it out.")
-        check_pixels(name, header.Rows * header.Columns)
-        return dicom.first_frame(file, header), int(header.get("NumberOfFrames") or 1)
+        header = dicom_header(file, name)
+        return next(dicom.frames(file, header, [0])), dicom.frame_count(header)
     if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start[:40]:
         require("pillow_heif", "formats", f"Reading the HEIC file {name}").register_heif_opener()
     with Image.open(file) as image:
@@ -97,11 +130,21 @@ def _first_frame(file: IO[bytes], name: str) -> tuple[Image.Image, int]:
     return _deep_colour(file, upright) if is_deep else upright, frames
 
 
+def dicom_header(file: IO[bytes], name: str) -> Any:
+    header = dicom.read_header(file, name)
+    if "Rows" not in header:
+        raise InputError(f"{name} is a DICOM file with no image. Leave it out.")
+    check_pixels(name, header.Rows * header.Columns)
+    return header
+
+
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow inverts a TIFF whose zero is white only if it has 8 bits or fewer, so deeper ones are marked."""
-    upright = ImageOps.exif_transpose(image)
-    if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0:
+    """Pillow applies a TIFF's inversion and depth only if it has 8 bits or fewer, so deeper ones are marked."""
+    upright, tags = ImageOps.exif_transpose(image), getattr(image, "tag_v2", {})
+    if tags.get(_PHOTOMETRIC) == 0:
         upright.info["white_is_zero"] = True
+    if tags.get(_BITS_PER_SAMPLE) == (12,):
+        upright.info["white"] = 4095
     return upright
 
 
@@ -110,21 +153,21 @@ def _raw_mode(tile: Any) -> Any:
 
 
 def _deep_colour(file: IO[bytes], high: Image.Image) -> Image.Image:
-    """Pillow keeps only the `high` bytes of 16-bit colour.
-
-    Dark images and transparent colours need the low ones too.
-    """
-    clear = high.info.get("transparency")
-    if clear is None and np.asarray(high)[..., :3].max() >= _DARK >> 8:
-        return high
+    """Return `high` with its whole values. Pillow keeps only the high bytes of 16-bit colour."""
     with Image.open(file) as low:
         for number, tile in enumerate(low.tile):
             other = _OTHER_BYTE[_raw_mode(tile)]
             low.tile[number] = tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
         low.load()
         values = 256 * np.asarray(high, np.float32)[..., :3] + np.asarray(ImageOps.exif_transpose(low))[..., :3]
-    colours = _eight_bits(values, "I;16", clear=(values == clear).all(2) if clear else None)
-    return Image.fromarray(np.dstack([colours, np.asarray(high)[..., 3:]]))
+    clear = (values == high.info["transparency"]).all(2) if "transparency" in high.info else None
+    alpha = np.asarray(high)[..., 3] if high.mode == "RGBA" else _opacity(clear)
+    high.info[MEASURED] = Measured(values, (0, 65535), padding=clear, alpha=alpha)
+    return high
+
+
+def _opacity(clear: np.ndarray | None) -> np.ndarray | None:
+    return None if clear is None else np.where(clear, 0, 255).astype(np.uint8)
 
 
 def check_pixels(name: str, count: int) -> None:
@@ -164,44 +207,3 @@ def _from_array(array: np.ndarray) -> Image.Image:
             "Give uint8 (H, W, 3), or a preprocessed float tensor (3, H, W)."
         )
     return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        clear = values == image.info["transparency"] if "transparency" in image.info else None
-        greys = _eight_bits(values, image.mode, clear)
-        image = Image.fromarray(255 - greys if image.info.get("white_is_zero") else greys)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _eight_bits(values: np.ndarray, mode: str, clear: np.ndarray | None) -> np.ndarray:
-    """Scale to 8 bits. Transparent (`clear`) pixels become white, and do not affect the range."""
-    black, white = _levels(values if clear is None or clear.all() else values[~clear], mode)
-    scaled = ((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
-    if clear is not None:
-        scaled[clear] = 255
-    return scaled
-
-
-def _levels(values: np.ndarray, mode: str) -> tuple[float, float]:
-    """Guess the values of black and white, which a file does not state. Warn if the guess is unusual."""
-    low, high = float(values.min()), float(values.max())
-    usual = float(np.quantile(values.ravel()[:: values.size // 10**5 + 1], 0.999))  # a few may overshoot
-    if low < -0.25 * max(high, 0) or usual > 65535:
-        warnings.warn(
-            "An image has values below 0 or above 16 bits; its own range is stretched to 8 bits.", stacklevel=1
-        )
-        return low, high if high > low else low + 1
-    if mode == "F" and usual <= 1.5:
-        return 0, 1
-    if mode in ("I", "F") and usual < 384:
-        return 0, 255
-    if high < 4096 and (values % 257).any() and (values % 256).any():
-        warnings.warn("A 16-bit or float image has no value above 4,095; it is read as 12-bit.", stacklevel=1)
-        return 0, 4095
-    if usual < _DARK and (values % 257).any():
-        warnings.warn("An image uses little of its 16 bits, so it is nearly black. Scale it first.", stacklevel=1)
-    return 0, 65535

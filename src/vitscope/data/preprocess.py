@@ -1,17 +1,18 @@
 """Resize, crop and normalise, kept as data so that masks and heatmaps can follow the same geometry."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, model_validator
 from torch import Tensor
 
 from vitscope.data.images import check_pixels
+from vitscope.data.levels import Levels
 from vitscope.errors import InputError, check_choice
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -48,6 +49,8 @@ class Preprocess:
 
     `mean` and `std` have a value for each channel. A volume or a video has `frames`, each of size `size`. They are
     stacked from top to bottom, so that other code can treat them as one tall image.
+
+    `levels` are the values of black and white in files of more than 8 bits, if the model was fitted on such files.
     """
 
     size: Size
@@ -65,6 +68,21 @@ class Preprocess:
     fill: tuple[int, ...] | None = None  # the colour of padding, if not black
     bgr: bool = False  # the model takes its channels in reverse; `mean` and `std` are in the photo's order
     frames: int = 0
+    levels: Levels | None = field(default=None, repr=False)
+    # What the user must state before an image can be read: the "size", or all the "steps".
+    unknown: Literal["size", "steps"] | None = field(default=None, repr=False, compare=False)
+    # Stored by a release that stretched each windowless DICOM image, and read no picture in its own units.
+    stretched: bool = field(default=False, repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        """Keys of resumable work are digests of this text, so it names `levels` only if they are set."""
+        names = [entry.name for entry in fields(self) if entry.repr] + ["levels"] * (self.levels is not None)
+        return f"Preprocess({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mark_earlier_release(cls, stored: Any) -> Any:
+        return {"stretched": "levels" not in stored, **stored} if isinstance(stored, dict) else stored
 
     @property
     def follows_photo(self) -> bool:
@@ -103,6 +121,30 @@ class Preprocess:
     def has_user_normalisation(self) -> bool:
         """Whether the user gave the mean or the std."""
         return any(name in self.origin.partition("with your")[2] for name in ("mean", "std"))
+
+    @property
+    def in_file_units(self) -> bool:
+        """Whether the user's mean and std are for values as a file stores them, and not for shares of white."""
+        return self.has_user_normalisation and max(*map(abs, self.mean), *self.std) > 1
+
+    def check_known(self) -> None:
+        """Raise if the checkpoint leaves open how an image is prepared, and the user has not said."""
+        if self.unknown == "size":
+            raise InputError(
+                f"This model has no image processor, and the {self.size[0]} pixels in its config need not be the size "
+                "that it was trained at. Give --image-size; DINOv2's own processor uses 224."
+            )
+        if self.unknown == "steps":
+            raise InputError(
+                "This model's processor prepares a photo in a way that vitscope cannot follow. In Python, give the "
+                "processor's tensor as the image. Or choose the steps yourself, with --resize, --mean and --std."
+            )
+
+    def normalisation_flags(self, black: float, white: float) -> str:
+        """Return the --mean and --std that do to values between these levels what this does to those from 0 to 1."""
+        mean = ",".join(f"{black + value * (white - black):.6g}" for value in self.mean)
+        std = ",".join(f"{value * (white - black):.6g}" for value in self.std)
+        return f"--mean={mean} --std={std}"
 
     def __call__(self, photo: Image.Image) -> Tensor:
         return self.normalise(self.view(photo))
@@ -188,7 +230,13 @@ class Preprocess:
         if std is not None and min(changes["std"]) <= 0:
             raise InputError(f"The std is {std}. Give values above 0.")
         yours = ", ".join(name.replace("fit", "resize") for name in changes if name != "resize")
-        return replace(base, **changes, origin=f"{self.origin}, with your {yours}") if changes else self
+        if not changes:
+            return self
+        if {"size": size, "steps": resize and len(given) == 2, None: False}[self.unknown]:
+            changes["unknown"] = None
+        if given:
+            changes["stretched"] = False
+        return replace(base, **changes, origin=f"{self.origin}, with your {yours}")
 
     def __str__(self) -> str:
         height, width = self.size
@@ -212,6 +260,8 @@ class Preprocess:
             steps += f", centre crop {height}×{width}"
         if self.frames:
             steps = f"{self.frames} evenly spaced frames, {steps}"
+        if self.levels:
+            steps = f"values from {self.levels[0]:g} to {self.levels[1]:g}, {steps}"
         mean, std = (" ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
         return f"{steps}, mean {mean}, std {std} ({self.origin})"
 

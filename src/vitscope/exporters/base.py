@@ -54,6 +54,7 @@ class SourceModel:
             raise InputError(
                 f"{model.name} takes several frames, which no format's preprocessing supports. Use its torch module."
             )
+        model.preprocess.check_known()
         module = model.as_module()
         copies: dict[int, Any] = {id(buffer): _on_cpu_in_float32(buffer) for buffer in module.buffers()}
         copies |= {

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from vitscope import data
+from vitscope.data.images import read_image
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 from vitscope.exporters.base import Reloaded, SourceModel, Unsupported
@@ -30,7 +32,7 @@ def check(source: SourceModel, preprocess: Preprocess, reloaded: Reloaded) -> Di
     """Return the largest differences from the model, or raise `Unsupported` if one is too large."""
     if reloaded.labels != source.labels:
         raise Unsupported("the export has different labels when it is read back")
-    takes_photos = preprocess.channels in (1, 3)
+    takes_photos = preprocess.channels in (1, 3) and not preprocess.in_file_units
     pixels, pixel_error = _on_photo(preprocess, reloaded) if takes_photos else (source.noise()[0], None)
     images = torch.stack([pixels, pixels.flip(1), pixels.flip(0, 2)])
     expected = source.predict(images)
@@ -54,7 +56,10 @@ def _on_photo(preprocess: Preprocess, reloaded: Reloaded) -> tuple[Tensor, float
     """Return a preprocessed photo, and the largest difference that the saved preprocessing makes to it."""
     with Image.open(PHOTO) as file:
         photo = file.convert("RGB")
-    pixels, exported = preprocess(photo), reloaded.preprocess(photo)
+    if preprocess.levels:  # a file of the kind that the model was fitted on
+        black, white = preprocess.levels
+        photo = Image.fromarray(black + np.asarray(photo.convert("F")) * ((white - black) / 255))
+    pixels, exported = preprocess(read_image(photo, preprocess.levels)), reloaded.preprocess(photo)
     if exported.shape != pixels.shape:
         raise Unsupported("the saved preprocessing gives an image of a different size")
     error = ((exported - pixels).abs().amax((1, 2)) * torch.tensor(preprocess.std)).max().item() * 255

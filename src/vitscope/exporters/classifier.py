@@ -22,6 +22,8 @@ def as_library_model(source: SourceModel) -> SourceModel:
     """Return an equivalent model whose network is of a library's own class, with at most a linear head."""
     if source.preprocess.channels != 3 or any(part is not None for part in source.call.key()):
         raise Unsupported("that library only supports models that take one colour image and return one row of logits")
+    if source.preprocess.levels or source.preprocess.in_file_units:
+        raise Unsupported("it takes values that are not 8-bit, such as 16-bit ones, which that library would clip")
     if has_sparse_layers(source.network):
         raise Unsupported("it has a feature edit or a transcoder in its blocks, and no class of that library does")
     if isinstance(source.head, ZeroShotHead):

@@ -21,7 +21,7 @@ class Export(Result):
         batch_sizes: The batch sizes at which the outputs were compared.
         output_error: The largest difference in an output, as a share of the largest output.
         pixel_error: The largest difference that the saved preprocessing made on a photo, on a scale of 0 to 255.
-            None if the model takes no photos, because its input has neither 1 nor 3 channels.
+            None if the model takes no photos, but bands or values in their own units.
         notes: Any ways in which the export is known to differ from the model.
         load_with: The Python code that opens the export.
     """

@@ -5,7 +5,7 @@ This uses torch's tracing exporter. The exporter based on torch.export fails on 
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vitscope import __version__
+from vitscope.data.images import read_image
 from vitscope.data.preprocess import Preprocess
 from vitscope.exporters.base import Reloaded, SourceModel, Unsupported
 from vitscope.exporters.sparse_layers import with_dense_transcoder
@@ -29,6 +30,7 @@ OPSET = 17
 PRODUCER = "vitscope export"
 MAX_BYTES = 2 * 10**9  # protobuf's limit, above which the weights get a file of their own
 _POSITION_METHODS = "interpolate_pos_encoding", "resize_positional_embeddings"
+_TRANSPOSES = Tensor.mT.__get__, Tensor.mH.__get__, Tensor.adjoint, torch.adjoint  # type: ignore[attr-defined]
 
 
 class OnnxExporter:
@@ -50,7 +52,7 @@ class OnnxExporter:
         metadata = {
             "labels": json.dumps(self.source.labels),
             "link": self.source.link if self.source.labels else "none",
-            "preprocessing": json.dumps({k: v for k, v in asdict(self.preprocess).items() if k != "origin"}),
+            "preprocessing": json.dumps(_steps(self.preprocess)),
         }
         onnx.helper.set_model_props(graph, metadata)
         onnx.save(graph, path, save_as_external_data=large, location=weights_file(path).name)
@@ -61,9 +63,10 @@ class OnnxExporter:
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         metadata = session.get_modelmeta().custom_metadata_map
+        steps = Preprocess.from_json(metadata["preprocessing"])
         return Reloaded(
             lambda pixels: torch.from_numpy(session.run(None, {INPUT: pixels.numpy()})[0]),
-            Preprocess.from_json(metadata["preprocessing"]),
+            lambda photo: steps(read_image(photo, steps.levels)),
             json.loads(metadata["labels"]),
         )
 
@@ -73,9 +76,10 @@ class OnnxExporter:
         module, pixels = Plain(network, source.head, source.call), source.noise()
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they warn of values that became constants, which our check would show
-            shape = module(pixels).shape[1:]
+            with _Unfused() as rehearsal:
+                shape = module(pixels).shape[1:]
             torch.onnx.export(
-                _Traceable(module, shape).eval(),
+                _Traceable(module, shape, rehearsal.resampled).eval(),
                 (pixels,),
                 str(path),
                 input_names=[INPUT],
@@ -84,6 +88,12 @@ class OnnxExporter:
                 opset_version=OPSET,
                 dynamo=False,
             )
+
+
+def _steps(preprocess: Preprocess) -> dict[str, Any]:
+    """Return the metadata from which a user repeats the preprocessing."""
+    steps = {key: value for key, value in asdict(preprocess).items() if key not in ("origin", "unknown", "stretched")}
+    return steps | {"in_file_units": preprocess.in_file_units}
 
 
 def weights_file(path: Path) -> Path:
@@ -100,24 +110,36 @@ def is_export(path: Path) -> bool:
 
 
 class _Traceable(nn.Module):
-    def __init__(self, module: nn.Module, shape: torch.Size) -> None:
+    def __init__(self, module: nn.Module, shape: torch.Size, resampled: list[Tensor]) -> None:
         super().__init__()
-        self.module, self.shape = module, shape
+        self.module, self.shape, self.resampled = module, shape, resampled
 
     def forward(self, pixels: Tensor) -> Tensor:
-        with _Unfused():
+        with _Unfused(self.resampled):
             outputs: Tensor = self.module(pixels)
         return outputs.reshape(-1, *self.shape)
 
 
 class _Unfused(TorchFunctionMode):
-    """Replaces RMSNorm, which the exporter lacks, with basic operations.
+    """Replaces what the exporter lacks: RMSNorm and `x.mT` with basic operations, and antialiasing with its result.
 
-    While any function mode is active, nn.MultiheadAttention also avoids its fused kernel.
+    Networks antialias their position embeddings, which are the same for every image. The results come from
+    `rehearsed`, and the check of the export fails if one depends on the image after all. While any function mode is
+    active, nn.MultiheadAttention also avoids its fused kernel.
     """
 
+    def __init__(self, rehearsed: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self.rehearsed, self.resampled = list(rehearsed), list[Tensor]()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_rms_norm if func in (F.rms_norm, torch.rms_norm) else func)(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func in _TRANSPOSES:
+            return args[0].transpose(-2, -1)
+        if func is F.interpolate and kwargs.get("antialias"):
+            self.resampled.append(self.rehearsed.pop(0) if self.rehearsed else func(*args, **kwargs))
+            return self.resampled[-1]
+        return (_rms_norm if func in (F.rms_norm, torch.rms_norm) else func)(*args, **kwargs)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:

@@ -71,7 +71,11 @@ def _from_transformers(model: Any, parts: list[Any]) -> Preprocess:
         preprocess = _from_timm(model.timm_model, data_config, OWN)
         return checked(replace(preprocess, origin=OWN), processor) if processor else preprocess
     assumed = _from_config(model.config)
-    return checked(from_processor(processor, assumed), processor) if processor else assumed
+    if processor:
+        return checked(from_processor(processor, assumed), processor)
+    # DINOv2's config gives the size of its position embeddings, 518, whatever size the model was tuned at.
+    is_open = model.config.model_type.startswith("dinov2") and max(assumed.size) > 224
+    return replace(assumed, unknown="size") if is_open else assumed
 
 
 def _find_processor(repositories: list[Repository]) -> Any:

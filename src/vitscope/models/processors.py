@@ -1,6 +1,5 @@
 """Converting a transformers image processor to a `Preprocess`, and checking the result against it on one image."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +16,8 @@ _TOLERANCE = 1.5 / 255  # on average; Pillow's and torchvision's filters round d
 def checked(preprocess: Preprocess, processor: Any) -> Preprocess:
     """Return `preprocess`.
 
-    It keeps "the checkpoint's own" as its origin only if it reproduces the processor's tensor.
+    It keeps "the checkpoint's own" as its origin only if it reproduces the processor's tensor. If it gives another
+    tensor, it reads no image until the user has chosen the steps.
     """
     if preprocess.fit == "patches" or len(preprocess.mean) != 3:  # the tensor is not an RGB image
         return preprocess
@@ -32,12 +32,7 @@ def checked(preprocess: Preprocess, processor: Any) -> Preprocess:
     ours, theirs = preprocess(photo), theirs.reshape(-1, *theirs.shape[-3:])[0].float()
     if ours.shape == theirs.shape and (preprocess.to_unit(ours) - preprocess.to_unit(theirs)).abs().mean() < _TOLERANCE:
         return preprocess
-    warnings.warn(
-        f"{type(processor).__name__} prepares a photo in a way that vitscope cannot follow exactly. "
-        "For an exact result, pass the processor's tensor as the image.",
-        stacklevel=1,
-    )
-    return replace(preprocess, origin="close to the checkpoint's processor, whose tensor differs")
+    return replace(preprocess, origin="close to the checkpoint's processor, whose tensor differs", unknown="steps")
 
 
 def colours_of(processor: Any, assumed: Preprocess) -> Preprocess:
