@@ -13,9 +13,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from vitscope.data.arrays import is_taken_as_stored
 from vitscope.data.dataset import sample
 from vitscope.data.example import Example
-from vitscope.data.images import ARRAYS, MAX_DOWNLOAD, SUFFIXES, decode, is_url, read_image
+from vitscope.data.images import ARRAYS, MAX_DOWNLOAD, SUFFIXES, decode, is_url, measured, read_image
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 from vitscope.runs.files import write_bytes
@@ -59,10 +60,12 @@ class Images:
         if isinstance(source, Tensor):
             return source
         content = io.BytesIO()
-        if isinstance(source, np.ndarray) and self.preprocess.channels not in (1, 3):
+        if isinstance(source, Image.Image) and (deep := measured(source)) and is_taken_as_stored(deep, self.preprocess):
+            source = deep.numbers
+        if isinstance(source, np.ndarray) and (source.dtype != np.uint8 or self.preprocess.channels not in (1, 3)):
             np.save(content, source)
             return self._keep(content.getvalue(), ".npy")
-        read_image(source).save(content, "png")
+        read_image(source, self.preprocess.levels).save(content, "png")
         return self._keep(content.getvalue(), ".png")
 
     def version(self, key: str) -> tuple[Any, ...]:
