@@ -99,7 +99,7 @@ def test_groups_find_the_mark_and_removing_it_repairs_the_worst_group(features, 
     assert (scores["before"]["worst_group"], scores["after"]["worst_group"]) == (0, 1)
     script = '$("input").click(); return [$("#command").textContent, $$("summary")[1].textContent, drawn()]'
     command, label, drawn = browser(tmp_path / "shortcuts.html", script)
-    assert command.endswith("--remove 'L0#0'") and label == "<b>leaf" and all(drawn)
+    assert command.endswith('--remove "L0#0"') and label == "<b>leaf" and all(drawn)
 
 
 def test_the_commands(run, tiny_features, photos, monkeypatch):

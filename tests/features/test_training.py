@@ -107,10 +107,17 @@ def test_a_run_that_an_older_version_left_unfinished_resumes(tmp_path, monkeypat
     shutil.unpack_archive(Path(__file__).with_name("unfinished-run.zip"), tmp_path)
 
     forbid_collecting(monkeypatch)
-    resumed = vitscope.train_features(model, images, tmp_path, **options)
+    resumed = vitscope.train_features(model, images, tmp_path, nested=False, **options)
     assert "Resumed at step 5 of 12" in capsys.readouterr().err and not (tmp_path / "vitscope-work").exists()
-    assert not resumed.details["nested"]  # that version had no nesting
     same_weights(resumed, unbroken, 0.01)
+
+
+def test_a_stopped_plain_run_does_not_change_the_default(tiny, photos, tmp_path, monkeypatch):
+    options = {"layers": 1, "features": 48, "steps": 4, "progress": False}
+    stop_at_step(2, monkeypatch, tiny, photos, tmp_path / "f", nested=False, **options)
+    trained = vitscope.train_features(tiny, photos, tmp_path / "f", **options)
+    assert trained.details["nested"]
+    same_weights(trained, vitscope.train_features(tiny, photos, **options))
 
 
 def test_one_rank_of_a_users_own_process_group_trains_alone(tiny, photos, tmp_path, monkeypatch):

@@ -9,14 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitscope.api.model_folders import DERIVED, check_code_was_named, check_still_there
+from vitscope.api.model_folders import (
+    DERIVED,
+    SEVERAL_MOVED,
+    check_code_was_named,
+    check_still_there,
+    derived_kind,
+    take_base_model,
+)
 from vitscope.compact import stored as compacts
 from vitscope.compact.model import PREPROCESS, CompactModel
 from vitscope.compact.network import ZachViT
 from vitscope.data.class_names import read_labels
 from vitscope.data.preprocess import as_size
 from vitscope.errors import InputError
-from vitscope.loading.adapters import is_adapter_folder
 from vitscope.loading.building import call_options, from_module, from_source, with_inputs, with_labels, with_sigmoid
 from vitscope.loading.config import LoadConfig
 from vitscope.loading.placement import pick_device, pick_dtype, placed_copy
@@ -81,8 +87,9 @@ def load(
         tokenizer: The tokenizer of a CLIP-like `nn.Module`, if vitscope cannot find it.
         processor: The processor of a vision-language `nn.Module`, if vitscope cannot find it.
         base_model: The model that a probe, a repair, an edit, a replacement or an adapter is based on, if that model
-            has moved. A base model built by "FILE.py:FUNCTION" must always be given, because opening a folder never
-            runs code that only the folder names.
+            has moved. If it is based on another that has moved too, give both, as "probe/,backbone/". A base model
+            built by "FILE.py:FUNCTION" must always be given, because opening a folder never runs code that only the
+            folder names.
         weights_key: Which model to use if the checkpoint holds several, such as "student" or "model_ema".
         model_args: Options for the architecture, as `{"global_pool": "avg"}` or "global_pool=avg".
         revision: The branch, tag or commit of a hub model.
@@ -137,7 +144,7 @@ def _load(model: Any, config: LoadConfig) -> Model:
             f"A {type(model).__name__} is not a model. Give a hub id, a folder, timm/NAME or an nn.Module."
         )
     name = os.path.expanduser(model)
-    if kind := _derived_kind(name):
+    if kind := derived_kind(name):
         return _load_derived(name, kind, config)
     if compacts.COMPACT.is_in(name):
         if config.base_model is not None:
@@ -157,16 +164,8 @@ def _load_compact(network: ZachViT, labels: list[str] | None, name: str, config:
     return CompactModel.of(placed, PREPROCESS.overridden(*config.preprocess_overrides), name, labels)
 
 
-def _derived_kind(name: str | os.PathLike[str]) -> Artefact | None:
-    return next((kind for kind in DERIVED if kind.is_in(os.path.expanduser(name))), None)
-
-
-def _is_based_on_another(name: str | os.PathLike[str]) -> bool:
-    return _derived_kind(name) is not None or is_adapter_folder(os.path.expanduser(name))
-
-
 def _load_derived(folder: str, kind: Artefact, config: LoadConfig) -> Model:
-    """Load the folder's base model, check that its weights are unchanged, and apply the folder's contents to it."""
+    """Load the folder's base model, check that it is unchanged, and apply the folder's contents to it."""
     base, derive = DERIVED[kind](Path(folder))
     given = {
         "weights": config.weights,
@@ -176,7 +175,9 @@ def _load_derived(folder: str, kind: Artefact, config: LoadConfig) -> Model:
     }
     shared = {name: getattr(config, name) for name in ("device", "dtype", "tokenizer", "base_model")}
     original = load_base(base, folder, **given, **shared)
-    base.check(original.snapshot(whole=bool(base.sketch and base.sketch.rest)), f"{folder} was")
+    # The check needs the stored preprocessing, except that a network built for another size runs only at that one.
+    as_stored = original.derive(preprocess=base.preprocess.overridden(config.image_size))
+    base.check(as_stored.snapshot(base.is_whole), f"{folder} was")
     model = derive(original.derive(preprocess=base.preprocess.overridden(*config.preprocess_overrides)))
     return model.derive(name=folder, provenance=model.provenance.stored_in(folder))
 
@@ -184,11 +185,10 @@ def _load_derived(folder: str, kind: Artefact, config: LoadConfig) -> Model:
 def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
     """Load the model that the contents of `folder` were made for. `options` are for `load`; None means not given."""
     stored, given = dict(base.arguments), {name: value for name, value in options.items() if value is not None}
-    named = given.get("base_model")
-    # If the stored base is itself derived, such as a probe, a plain --base-model is meant for that one's own base.
-    if named and (_is_based_on_another(named) or not _is_based_on_another(stored["model"])):
-        given["model"] = given.pop("base_model")
-        stored.pop("revision", None)
+    if named := given.pop("base_model", None):
+        given |= take_base_model(stored["model"], os.fspath(named))
+        if "model" in given:
+            stored.pop("revision", None)
     check_code_was_named({name: value for name, value in stored.items() if name not in given}, folder)
     arguments = stored | given
     check_still_there(replace(base, arguments=arguments), folder)
@@ -196,7 +196,7 @@ def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
     if base.probe_labels not in (None, model.labels) and "labels" not in arguments:
         raise InputError(
             f"{folder} was made from a probe with other classes than {model.name} has. "
-            "Give the original probe as --base-model."
+            f"Give the original probe as --base-model. {SEVERAL_MOVED}"
         )
     return model
 

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from vitscope.audits.auditing import Cue, Findings, SubjectBy
 from vitscope.audits.cue_maps import Codebook, CueMaps, Layout, Pattern
+from vitscope.audits.image_keys import ImageKey, first_changed, image_keys
 from vitscope.audits.marks import Marks
 from vitscope.audits.regions import Regions
 from vitscope.audits.survey import Survey, read_thumbnails
 from vitscope.audits.tokens import TokenReader
+from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
 from vitscope.data.listing import origin_of
 from vitscope.data.source import Data
@@ -35,6 +37,7 @@ class SurveyIndex(TensorFile):
     data_options: dict[str, str] = Field(default_factory=dict)
     images: list[str] = Field(min_length=1)
     labels: list[Any]
+    image_keys: list[ImageKey] | None = None
     patterns: dict[str, Pattern]
     subject: list[Pattern]
 
@@ -54,6 +57,8 @@ AUDIT = Artefact("audit.json", "audit", AuditIndex)
 REPAIR = Artefact("repair.json", "repair", RepairIndex)
 _PER_IMAGE = "classes", "predicted", "confidence", "thumbnails"
 _COLOUR_TOLERANCE = 3  # out of 255, because image libraries round differently
+_PREDICTED_AGAIN = 16  # images
+_MOST_FLIPPED = 0.25  # of those, because another precision can flip a close call
 
 
 def save_audit(folder: Path, survey: Survey, data: str | None, figures: Mapping[str, Any]) -> None:
@@ -67,12 +72,13 @@ def save_audit(folder: Path, survey: Survey, data: str | None, figures: Mapping[
         stored.index = {
             **figures,
             "survey": {
-                "model": survey.model.snapshot().to_json(folder),
+                "model": survey.model.snapshot(whole=True).to_json(folder),
                 "cue_model": source and source.snapshot().to_json(folder),
                 "data": data,
                 "data_options": origin_of(survey.examples[0]).options,
                 "images": [example.name for example in survey.examples],
                 "labels": [example.label for example in survey.examples],
+                "image_keys": image_keys(survey.examples, survey.model.preprocess),
                 "patterns": survey.patterns,
                 "subject": sorted(survey.layout.subject),
                 "file": stored.add_tensors("audit", tensors),
@@ -90,6 +96,7 @@ class StoredAudit:
     data: str | None
     data_options: dict[str, str]
     images: list[tuple[str, Any]]  # names and labels
+    image_keys: list[ImageKey] | None
     per_image: dict[str, Tensor]
     codebook: Codebook
     layout: Layout
@@ -103,7 +110,8 @@ class StoredAudit:
         stored = AUDIT.read(folder)
         index, survey = stored.index, stored.index.survey
         tensors = stored.tensors(survey)
-        if not len(survey.images) == len(survey.labels) == len(tensors.get("predicted", ())):
+        lists = survey.images, survey.labels, survey.image_keys or survey.images, tensors.get("predicted", ())
+        if len(set(map(len, lists))) > 1:
             raise stored.mismatch(survey)
 
         def part(prefix: str) -> dict[str, Tensor]:
@@ -121,6 +129,7 @@ class StoredAudit:
             data=survey.data and moved_along(survey.data, survey.model.saved_in, folder),
             data_options=options,
             images=list(zip(survey.images, survey.labels, strict=True)),
+            image_keys=survey.image_keys,
             per_image={name: tensors[name] for name in _PER_IMAGE},
             codebook=codebook,
             layout=Layout(maps, frozenset(survey.subject), codebook.pasted),
@@ -137,7 +146,9 @@ class StoredAudit:
 
     def findings(self, run: Run, reader: TokenReader, offered: Sequence[Example]) -> Findings:
         """`offered` must include all the audited images, unchanged. Any other images are ignored."""
-        self.model.check(reader.model.snapshot(), f"{self.folder} was")
+        self.model.check(reader.model.snapshot(self.model.is_whole), f"{self.folder} was")
+        if self.cue_model and reader.source:
+            self.cue_model.check(reader.source.snapshot(), f"The list of cues in {self.folder} was")
         by_name = {example.name: example for example in offered}
         examples = []
         labelled = self.images[0][1] is not None
@@ -147,12 +158,10 @@ class StoredAudit:
             if labelled and str(by_name[name].label) != str(label):
                 raise InputError(f"{name} had the label {label!r} when {self.folder} was made. Run the audit again.")
             examples.append(replace(by_name[name], label=label))
-        changes = (read_thumbnails(run, reader.model, examples) - self.per_image["thumbnails"]).abs().flatten(1).amax(1)
-        if changes.max() > _COLOUR_TOLERANCE:
-            name = examples[int(changes.argmax())].name
-            raise InputError(
-                f"{name} or its preprocessing has changed since {self.folder} was made. Run the audit again."
-            )
+        self._check_images(run, reader.model, examples)
+        self._check_masks(reader.model, examples)
+        if not self.model.is_whole:
+            self._check_predictions(reader.model, examples)
         survey = Survey(
             reader,
             examples,
@@ -164,12 +173,47 @@ class StoredAudit:
         )
         return Findings(survey, self.cues, self.subject, self.subject_by)
 
+    def _check_images(self, run: Run, model: Model, examples: Sequence[Example]) -> None:
+        """Older audits have no keys, and notice only a change that shows in a thumbnail."""
+        changes = (read_thumbnails(run, model, examples) - self.per_image["thumbnails"]).abs().flatten(1).amax(1)
+        changed = examples[int(changes.argmax())] if changes.max() > _COLOUR_TOLERANCE else None
+        if changed is None and self.image_keys:
+            changed = first_changed(examples, model.preprocess, self.image_keys)
+        if changed:
+            raise InputError(
+                f"{changed.name} or its preprocessing has changed since {self.folder} was made. Run the audit again."
+            )
+
+    def _check_masks(self, model: Model, examples: Sequence[Example]) -> None:
+        """The audit holds each mask as cells, so a mask that is no longer given is not missed."""
+        then = self.layout.maps
+        now = CueMaps.of(torch.from_numpy(then.regions), torch.from_numpy(then.marks), examples, model.preprocess)
+        for index, example in enumerate(examples):
+            if example.regions and (now.objects[index] != then.objects[index]).any():
+                raise InputError(
+                    f"The mask of {example.name} has changed since {self.folder} was made. Run the audit again."
+                )
+
+    def _check_predictions(self, model: Model, examples: Sequence[Example]) -> None:
+        """Older audits record neither the head nor the labels, so what they say of the images has to stand in."""
+        labels = model.labels or []
+        named = zip(examples, self.per_image["classes"].tolist(), strict=True)
+        is_relabelled = any(each.label in labels and labels[index : index + 1] != [each.label] for each, index in named)
+        surest = self.per_image["confidence"].argsort(descending=True)[:_PREDICTED_AGAIN]
+        predicted = model.predict(read_pixels([examples[index] for index in surest], model.preprocess)).argmax(1)
+        flipped = (predicted.cpu() != self.per_image["predicted"][surest]).float().mean()
+        if is_relabelled or flipped > _MOST_FLIPPED or self.model.change != model.provenance.change:
+            raise InputError(
+                f"{model.name} has another head or other labels than when {self.folder} was made. Run the audit again."
+            )
+
 
 def save_repair(folder: Path, original: Model, weights: Weights, figures: Mapping[str, Any]) -> None:
+    snapshot = replace(original.snapshot(whole=True), head_key=None)  # the new head takes the place of that one
     with REPAIR.writing(folder) as stored:
         stored.index = {
             **figures,
-            "model": original.snapshot(whole=True).to_json(folder),
+            "model": snapshot.to_json(folder),
             "file": stored.add_tensors("repair", weights),
         }
 

@@ -8,6 +8,7 @@ shallow copy that shares its weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -156,9 +157,12 @@ def save_edit(
     folder: Path, original: Model, edits: Mapping[int, Edit], scales: Mapping[FeatureId, float], head: Weights | None
 ) -> None:
     tensors = {f"{layer}.{name}": value for layer, edit in edits.items() for name, value in edit.state_dict().items()}
+    snapshot = original.snapshot(whole=True)
+    if head is not None:  # it takes the place of the original's
+        snapshot = replace(snapshot, head_key=None)
     with EDIT.writing(folder) as stored:
         stored.index = {
-            "model": original.snapshot(whole=head is not None).to_json(folder),
+            "model": snapshot.to_json(folder),
             "scales": {str(feature): scale for feature, scale in scales.items()},
             "file": stored.add_tensors("edit", tensors),
             "head": head and {"file": stored.add_tensors("head", head)},

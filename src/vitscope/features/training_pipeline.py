@@ -18,7 +18,7 @@ from vitscope.runs.run import Run
 from vitscope.sparse.activations import Activations
 from vitscope.sparse.buffer import TokenGroups
 from vitscope.sparse.training_data import TrainingData, prepare_training_data
-from vitscope.sparse.training_loop import has_checkpoint, run_trainers
+from vitscope.sparse.training_loop import run_trainers
 from vitscope.tracing.hooks import differentiable
 
 EXPANSION = 4  # features for each channel
@@ -35,8 +35,8 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
         steps = config.steps or data.default_steps()
         plain_key = config.features, config.k, steps, config.fvu_limit
         nested = config.nested
-        if nested is None:  # a plain run that is unfinished resumes as a plain one
-            nested = config.k is None and config.max_fvu is None and not has_checkpoint(data, plain_key)
+        if nested is None:
+            nested = config.k is None and config.max_fvu is None
         groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0) if nested else None
         trainers = _make_trainers(data, config, steps, groups)
         run_trainers(data, trainers, (*plain_key, "nested") if nested else plain_key, groups=groups)

@@ -14,7 +14,8 @@ from vitscope.errors import InputError
 from vitscope.models.identity import Sketch, hash_modules
 from vitscope.models.precision import Precision
 from vitscope.models.provenance import Provenance
-from vitscope.models.text import TextEncoder
+from vitscope.models.response import Response
+from vitscope.models.text import TextEncoder, ZeroShotHead
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.tracing import forward
@@ -215,15 +216,27 @@ class Model:
         return digest(weights, *settings, behaviour, precision.product_dtype, precision.approximates_magnitudes)
 
     def snapshot(self, whole: bool = False) -> Provenance:
-        """Return the provenance with the current name, preprocessing and weights, to store beside a result.
+        """Return the provenance with what identifies the model as it is now, to store beside a result.
 
         Args:
-            whole: Also cover the weights after the last block. A probe depends on those, and features do not.
+            whole: Also cover all that follows the last block: the weights, any added head, and the labels. An audit
+                depends on those, and features do not.
         """
         network = self.network
         sketch = Sketch.of(network.backbone, network.embedding, network.blocks, self.module if whole else None)
-        labels = self.labels if self.probed else None
-        return replace(self.provenance, name=self.name, preprocess=self.preprocess, sketch=sketch, probe_labels=labels)
+        response = Response.of(network, self.preprocess, whole)
+        # A user's own code may draw random numbers, and its response then identifies nothing.
+        is_random = self.provenance.runs_own_code and not response.repeats(Response.of(network, self.preprocess, whole))
+        return replace(
+            self.provenance,
+            name=self.name,
+            preprocess=self.preprocess,
+            sketch=sketch,
+            response=None if is_random else response,
+            probe_labels=self.labels if self.probed else None,
+            labels_key=digest(self.labels, self.link) if whole else None,
+            head_key=self._head_key() if whole else None,
+        )
 
     def note_saved_in(self, folder: str | os.PathLike[str]) -> None:
         """Record that `load(folder)` gives this model, so that results made for it can name it.
@@ -238,6 +251,15 @@ class Model:
             self._announced.add(self.name)
             say(f"Model: {self.name} ({self.structure.family.name}) on {self.device}, {self.precision}")
             say(f"Preprocessing: {self.preprocess if self.output_kind == 'scores' else 'by its own processor'}")
+
+    def _head_key(self) -> str:
+        """Return a key of the added head that is the same in any precision.
+
+        A probe's head is always in float32. A zero-shot head is computed in the model's precision, from its prompts.
+        """
+        if isinstance(self.head, ZeroShotHead):
+            return digest(self.head.prompts)
+        return digest(*(() if self.head is None else self.head.parameters()))
 
     def _sample_outputs(self) -> Tensor:
         return self.predict(self.network.noise())

@@ -12,6 +12,7 @@ from pydantic import field_validator
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 from vitscope.models.identity import Sketch
+from vitscope.models.response import Response
 from vitscope.runs.stored_json import Stored
 
 _PATHS = "model", "weights", "base_model"  # the arguments of `load` that may name local files
@@ -33,6 +34,8 @@ class Provenance:
         change: The key of an edit or a replacement, which the weights alone do not show.
         base: The provenance of the model that this one is based on, such as a probe's backbone.
         revision: The hub's commit.
+        labels_key: A key of the labels and the link, if the artefact depends on them.
+        head_key: A key of a probe's or a zero-shot head, if the artefact depends on that.
     """
 
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -43,6 +46,14 @@ class Provenance:
     preprocess: Preprocess = field(default=Preprocess((0, 0), (0, 0)))
     sketch: Sketch | None = None
     probe_labels: list[str] | None = None  # if the model is a probe, whose head the sketch does not cover
+    response: Response | None = None
+    labels_key: str | None = None
+    head_key: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this snapshot covers what follows the last block."""
+        return self.sketch is not None and self.sketch.rest is not None
 
     @property
     def runs_own_code(self) -> bool:
@@ -62,7 +73,10 @@ class Provenance:
         return own_folder + (self.base.folders() if self.base else [])
 
     def check(self, other: "Provenance", what: str) -> None:
-        """Raise unless the snapshot `other` has this one's weights. An edited version of this model passes."""
+        """Raise unless the snapshot `other` is of the same model, in all that this snapshot covers.
+
+        An edited version of this model passes, unless the snapshot is whole.
+        """
         if self.change not in (None, other.change):
             raise InputError(
                 f"{what} made for an edited model, and {other.name} does not have that edit. "
@@ -75,6 +89,24 @@ class Provenance:
                 f"{what} made for {self.name}{revision}, and {other.name} has other weights. "
                 f"Use that model{flag}, or make it again for this one."
             )
+        if difference := self._difference(other):
+            raise InputError(
+                f"{what} made for {self.name}, and {other.name} {difference}. "
+                "Use the model as it was then, or make it again for this one."
+            )
+
+    def _difference(self, other: "Provenance") -> str | None:
+        """Say how a model with the same backbone weights differs from this one, if it does."""
+        if self.change != other.change:
+            return "is an edited or repaired version of it" if self.is_whole else None
+        if self.labels_key not in (None, other.labels_key):
+            return "now has other labels, or has them in another order"
+        if self.head_key not in (None, other.head_key):
+            return "now has another head"
+        rounded = bool(self.sketch and other.sketch and self.sketch.sample != other.sketch.sample)
+        if self.response and other.response and not self.response.matches(other.response, rounded):
+            return "now computes something else from the same weights, so its config or its code has changed"
+        return None
 
     def to_json(self, folder: Path) -> dict[str, Any]:
         """Return the entry to store in an index in `folder`."""
@@ -86,12 +118,15 @@ class Provenance:
             "preprocess": asdict(self.preprocess),
             **(self.sketch._asdict() if self.sketch else {}),
             "probe_labels": self.probe_labels,
+            "response": self.response and self.response._asdict(),
+            "labels_key": self.labels_key,
+            "head_key": self.head_key,
             "saved_in": os.path.abspath(folder),
         }
 
 
 class StoredModel(Stored):
-    """What `Provenance.to_json` wrote. The fields that have a default are missing from format 1."""
+    """What `Provenance.to_json` wrote. The fields that have a default are missing from older files."""
 
     name: str
     arguments: dict[str, Any]
@@ -103,6 +138,9 @@ class StoredModel(Stored):
     rest: list[float] | None = None
     positions: list[float] | None = None
     probe_labels: list[str] | None = None
+    response: Response | None = None
+    labels_key: str | None = None
+    head_key: str | None = None
     saved_in: str | None = None
 
     @field_validator("arguments")
@@ -127,6 +165,9 @@ class StoredModel(Stored):
             preprocess=self.preprocess,
             sketch=None if self.sample is None else Sketch(self.sample, self.projections, self.rest, self.positions),
             probe_labels=self.probe_labels,
+            response=self.response,
+            labels_key=self.labels_key,
+            head_key=self.head_key,
         )
 
 

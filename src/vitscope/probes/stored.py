@@ -1,6 +1,7 @@
 """A probe's folder. It holds the head, and names the backbone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,10 @@ PROBE = Artefact("probe.json", "probe", ProbeIndex, (_from_format_1,))
 def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
     assert model.head is not None and model.probed is not None
     backbone = model.probed.derive(preprocess=model.preprocess)
+    snapshot = replace(backbone.snapshot(whole=True), labels_key=None, head_key=None)  # a probe has its own
     with PROBE.writing(folder) as stored:
         stored.index = {
-            "model": backbone.snapshot(whole=True).to_json(folder),
+            "model": snapshot.to_json(folder),
             "labels": model.labels,
             "link": model.link,
             "file": stored.add_tensors("head", model.head.state_dict()),

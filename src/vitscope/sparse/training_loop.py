@@ -43,11 +43,6 @@ def run_trainers(
         trainer.coder.requires_grad_(False)
 
 
-def has_checkpoint(data: TrainingData, key: CheckpointKey) -> bool:
-    path = _checkpoint(data, key).path
-    return path is not None and path.exists()
-
-
 def _checkpoint(data: TrainingData, key: CheckpointKey) -> Checkpoint:
     run = data.run
     checkpoint = run.checkpoint(data.folder.name, key, data.seed)

@@ -27,7 +27,7 @@ def save_replacement(folder: Path, original: Model, transcoder: Transcoder, wind
     assert transcoder.folder is not None
     with REPLACEMENT.writing(folder) as stored:
         stored.index = {
-            "model": original.snapshot().to_json(folder),
+            "model": original.snapshot(whole=True).to_json(folder),
             "transcoder": os.path.abspath(transcoder.folder),
             "key": transcoder.key,
             "layers": list(window),
