@@ -141,6 +141,16 @@ def test_another_precision_is_the_same_model(dtype):
         vitscope.load(folder, dtype=dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_another_activation_is_noticed_without_a_config(dtype):
+    module = zoo.module("timm-vit")
+    before = vitscope.load(module).snapshot()
+    before.check(vitscope.load(module.to(dtype)).snapshot(), "It was")
+    module.blocks[0].mlp.act = torch.nn.Tanh()
+    with pytest.raises(InputError, match="its config or its code has changed"):
+        before.check(vitscope.load(module).snapshot(), "It was")
+
+
 def test_code_that_changes_only_the_outputs_is_refused():
     model = vitscope.load(zoo.module("wrapper"))
     before = model.snapshot(whole=True)

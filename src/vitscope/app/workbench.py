@@ -1,7 +1,6 @@
 """`Workbench`: all that the server keeps in memory. Each browser tab keeps its own view in its URL."""
 
 import os
-import shlex
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,6 +27,7 @@ from vitscope.explanations.explanation import Explanation
 from vitscope.features.collection import Features
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.models.model import Model
+from vitscope.runs.shell import command_line
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples
 from vitscope.sparse.ids import FeatureId
@@ -134,7 +134,7 @@ class Workbench:
 
     def command(self, *words: str | int | Path) -> str:
         """Return a command line, with the server's seed."""
-        return shlex.join(map(str, ["vitscope", *words, *(["--seed", self.seed] if self.seed else [])]))
+        return command_line("vitscope", *words, *(["--seed", self.seed] if self.seed else []))
 
     def features_flags(self) -> list[str]:
         folder = self.features.folder if self.features else None

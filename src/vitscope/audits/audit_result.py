@@ -1,7 +1,6 @@
 """`Audit`: the result of `vitscope.audit`, and its page."""
 
 import os
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ from vitscope.drawing.pages import render
 from vitscope.metrics.groups import ClassifierScores, group_accuracies
 from vitscope.runs.files import write_text
 from vitscope.runs.results import Result, Table
+from vitscope.runs.shell import command_line
 from vitscope.targets.labels import distinct_names
 
 PAGE = "audit.html"
@@ -122,4 +122,4 @@ class Audit(Result):
             words += ["--model", "MODEL"]
         if not self._data:
             words += ["--data", "DATA"]
-        return shlex.join(words)
+        return command_line(*words)

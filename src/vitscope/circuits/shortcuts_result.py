@@ -1,7 +1,6 @@
 """`Shortcuts`: the result of `vitscope.find_shortcuts`, and the page on which a person judges them."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from vitscope.models.model import Model
 from vitscope.runs.files import write_json, write_text
 from vitscope.runs.records import Record
 from vitscope.runs.results import Report, Table
+from vitscope.runs.shell import command_line
 from vitscope.sparse.crops import crop
 
 _SIDE = 104  # pixels, of each picture on the page
@@ -109,7 +109,7 @@ class Shortcuts(Report):
 def edit_command(features: Features, model: Model) -> str:
     """Return the start of the command that edits this model."""
     words = ["vitscope", "edit", "--features", os.path.abspath(features.folder) if features.folder else "DIR"]
-    return shlex.join([*words, *model_flags(model)])
+    return command_line(*words, *model_flags(model))
 
 
 def _class_pictures(suspects: Sequence[Sequence[Place]], preprocess: Preprocess) -> list[str]:

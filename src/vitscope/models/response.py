@@ -15,6 +15,8 @@ from vitscope.runs.keys import digest
 from vitscope.tracing import forward
 from vitscope.tracing.network import Network
 
+# A change of these can be as small as rounding, and still ruin a head that was fitted on the features.
+_CONFIG_KEYS = "hidden_act", "layer_norm_eps", "num_attention_heads"
 _VALUES = 256  # the most that are stored of each result
 # Relative errors, each several times what rounding causes in common ViTs. A GPU may round even float32, to TF32.
 _BLOCK_TOLERANCE, _HALF_TOLERANCE, _OUTPUT_TOLERANCE = 0.01, 0.03, 0.05
@@ -29,12 +31,14 @@ class Response(NamedTuple):
         is_half: Whether the network ran in half precision.
         first_block: The mean token after the first block.
         outputs: The network's outputs for the picture and for its negative, before any added head.
+        config: The values of `_CONFIG_KEYS` that its config has, as text.
     """
 
     setting: str
     is_half: bool
     first_block: list[float] | None
     outputs: list[float] | None
+    config: dict[str, str]
 
     @classmethod
     @torch.no_grad()
@@ -49,7 +53,13 @@ class Response(NamedTuple):
                 outputs = _sample(forward.from_pixels(replace(network, head=None), torch.cat([pixels, -pixels])))
         normalisation = torch.tensor([preprocess.mean, preprocess.std]), preprocess.bgr
         setting = digest(tuple(pixels.shape), *normalisation, call.inputs_as_json(), call.output)
-        return cls(setting, torch.finfo(network.dtype).bits < 32, first_block, outputs)
+        config = getattr(network.backbone, "config", None)
+        stated = {
+            name: str(value)
+            for name in _CONFIG_KEYS
+            if isinstance(value := getattr(config, name, None), str | int | float)
+        }
+        return cls(setting, torch.finfo(network.dtype).bits < 32, first_block, outputs, stated)
 
     def repeats(self, again: "Response") -> bool:
         """Whether a second run of the same network gave the same, as it does unless the network is random."""
@@ -60,6 +70,8 @@ class Response(NamedTuple):
 
         In half precision only the first block is compared, since rounding errors grow with every block.
         """
+        if any(other.config.get(name, value) != value for name, value in self.config.items()):
+            return False
         if self.setting != other.setting:
             return True
         if rounded or self.is_half or other.is_half:
@@ -84,4 +96,6 @@ def _close(ours: list[float] | None, theirs: list[float] | None, tolerance: floa
     if ours is None or theirs is None:
         return True
     first, second = torch.tensor(ours), torch.tensor(theirs)
-    return first.shape == second.shape and bool((first - second).norm() <= tolerance * first.norm().clamp_min(least_norm))
+    return first.shape == second.shape and bool(
+        (first - second).norm() <= tolerance * first.norm().clamp_min(least_norm)
+    )

@@ -1,0 +1,23 @@
+"""The commands that pages show are quoted for the user's own shell."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from vitscope.app.workbench import Workbench
+from vitscope.audits.audit_result import Audit
+from vitscope.circuits.shortcuts_result import edit_command
+
+
+@pytest.mark.parametrize(("platform", "quote"), [("linux", "'"), ("win32", '"')])
+def test_a_folder_with_a_space_is_quoted(tiny, tmp_path, monkeypatch, platform, quote):
+    folder = Path(tmp_path, "my results")
+    audit = SimpleNamespace(_findings=SimpleNamespace(survey=SimpleNamespace(model=tiny)), _data="data")
+    monkeypatch.setattr("vitscope.runs.shell.sys", SimpleNamespace(platform=platform))
+    for command in (
+        Audit._command(audit, folder),
+        edit_command(SimpleNamespace(folder=folder), tiny),
+        Workbench.command(SimpleNamespace(seed=0), "repair", folder),
+    ):
+        assert f" {quote}{folder}{quote}" in command
