@@ -8,13 +8,18 @@ import datasets
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets import ImageFolder
 
 import vitscope
 from vitscope import Data, InputError
+from vitscope.compact.splits import Classes
+from vitscope.compact.teacher import Teacher
 from vitscope.data.class_names import read_labels
 from vitscope.data.dataset import read_data
 from vitscope.data.images import read_image
 from vitscope.data.tables import write_table
+from vitscope.probes.fitting import targets_of
 from vitscope.targets.labels import classes_of
 
 TEXT_ORDER = sorted(map(str, range(12)))
@@ -261,3 +266,48 @@ def test_names_in_pairs_and_mappings():
         assert read_labels(names) == ["cat", "dog"]
     assert read_labels({name: index for index, name in enumerate(TEXT_ORDER)}) == TEXT_ORDER
     assert read_labels(dict(enumerate(TEXT_ORDER))) == TEXT_ORDER
+
+
+def test_an_image_folder_gives_its_own_index(tiny, tmp_path):
+    folder, model = ImageFolder(folders(tmp_path / "set", TEXT_ORDER)), with_classes(tiny, 12)
+    assert outputs(model, folder) == list(range(12))
+    assert outputs(model, ConcatDataset([Subset(folder, [2]), Subset(folder, [4])])) == [2, 4]
+
+
+def test_a_teacher_without_names_needs_the_order(tiny, tmp_path):
+    example = read_data(folders(tmp_path / "set", TEXT_ORDER))[0]
+    with pytest.raises(InputError, match="in which order"):
+        Teacher.of(with_classes(tiny, 12), Classes.named(sorted(TEXT_ORDER, key=int)), example)
+
+
+def test_a_column_of_ticks_for_each_label(tmp_path):
+    mostly_one = read_data(table(tmp_path, "crack,dent", ["1,0", "0,1"] * 3 + ["1,1"]))
+    assert targets_of(mostly_one, True)[1][-2:].tolist() == [[0, 1], [1, 1]]
+    with pytest.raises(InputError, match=r"6.png has the labels crack;dent.*--multi-label"):
+        targets_of(mostly_one, False)
+    signed = table(tmp_path, "Bald,Young,Male", ["1,1,1", "-1,-1,1", "-1,1,-1"])
+    assert labels(signed, label_column="Bald,Young") == ["Bald;Young", None, "Young"]
+    with pytest.raises(InputError, match=r"'Edema'.*uncertain"):
+        labels(table(tmp_path, "Edema,Mass", ["1.0,", "-1.0,1.0", ",0.0"]), label_column="Edema,Mass")
+
+
+@pytest.mark.parametrize(
+    ("cells", "multi_label", "message"),
+    [
+        (["1.0", "", "0.0", "-1.0"], True, "yes-or-no codes"),
+        (["clear primary", "clear primary water", "cloudy"], True, "one label or several"),
+        (["Effusion", "Effusion|Mass", "No Finding"], False, "several labels.*--multi-label"),
+    ],
+)
+def test_codes_and_lists_are_not_classes(tmp_path, cells, multi_label, message):
+    with pytest.raises(InputError, match=message):
+        targets_of(read_data(table(tmp_path, "label", cells)), multi_label)
+
+
+def test_a_probe_holds_out_whole_lesions(tiny, tmp_path):
+    """Each lesion is other noise, so its label can only be remembered."""
+    path = table(tmp_path, "lesion_id,dx", [f"L{n // 4},{('mel', 'nv')[n // 4 % 2]}" for n in range(120)])
+    for n in range(120):
+        noise = torch.randint(256, (4, 4, 3), generator=torch.Generator().manual_seed(n // 4), dtype=torch.uint8)
+        Image.fromarray(noise.numpy()).save(tmp_path / f"{n}.png")
+    assert vitscope.fit_probe(tiny, path, progress=False).held_out_accuracy < 0.7

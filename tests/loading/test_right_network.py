@@ -1,6 +1,7 @@
 """What is loaded and explained is the user's own network, or else a refusal says what decides."""
 
 import copy
+import json
 
 import peft
 import pytest
@@ -244,3 +245,12 @@ def test_the_two_classes_of_one_logit_have_a_head_to_repair_and_load_again(load_
     assert vitscope.load(**model.provenance.arguments, device="cpu").fingerprint() == model.fingerprint()
     with pytest.raises(InputError, match="two logits"):
         vitscope.load(Around(lambda net, x: net(x)[:, 0] + 1, vit(classes=1)), labels="no,yes")
+
+
+def test_a_folder_still_opens_if_its_checkpoint_needs_a_key_that_it_does_not_name(load_file_of, photos, tmp_path):
+    model = load_file_of(under("student", vit(1)) | under("teacher", vit(2)), weights_key="teacher")
+    vitscope.fit_probe(model, photos, tmp_path / "probe", progress=False)
+    index = json.loads((tmp_path / "probe/probe.json").read_text())
+    del index["model"]["arguments"]["weights_key"]
+    (tmp_path / "probe/probe.json").write_text(json.dumps(index))
+    assert_same(vitscope.load(tmp_path / "probe", device="cpu").probed.predict(X), vit(2)(X))

@@ -1,9 +1,11 @@
 import hashlib
 import json
 
+import numpy as np
 import pytest
 import torch
 import zoo
+from PIL import Image
 from safetensors.torch import save_file
 
 import vitscope
@@ -104,3 +106,15 @@ def test_a_refused_save_leaves_no_folder(photos, tmp_path):
 
 def test_every_kind_of_model_folder_is_protected():
     assert {kind.index for kind in (*DERIVED, COMPACT)} <= MODEL_INDEXES
+
+
+def test_a_probe_stores_the_scale_of_its_files_and_is_not_exported_without_it(tiny_folder, tmp_path):
+    for number in range(8):
+        values = np.random.default_rng(number).integers(0, 2000, (32, 32)) + number % 2 * 2000
+        values[0, 0] = 60000 * (number == 0)
+        (tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values.astype("u2")).save(tmp_path / "data" / "ab"[number % 2] / f"{number}.png")
+    probe = vitscope.fit_probe(tiny_folder, tmp_path / "data", tmp_path / "probe", progress=False)
+    assert probe.train_accuracy == 1 and vitscope.load(tmp_path / "probe").preprocess.levels == (0, 4095)
+    with pytest.raises(vitscope.InputError, match="not 8-bit"):
+        vitscope.export(tmp_path / "probe", tmp_path / "exported", progress=False)

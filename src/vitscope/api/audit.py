@@ -236,6 +236,8 @@ def repair(
 
 def _load_classifier(model: ModelLike) -> Model:
     loaded = with_fixed_size(require_plain_vit(load(model)))
+    if loaded.num_outputs == 1 and loaded.link in ("sigmoid", "identity") and not loaded.text:
+        loaded = load(loaded, labels=["class 0", "class 1"])  # one yes-or-no output is two classes
     check_classifier(loaded)
     if loaded.link == "none" or (loaded.link == "sigmoid" and not loaded.text):
         raise InputError(

@@ -27,6 +27,7 @@ from vitscope.loading.building import call_options, from_module, from_source, wi
 from vitscope.loading.config import LoadConfig
 from vitscope.loading.placement import pick_device, pick_dtype, placed_copy
 from vitscope.loading.sources.model_args import read_model_args
+from vitscope.loading.weights import UnclearCheckpoint
 from vitscope.models.model import Model
 from vitscope.models.provenance import Provenance
 from vitscope.runs.artefacts import Artefact
@@ -192,7 +193,10 @@ def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
     check_code_was_named({name: value for name, value in stored.items() if name not in given}, folder)
     arguments = stored | given
     check_still_there(replace(base, arguments=arguments), folder)
-    model = load(**arguments)
+    try:
+        model = load(**arguments)
+    except UnclearCheckpoint as error:  # the folder records the weights that were used, and callers compare them
+        model = load(**arguments | {"weights_key": error.key})
     if base.probe_labels not in (None, model.labels) and "labels" not in arguments:
         raise InputError(
             f"{folder} was made from a probe with other classes than {model.name} has. "

@@ -2,7 +2,7 @@
 
 from vitscope.api.models import ModelLike, load
 from vitscope.data.aliases import DataLike
-from vitscope.data.dataset import check_files, read_data
+from vitscope.data.dataset import check_files, read_data, with_levels_of
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.requirements import require_plain_vit
 from vitscope.probes.config import ProbeConfig
@@ -51,7 +51,7 @@ def fit_probe(
         examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
         labels, classes = targets_of(examples, config.multi_label)
         given = require_plain_vit(load(model))
-        backbone = (given.probed or given).derive(preprocess=given.preprocess)
+        backbone = (given.probed or given).derive(preprocess=with_levels_of(examples, given.preprocess))
         if run.folder:
             check_model_folder(run.folder, PROBE, backbone)
         check_files(examples, backbone.preprocess, masks=False, progress=progress)

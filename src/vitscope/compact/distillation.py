@@ -52,7 +52,7 @@ def prepare_distillation(
     validation, test = held_out_splits(data, run.progress)
     labelled = [example for example in pool if example.label is not None]
     others = [example for example in pool if example.label is None]
-    teacher = Teacher.of(model, find_classes(data, labelled) if labelled else None)
+    teacher = Teacher.of(model, find_classes(data, labelled), labelled[0]) if labelled else Teacher.of(model, None)
     classes = teacher.classes
 
     shots: list[Example] = []

@@ -26,8 +26,11 @@ class Teacher:
     outputs: list[int]
 
     @classmethod
-    def of(cls, model: Model, classes: Classes | None) -> "Teacher":
-        """Match the model to the data's classes. If the data has none, use the model's own classes."""
+    def of(cls, model: Model, classes: Classes | None, example: Example | None = None) -> "Teacher":
+        """Match the model to the data's classes. If the data has none, use the model's own classes.
+
+        `example` is any image of the data, which tells how the data numbers its classes.
+        """
         is_classifier = model.output_kind == "scores" and model.structure.task == "classes" and model.link != "none"
         if not is_classifier or model.labels is None or model.num_outputs < 2:
             raise InputError(
@@ -36,7 +39,7 @@ class Teacher:
             )
         if classes is None:
             return cls(model, Classes.named(distinct_names(model.labels)), list(range(model.num_outputs)))
-        return cls(model, classes, _matching_outputs(model, classes))
+        return cls(model, classes, _matching_outputs(model, classes, example))
 
     def probabilities(self, run: Run, examples: Sequence[Example], title: str) -> np.ndarray:
         """Return (images, classes), renormalised so that each row adds up to 1."""
@@ -52,7 +55,7 @@ class Teacher:
         return shares.float().numpy()
 
 
-def _matching_outputs(model: Model, classes: Classes) -> list[int]:
+def _matching_outputs(model: Model, classes: Classes, example: Example | None) -> list[int]:
     """Match by name if possible. The labels 0, 1, ... are output indices only if the model has that many outputs."""
     names = model.labels or []
     for spelling in (classes.labels, classes.keys):
@@ -66,9 +69,9 @@ def _matching_outputs(model: Model, classes: Classes) -> list[int]:
     if are_indices and model.num_outputs != len(classes.keys):
         raise InputError(mismatch)
     try:
-        outputs = [label_class(model, key) for key in classes.keys]
+        outputs = [label_class(model, key, example) for key in classes.keys]
     except InputError as error:
-        raise InputError(mismatch) from error
+        raise InputError(str(error) if are_indices else mismatch) from error
     if len(set(outputs)) < len(outputs):
         raise InputError(mismatch)
     return outputs

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import NamedTuple
 
+from vitscope.data.comma_lists import split_commas
+from vitscope.data.label_sets import Several
 from vitscope.data.listing import some
 from vitscope.data.source import flag
 from vitscope.data.spelling import spelling_key
@@ -31,6 +34,7 @@ _NO_LABEL_WORDS = re.compile(
     r"pred.*|prob.*|score|conf.*|notes?|comments?|captions?|text|txt|source|licen[cs]e|author|photographer|date|"
     r"width|height|size|fold|patient|site|id|unnamed"
 )
+_CASE_NAME = re.compile(r"patient|lesion|(patient|lesion|subject|study|case|slide)_?(id|no|number)")
 _OTHER_AXIS = {"y": "x", "dx": "dy"}
 _NUMBER = re.compile(r"-?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 _BITS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
@@ -110,20 +114,52 @@ def _unambiguous_labels(table: Table, names: Sequence[str]) -> Labels | None:
     return Labels([name], columns[name])
 
 
-def _one_hot(table: Table, names: Collection[str]) -> Labels | None:
-    """Read columns of 0 and 1 in which most rows have exactly one 1. A row with several gets a list of names."""
-    flags = {}
+def asked_labels(table: Table, asked: str) -> Labels:
+    """Read the column that `--label-column` names, or its several columns of ticks."""
+    listed = [asked] if column_named(table, asked) else split_commas(asked) or [asked]
+    names = [asked_column(table, name, "label_column") for name in listed]
+    for name in set(names) & set(table.embedded):
+        raise InputError(f"The column {name!r} of {table.name} holds images. Give --label-column another column.")
+    if len(names) == 1:
+        return Labels(names, table.column(names[0]))
     for name in names:
-        if all(_bit(cell) is not None for cell in table.probe(name)):
-            bits = {cell: _bit(cell) for cell in set(table.column(name))}
-            if None not in bits.values() and set(bits) != {""}:
-                flags[name] = [bits[cell] for cell in table.column(name)]
+        if _ticks(table, name) is None:
+            raise InputError(
+                f"The column {name!r} of {table.name} holds {some(map(repr, dict.fromkeys(table.column(name))))}, "
+                "and not just yes or no. Write 1 or 0 in each cell, also where the finding is uncertain."
+            )
+    return _ticked(table, names)
+
+
+def case_column(table: Table, free: Collection[str]) -> str | None:
+    """Return the column, such as patient_id, that joins the images into the fewest cases."""
+    named = [name for name in free if _CASE_NAME.fullmatch(column_key(name))]
+    counts = {name: len(set(table.column(name))) for name in named}
+    return min((name for name in named if 1 < counts[name] < len(table)), key=counts.__getitem__, default=None)
+
+
+def _one_hot(table: Table, names: Collection[str]) -> Labels | None:
+    """Read columns of 0 and 1 in which most rows have exactly one 1."""
+    likely = [name for name in names if all(_bit(cell) is not None for cell in table.probe(name))]
+    flags = [name for name in likely if _ticks(table, name) is not None and any(table.column(name))]
     if len(flags) < 2:
         return None
-    ticked = [[name for name, bit in zip(flags, row, strict=True) if bit] for row in zip(*flags.values(), strict=True)]
-    if sum(len(classes) == 1 for classes in ticked) < 0.8 * len(ticked):
-        return None
-    return Labels(list(flags), [str(classes) if len(classes) > 1 else "".join(classes) for classes in ticked])
+    labels = _ticked(table, flags)
+    return labels if sum(cell in flags for cell in labels.cells) >= 0.8 * len(table) else None
+
+
+def _ticked(table: Table, names: list[str]) -> Labels:
+    rows = zip(*(_ticks(table, name) or () for name in names), strict=True)
+    ticked = (list(compress(names, row)) for row in rows)
+    return Labels(names, [Several(";".join(classes)) if classes[1:] else "".join(classes) for classes in ticked])
+
+
+def _ticks(table: Table, name: str) -> list[bool | None] | None:
+    """Return each row's yes or no, or None if the column holds anything else. -1 is no only if nothing else is."""
+    cells = table.column(name)
+    is_signed = set(map(spelling_key, values := set(cells))) <= {"1", "-1"}
+    bits = {cell: spelling_key(cell) == "1" if is_signed else _bit(cell) for cell in values}
+    return None if None in bits.values() else [bits[cell] for cell in cells]
 
 
 def _bit(cell: str) -> bool | None:

@@ -24,6 +24,7 @@ from vitscope.data.hub import is_hub_name, is_hub_object, list_hub_object, list_
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
 from vitscope.data.images import is_url, measured, open_image
 from vitscope.data.in_memory import list_dataset, list_items
+from vitscope.data.label_sets import Several
 from vitscope.data.levels import Levels, common_levels
 from vitscope.data.listing import Listing
 from vitscope.data.medmnist import read_npz, splits_of
@@ -134,6 +135,10 @@ def halves(examples: Sequence[Example], seed: int) -> tuple[list[Example], list[
 def check_labels(examples: Sequence[Example]) -> None:
     if unlabelled := [example.name for example in examples if example.label is None]:
         raise InputError(f"{unlabelled[0]} has no label. Use class folders, or a table and its --label-column.")
+    if several := next((example for example in examples if isinstance(example.label, Several)), None):
+        raise InputError(
+            f"{several.name} has the labels {several.label}. Give each image one, or use probe --multi-label."
+        )
 
 
 def check_files(

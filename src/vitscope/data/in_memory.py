@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from vitscope.data.columns import LABEL_NAMES
 from vitscope.data.example import Example
-from vitscope.data.listing import Label, Listing
+from vitscope.data.listing import Label, Listing, Naming
 from vitscope.data.tables import column_key
 from vitscope.errors import InputError
 
@@ -37,7 +37,10 @@ def list_dataset(dataset: Any) -> Listing:
     def image(index: int) -> Any:
         return _parts(dataset[index])[0]
 
-    return Listing(labels, lambda index: Example(str(index), partial(image, index), labels[index]))
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    orders = [names for part in parts if (names := _class_names(part))]
+    naming = Naming.declared(orders) if orders and all(isinstance(label, str) for label in labels) else Naming()
+    return Listing(labels, lambda index: Example(str(index), partial(image, index), labels[index]), naming=naming)
 
 
 def _label(dataset: Any, index: int) -> Label:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, overload
 
@@ -52,11 +52,18 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class ListedExample(Example):
-    origin: Origin = field(repr=False, compare=False)
+    """`case` is the patient or the lesion. Images of one case are too alike to be held out from each other."""
+
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+    case: str | None = field(default=None, repr=False, compare=False)
 
 
 def origin_of(example: Example) -> Origin:
-    return example.origin if isinstance(example, ListedExample) else Origin()
+    return getattr(example, "origin", None) or Origin()
+
+
+def case_of(example: Example) -> str | None:
+    return getattr(example, "case", None)
 
 
 @dataclass(eq=False)
@@ -109,6 +116,8 @@ class Listing(Sequence[Example]):
         if isinstance(position, slice):
             return [self[index] for index in range(len(self))[position]]
         example = self.make(range(len(self))[position])
+        if isinstance(example, ListedExample) and example.origin is None:
+            return replace(example, origin=self.origin)
         return ListedExample(**vars(example), origin=self.origin) if type(example) is Example else example
 
     def summary(self, name: str, limit: int | None) -> str:

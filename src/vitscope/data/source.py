@@ -19,7 +19,7 @@ class Data:
     Attributes:
         source: A folder, a table, shards, a hub name, a torch or Hugging Face data set, or a list.
         image_column: The column that holds or names the images.
-        label_column: The column of labels, or "none" to read the images without labels.
+        label_column: The column of labels, several columns of 0 and 1 as in "cat,dog", or "none" for no labels.
         group_column: The column of groups, or "none".
         root: The folder that holds a table's images. The default is the table's own folder.
         split: The split to read, such as "train", or "all". By default, each function chooses one.
@@ -36,7 +36,9 @@ class Data:
     image_column: str | None = option(
         None, "The column that holds or names the images. Default: the column whose cells point to images."
     )
-    label_column: str | None = option(None, "The column of labels, or none. Default: found by its name and contents.")
+    label_column: str | None = option(
+        None, "The column of labels, several columns of 0 and 1, or none. Default: found by its name and contents."
+    )
     group_column: str | None = option(None, "The column of groups, or none. Default: the column called group.")
     root: str | os.PathLike[str] | None = option(
         None, "The folder that holds a table's images. Default: the table's own folder, or one below it."

@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from vitscope.data.columns import ROLES, Labels, asked_column, column_named, find_labels, split_column
+from vitscope.data.columns import (
+    ROLES,
+    Labels,
+    asked_column,
+    asked_labels,
+    case_column,
+    column_named,
+    find_labels,
+    split_column,
+)
 from vitscope.data.example import Example, Region
 from vitscope.data.images import SUFFIXES, is_url
-from vitscope.data.listing import Listing, Naming, counted, some, unify_spellings
+from vitscope.data.label_sets import Several
+from vitscope.data.listing import ListedExample, Listing, Naming, counted, some, unify_spellings
 from vitscope.data.locating import Locator, find_image_column
 from vitscope.data.source import NO_COLUMN, Data
 from vitscope.data.spelling import missing_marks
@@ -54,6 +64,10 @@ class _TableReader:
         free = [name for name in table.header if name not in (self.image, *self.roles.values())]
         labels = self._labels(data, [name for name in free if name not in table.embedded])
 
+        if case := case_column(table, [name for name in free if not labels or name not in labels.columns]):
+            self.roles["case"] = case
+            free.remove(case)
+
         used = [f"{self.image} (images)"]
         used += [f"{' + '.join(labels.columns)} (labels)"] if labels else []
         used += [name if name == role else f"{name} ({role})" for role, name in self.roles.items()]
@@ -85,14 +99,15 @@ class _TableReader:
 
     def example(self, row: int) -> Example:
         label, group = self.labels[row], self._cell("group", row) or None
+        made = partial(ListedExample, label=label, group=group, case=self._cell("case", row) or None)
         if self.table.embedded:
-            return Example(self.table.image_name(row), partial(self.table.image, self.image, row), label, group)
+            return made(self.table.image_name(row), partial(self.table.image, self.image, row))
         name = self.table.column(self.image)[row].replace("\\", "/")
         if self.searches and not is_url(name):
             name = self.locator.find(name, [self._cell("split", row), Path(self.table.name).stem, label])
         rows = row, *self.later_rows.get(row, ())
         regions = tuple(self._region(each) for each in rows if self._cell("mask", each))
-        return Example(name, name if is_url(name) else self.locator.path(name), label, group, regions, self._clean(row))
+        return made(name, name if is_url(name) else self.locator.path(name), regions=regions, clean=self._clean(row))
 
     def _roles(self, data: Data) -> dict[str, str]:
         """The columns besides those of images and labels."""
@@ -126,12 +141,7 @@ class _TableReader:
             return find_labels(self.table, free, by_contents="mask" not in self.roles)
         if data.label_column == NO_COLUMN:
             return None
-        name = asked_column(self.table, data.label_column, "label_column")
-        if name in self.table.embedded:
-            raise InputError(
-                f"The column {name!r} of {self.table.name} holds images. Give --label-column another column."
-            )
-        return Labels([name], self.table.column(name))
+        return asked_labels(self.table, data.label_column)
 
     def _unified(self, labels: Labels | None) -> tuple[list[str | None], Naming]:
         if labels is None:
@@ -142,7 +152,9 @@ class _TableReader:
                 f"{several[0][:80]} is not a single label. "
                 "Give each image one label, or set --label-column to another column or to none.",
             )
-        if labels.columns[0] in self.table.declared:
+        if any(isinstance(cell, Several) for cell in labels.cells):
+            return [cell or None for cell in labels.cells], Naming()
+        if labels.columns[0] in self.table.declared and not labels.columns[1:]:
             return [cell or None for cell in labels.cells], self.table.declared[labels.columns[0]]
         missing = missing_marks(labels.cells)
         unified, merged = unify_spellings(["" if cell in missing else cell for cell in labels.cells], self.notes)

@@ -1,6 +1,5 @@
 """Fitting a linear head on a frozen backbone, by L2-regularised logistic regression."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 
 from vitscope.data.dataset import check_labels
 from vitscope.data.example import Example
+from vitscope.data.label_sets import check_not_lists, label_sets
+from vitscope.data.listing import case_of
 from vitscope.data.synsets import readable
 from vitscope.errors import InputError
 from vitscope.models.headless import without_head
@@ -32,7 +33,7 @@ def fit(
         raise InputError(
             f"{backbone.name} does not return one finite feature vector for each image. Try --dtype float32."
         )
-    penalty, held_out = choose_penalty(features, classes, config.seed)
+    penalty, held_out = choose_penalty(features, classes, config.seed, list(map(case_of, examples)))
     head = fit_head(features, classes, penalty)
     train_accuracy = accuracy(head(features), classes)
     model = with_probe(backbone, head, labels, "sigmoid" if config.multi_label else "softmax")
@@ -43,6 +44,7 @@ def targets_of(examples: Sequence[Example], multi_label: bool) -> tuple[list[str
     """Return the names of the head's outputs, and what the head should predict for each image."""
     if not multi_label:
         check_labels(examples)
+        check_not_lists([example.label for example in examples])
     read_targets = multi_label_targets if multi_label else class_targets
     names, classes = read_targets([example.label for example in examples])
     return [readable(name) for name in names], classes
@@ -58,13 +60,12 @@ def class_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
 
 
 def multi_label_targets(labels: Sequence[object]) -> tuple[list[str], Tensor]:
-    """Return the label names, and (images, labels) of 0 or 1. Labels are separated by ; or |, or else by commas."""
-    cells = ["" if label is None else str(label) for label in labels]
-    separator = "[;|]" if any(re.search("[;|]", cell) for cell in cells) else ","
-    present = [{name.strip() for name in re.split(separator, cell)} - {""} for cell in cells]
+    """Return the label names, and (images, labels) of 0 or 1."""
+    present = label_sets(labels)
     if not (names := _sorted_names(name for of_image in present for name in of_image)):
         raise InputError(
-            "No image has a label. Give a table whose label column lists each image's labels, as in cat;dog."
+            "No image has a label. Give a table whose label column lists each image's labels, as in cat;dog, "
+            "or give --label-column a column of 0 and 1 for each label, as in cat,dog."
         )
     if everywhere := set.intersection(*present):
         raise InputError(f"Every image has the label {min(everywhere)!r}. Add images without it, or leave it out.")
@@ -110,8 +111,8 @@ def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
     return linear_layer({"weight": folded, "bias": bias.detach() - folded @ mean})
 
 
-def choose_penalty(features: Tensor, classes: Tensor, seed: int) -> tuple[float, float | None]:
-    """Return the penalty with the lowest loss on a held-out fifth of each class or set of labels, and its accuracy."""
+def _fifth(classes: Tensor, seed: int) -> Tensor:
+    """Return which rows are in a random fifth of each class or set of labels."""
     strata = classes.unique(dim=0, return_inverse=True)[1]
     held_out = torch.zeros(len(classes), dtype=torch.bool)
     order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
@@ -119,6 +120,21 @@ def choose_penalty(features: Tensor, classes: Tensor, seed: int) -> tuple[float,
         held_out[order[strata[order] == stratum][4::5]] = True
     if classes.ndim == 2:  # most sets of labels may be rare
         held_out[order[strata.bincount()[strata[order]] < 5][4::5]] = True
+    return held_out
+
+
+def choose_penalty(
+    features: Tensor, classes: Tensor, seed: int, cases: Sequence[str | None] = ()
+) -> tuple[float, float | None]:
+    """Return the penalty with the lowest loss on a held-out fifth, and its accuracy. A case is held out as a whole."""
+    first: dict[str | int, int] = {}
+    leaders = torch.tensor(
+        [first.setdefault(case or row, row) for row, case in enumerate(cases or [None] * len(classes))]
+    )
+    rows, places = leaders.unique(return_inverse=True)
+    held_out = _fifth(classes[rows], seed)[places]
+    if classes.ndim == 1 and len(classes[~held_out].unique()) < len(classes.unique()):  # a class went with its cases
+        held_out &= torch.isin(leaders, leaders[~torch.isin(classes, classes[~held_out])], invert=True)
     if not held_out.any():
         return PENALTIES[1], None
     logits = {
