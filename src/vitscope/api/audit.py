@@ -16,6 +16,7 @@ from vitscope.audits.fine_tuning import check_blocks
 from vitscope.audits.repair_result import Repair
 from vitscope.audits.stored import AUDIT, REPAIR, StoredAudit
 from vitscope.audits.subject import check_subject_model
+from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.audits.tokens import CUE_MODEL, TokenReader, supplies_own_tokens
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import check_files, read_data
@@ -28,7 +29,9 @@ from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.heads import linear_head
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
+from vitscope.models.recipes import images_key, model_key
 from vitscope.models.requirements import require_plain_vit
+from vitscope.runs.keys import digest
 from vitscope.runs.run import Out, Run
 from vitscope.targets.labels import classes_of
 
@@ -169,6 +172,7 @@ def repair(
     seed: int = RepairConfig.seed,
     progress: bool = True,
     shared: bool | None = None,
+    overwrite: bool = False,
 ) -> Repair:
     """Refit a model's head to ignore some cues, by training it on images in which they are swapped between classes.
 
@@ -191,6 +195,7 @@ def repair(
         seed: The seed for choosing the held-out images and the donor images.
         progress: Whether to show progress.
         shared: Under torchrun, whether to divide the work among the processes, as in `audit`.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         Whether the repair helped, the accuracies before and after, and in `.model` the repaired model.
@@ -217,7 +222,10 @@ def repair(
     head = linear_head(original)
     check_blocks(original, config.blocks)
     classes_of(original, test_images)  # raises now, not after the repair, if the model lacks one of their labels
-    with Run(out, "repair", progress, original.device, shared) as run:
+    if swaps_to is not None:
+        sources = [audit._data, None if test is None else _path_of(test)]
+        check_swaps_folder(Path(swaps_to).expanduser(), sources, [*findings.survey.examples, *test_images])
+    with Run(out, "repair", progress, original.device, shared, overwrite=overwrite) as run:
         if run.folder:
             check_model_folder(run.folder, REPAIR, original if original.provenance.arguments else None)
         if run.progress:
@@ -225,12 +233,22 @@ def repair(
         is_new_subject = config.subject not in (None, findings.subject)
         namer = _load_subject_model(config.subject_model, original) if is_new_subject else None
         choice = select_cues(run, findings, namer, config)
+        if run.folder:
+            run.will_store(
+                REPAIR,
+                cues=choice.ids,
+                cue_places=digest(*(cells.tobytes() for cells in choice.survey.layout.maps), sorted(choice.patterns)),
+                base_model=model_key(original),
+                data=images_key(choice.survey.examples, original.preprocess),
+                blocks=config.blocks,
+                seed=config.seed,
+            )
         check_files(test_images, original.preprocess, masks=False, progress=run.progress and bool(test_images))
         repaired = repairing.repair(run, choice.survey, head, choice.patterns, test_images, config)
-        result = Repair.of(repaired, choice, config.blocks)
+        result = Repair.of(repaired, choice, config.blocks, audit._data)
         run.save(result)
-        if swaps_to is not None and run.group.is_main:
-            result.save_swaps(swaps_to, progress=run.progress)
+    if swaps_to is not None and run.group.is_main:  # after the run, since it may be the same folder
+        result.save_swaps(swaps_to, progress=run.progress)
     return result
 
 

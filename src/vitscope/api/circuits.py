@@ -23,7 +23,9 @@ from vitscope.errors import InputError
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
+from vitscope.models.recipes import images_key, model_key
 from vitscope.runs.config import BatchConfig
+from vitscope.runs.ownership import is_ours
 from vitscope.runs.run import Out, Run
 from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.passes import feature_layers
@@ -236,6 +238,7 @@ def edit(
     refit: DataLike | None = None,
     batch_size: int = BatchConfig.batch_size,
     progress: bool = True,
+    overwrite: bool = False,
 ) -> Model:
     """Remove features from a model by holding them at their baseline, or steer them.
 
@@ -248,6 +251,7 @@ def edit(
         refit: Labelled images on which to refit the head after the edit. Every class and group has the same weight.
         batch_size: The number of images in each pass through the model.
         progress: Whether to show progress.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The edited model. Every function that takes a model takes it, and `as_module()` gives a plain `nn.Module`.
@@ -267,17 +271,25 @@ def edit(
     scales = {features.find(feature): float(factor) for feature, factor in wanted.items()}
     edits = make_edits(features, original, scales)
     edited = with_edits(original, edits)
-    with Run(out, "edit", progress) as run:
+    with Run(out, "edit", progress, overwrite=overwrite) as run:
         if run.folder:
             check_model_folder(run.folder, EDIT, original)
+            run.will_store(
+                EDIT,
+                base_model=model_key(original),
+                features=features.key,
+                scales=sorted((str(feature), factor) for feature, factor in scales.items()),
+                refit=images_key(examples, original.preprocess),
+            )
         head = refitted_head(run, edited, examples, config.batch_size) if examples else None
         edited = with_head_weights(edited, head)
         if not run.folder:
             return edited
         replaces_an_edit = EDIT.is_in(run.folder)
-        save_edit(run.folder, original, edits, scales, head)
-        if replaces_an_edit:
-            (run.folder / REPORT).unlink(missing_ok=True)  # its scores are those of the earlier edit
+        with run.saving():
+            save_edit(run.folder, original, edits, scales, head)
+        if replaces_an_edit and is_ours(run.folder / REPORT):
+            (run.folder / REPORT).unlink()  # its scores are those of the earlier edit
         return edited.derive(provenance=edited.provenance.stored_in(run.folder))
 
 

@@ -15,6 +15,7 @@ from vitscope.compact.config import CompactExportConfig, CompactTrainingConfig, 
 from vitscope.compact.distillation import prepare_distillation
 from vitscope.compact.export import export
 from vitscope.compact.held_out import held_out
+from vitscope.compact.model import PREPROCESS
 from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.splits import read_splits
 from vitscope.compact.stored import COMPACT, Compact, CompactLike, load_compact
@@ -34,8 +35,11 @@ from vitscope.extras import require
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.loading.placement import pick_device
 from vitscope.models.model import Model
+from vitscope.models.recipes import images_key, model_key, settings_of
 from vitscope.runs.files import write_bytes
+from vitscope.runs.ownership import check_outputs
 from vitscope.runs.run import Out, Run
+from vitscope.runs.saving import another_model
 
 
 def train_compact(
@@ -53,6 +57,7 @@ def train_compact(
     progress: bool = True,
     teacher: ModelLike | None = None,
     unlabelled: DataLike | None = None,
+    overwrite: bool = False,
 ) -> Compact:
     """Train qZACH-ViT, a tiny classifier that shows its evidence, on a few images per class.
 
@@ -75,6 +80,7 @@ def train_compact(
         teacher: A classifier to distil, as anything that `load` takes. It also labels the data's other training
             images, so the data then needs no labels.
         unlabelled: More images for the teacher to label.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The trained model. Its test scores are in `.details["test"]`.
@@ -90,23 +96,31 @@ def train_compact(
     )
     if unlabelled is not None and teacher is None:
         raise InputError("--unlabelled images need a model to label them. Give --teacher too.")
-    with Run(out, "compact-train", progress) as run:
+    with Run(out, "compact-train", progress, overwrite=overwrite) as run:
         if run.folder:
             check_model_folder(run.folder, COMPACT)
+        run.will_store(COMPACT, batch_size=config.batch_size, distilling=teacher is not None, **settings_of(config))
         if teacher is None:
             splits = read_splits(data, config.shots, config.seed, config.limit, progress)
             recipe, teacher_details = config.recipe, None
         else:
             model = load(teacher, device=device)
+            run.will_store(COMPACT, teacher=model_key(model))
             splits, recipe, teacher_details = prepare_distillation(run, model, data, unlabelled, config)
+        if run.folder:
+            run.will_store(COMPACT, data=images_key(splits.train, PREPROCESS))
         compact = train_and_test(run, splits, TrainingJob(recipe, config.condition, config.seed, pick_device(device)))
         if teacher_details:
             compact.details["teacher"] = teacher_details
-        run.save(compact)
         if run.folder:
-            write_training_report(compact, run.folder)
-            if (graph := run.folder / "model.onnx").exists():
-                warnings.warn(f"{graph} was exported before this training run. Export the model again.", stacklevel=2)
+            with run.saving():
+                compact.save(run.folder)
+                write_training_report(compact, run.folder)
+            if (graph := run.folder / "model.onnx").is_file() and not _is_export_of(compact, graph):
+                warnings.warn(
+                    f"{graph} was exported before this training run. Export the model again, with --overwrite.",
+                    stacklevel=2,
+                )
     return compact
 
 
@@ -116,6 +130,7 @@ def export_compact(
     *,
     signed: bool = CompactExportConfig.signed,
     adaptive: bool = CompactExportConfig.adaptive,
+    overwrite: bool = False,
 ) -> Path:
     """Write a compact model as an INT8 ONNX file.
 
@@ -128,6 +143,7 @@ def export_compact(
         signed: Use s8 × s8 products, as the paper does. They are slower.
         adaptive: For 8-bit weights. When the file is loaded, it chooses the faster u8 × s8 if the processor computes
             that exactly.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The path of the file.
@@ -142,8 +158,16 @@ def export_compact(
     path = Path(out).expanduser()
     if path.suffix.lower() != ".onnx":
         path /= "model.onnx"
-    write_bytes(path, export(load_compact(compact), config.arithmetic))
+    compact = load_compact(compact)
+    check_outputs(path.parent, [path.name])
+    if not overwrite and path.exists() and path.stat().st_size and not _is_export_of(compact, path):
+        raise another_model(path)
+    write_bytes(path, export(compact, config.arithmetic))
     return path
+
+
+def _is_export_of(compact: Compact, graph: Path) -> bool:
+    return compact.key.encode() in graph.read_bytes()  # in its metadata
 
 
 def verify_compact(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from vitscope.api.models import ModelLike, load
 from vitscope.audits.class_matching import check_classifier
 from vitscope.audits.comparison import compare_classifiers
-from vitscope.audits.comparison_result import Comparison
+from vitscope.audits.comparison_result import PAGE, REPORT, Comparison
 from vitscope.audits.config import CompareConfig
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import check_labels, read_data
@@ -110,7 +110,8 @@ def _compare(
     if config.scores_only:
         check_labels(examples)
     _check_preprocessing(before, after, examples[0])
-    with Run(out, "compare", progress, before.device, shared) as run:
+    writes = [REPORT] if config.scores_only else ["comparison.json", PAGE]
+    with Run(out, "compare", progress, before.device, shared, writes=writes) as run:
         if run.progress:
             before.announce()
             after.announce()

@@ -12,11 +12,12 @@ from vitscope.data.dataset import read_data
 from vitscope.evaluation.config import DiagnoseConfig, EvaluateConfig
 from vitscope.evaluation.diagnosis import diagnose_models
 from vitscope.evaluation.diagnosis_result import Diagnosis
-from vitscope.evaluation.evaluation_result import Evaluation, check_replaceable
+from vitscope.evaluation.evaluation_result import Evaluation
 from vitscope.evaluation.experiments import split_images
 from vitscope.evaluation.explainers import MethodsLike
 from vitscope.evaluation.harness import ScoringPlan, choose_metrics, evaluate_methods
 from vitscope.models.model import Model
+from vitscope.runs.ownership import OUTPUTS, check_outputs
 from vitscope.runs.run import Out, Run
 from vitscope.sparse.targets import resolve_any
 from vitscope.targets.resolving import Target, TargetLike, resolve
@@ -94,7 +95,7 @@ def evaluate(
         checkpoint=checkpoint,
     )
     if out is not None:
-        check_replaceable(Path(out).expanduser())
+        check_outputs(Path(out).expanduser(), OUTPUTS["evaluate"], data)
     examples = list(read_data(data, config.limit, config.seed, progress=progress))
     metric_names = choose_metrics(metrics, examples)
     loaded = load(model)
@@ -176,7 +177,7 @@ def diagnose(
         reader, (resolved,) = resolve(loaded, [viewer.parse_target(target)])
         return reader, resolved, replace(config, prompt=question.prompt, answer=question.answer)
 
-    with Run(out, "diagnose", progress) as run:
+    with Run(out, "diagnose", progress, reads=data) as run:
         examples = list(read_data(data, config.limit, config.seed, progress=progress))
         split = split_images(examples, config)
         result = diagnose_models(run, map(prepared, models), examples, split)  # each model is loaded in its turn

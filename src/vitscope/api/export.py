@@ -13,7 +13,12 @@ from vitscope.models.model import Model
 
 
 def export(
-    model: ModelLike, out: str | os.PathLike[str], format: str = ExportConfig.format, *, progress: bool = True
+    model: ModelLike,
+    out: str | os.PathLike[str],
+    format: str = ExportConfig.format,
+    *,
+    progress: bool = True,
+    overwrite: bool = False,
 ) -> Export:
     """Write a model with its labels and preprocessing, in float32, for use without vitscope.
 
@@ -25,6 +30,7 @@ def export(
         out: A folder that is new, empty or an earlier export. For ONNX, a NAME.onnx or a folder for model.onnx.
         format: "transformers", "timm" or "onnx". If the format does not support the model, the error says which does.
         progress: Whether to show progress.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The files that were written, how closely they match the model, and in `.load_with` the code that opens them.
@@ -37,7 +43,7 @@ def export(
     """
     config = ExportConfig(format=format)
     path = export_path(out, config)
-    return export_model(_require_exportable(load(model)), path, config, progress)
+    return export_model(_require_exportable(load(model)), path, config, progress, overwrite)
 
 
 def export_path(out: str | os.PathLike[str], config: ExportConfig) -> Path:

@@ -23,10 +23,13 @@ from vitscope.features.sweep_result import Sweep
 from vitscope.features.training_pipeline import train_autoencoders, warn_if_fvu_is_missed
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.layers import Layers
+from vitscope.models.recipes import images_key, model_key, settings_of
 from vitscope.models.requirements import require_token_access
 from vitscope.runs.files import read_json, write_json
+from vitscope.runs.ownership import check_outputs
 from vitscope.runs.results import REPORT_VERSION
 from vitscope.runs.run import Out, Run
+from vitscope.runs.saving import another_model, saving
 
 PathLike = str | os.PathLike[str]
 
@@ -49,6 +52,7 @@ def train_features(
     progress: bool = True,
     shared: bool | None = None,
     nested: bool | None = FeatureTrainingConfig.nested,
+    overwrite: bool = False,
 ) -> Features:
     """Train a TopK sparse autoencoder on the output of each block.
 
@@ -74,6 +78,7 @@ def train_features(
             default they do, unless your script has set up a process group of its own.
         nested: Train a few features to reconstruct most of each image. This makes small circuits more faithful, and
             the reconstruction coarser. It is the default unless `k` or `max_fvu` is given.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The autoencoders, by block, with their held-out scores in `.scores`.
@@ -99,9 +104,11 @@ def train_features(
     )
     examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
     loaded = load(model)
-    with Run(out, "features-train", progress, loaded.device, shared) as run:
+    with Run(out, "features-train", progress, loaded.device, shared, overwrite=overwrite) as run:
         if run.folder:
             Features.check_replaceable(run.folder)
+            data_key = images_key(examples, loaded.preprocess)
+            run.will_store(Features.ARTEFACT, base_model=model_key(loaded), data=data_key, **settings_of(config))
         trained = train_autoencoders(run, loaded, examples, config)
         run.save(trained)
         if run.group.is_main:
@@ -294,6 +301,7 @@ def import_features(
     limit: int | None = ImportConfig.limit,
     seed: int = ImportConfig.seed,
     progress: bool = True,
+    overwrite: bool = False,
 ) -> Features:
     """Read autoencoders that were saved by SAELens, sparsify, ViT-Prisma, dictionary_learning or Kim et al.
 
@@ -307,30 +315,37 @@ def import_features(
         limit: Use a random sample of this many images.
         seed: The seed for that sample.
         progress: Whether to show progress.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The autoencoders, by block. They have scores only if `data` is given.
     """
     config = ImportConfig(layer=layer, batch_size=batch_size, limit=limit, seed=seed)
-    with Run(out, "features-import", progress) as run:
+    with Run(out, "features-import", progress, overwrite=overwrite) as run:
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
         files = [file for path in given for file in find_files(Path(path).expanduser())]
         if not files or (config.layer is not None and len(files) > 1):
             raise InputError(f"Found {len(files)} autoencoders. Give at least one, and with --layer exactly one.")
-        features = read_features(files, with_fixed_size(require_token_access(load(model))), config.layer)
+        loaded = with_fixed_size(require_token_access(load(model)))
+        features = read_features(files, loaded, config.layer)
+        if run.folder:
+            Features.check_replaceable(run.folder)
+            run.will_store(Features.ARTEFACT, base_model=model_key(loaded), autoencoders=features.key)
         if data is not None:
             examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
+            run.will_store(Features.ARTEFACT, data=images_key(examples, loaded.preprocess))
             measure_imported(run, features, examples, config.batch_size, config.seed)
         run.save(features)
     return features
 
 
-def export_features(features: FeaturesLike, out: PathLike) -> list[Path]:
+def export_features(features: FeaturesLike, out: PathLike, *, overwrite: bool = False) -> list[Path]:
     """Write each block's autoencoder as a folder that SAELens opens with `SAE.load_from_disk`.
 
     Args:
         features: The features, or their folder.
         out: The folder in which to write those folders.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The path of each block's folder.
@@ -340,6 +355,11 @@ def export_features(features: FeaturesLike, out: PathLike) -> list[Path]:
             raise InputError("The autoencoders are written as folders. Give a folder for them as out=.")
         features = load_features(features)
         folders = [run.folder / f"blocks.{layer}.hook_resid_post" for layer in features]
-        for folder, (layer, coder) in zip(folders, features.items(), strict=True):
-            write_saelens(coder, folder, layer, features.owner.name)
+        with saving() as save:
+            for folder, (layer, coder) in zip(folders, features.items(), strict=True):
+                write_saelens(coder, folder, layer, features.owner.name)
+            for path in save.changed():
+                check_outputs(path.parent, [path.name])
+                if path.suffix == ".safetensors" and not overwrite:
+                    raise another_model(path.parent)
     return folders

@@ -96,8 +96,8 @@ def occlude(
             return method
         return explain_images(loaded, [image], [target], method, dictionary, config, progress)[0]
 
-    result = occlude_patches(loaded.name, reading, make_heatmap, donor, config, progress)
-    with Run(out, "occlude", progress) as run:
+    with Run(out, "occlude", progress, reads=[image, donor]) as run:
+        result = occlude_patches(loaded.name, reading, make_heatmap, donor, config, progress)
         run.save(result)
     return result
 

@@ -4,6 +4,7 @@ from vitscope.api.models import ModelLike, load
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import check_files, read_data, with_levels_of
 from vitscope.loading.model_folders import check_model_folder
+from vitscope.models.recipes import images_key, model_key, settings_of
 from vitscope.models.requirements import require_plain_vit
 from vitscope.probes.config import ProbeConfig
 from vitscope.probes.fitting import fit, targets_of
@@ -22,6 +23,7 @@ def fit_probe(
     seed: int = ProbeConfig.seed,
     progress: bool = True,
     multi_label: bool = ProbeConfig.multi_label,
+    overwrite: bool = False,
 ) -> Probe:
     """Turn a backbone into a classifier, by fitting logistic regression on its pooled features.
 
@@ -36,6 +38,7 @@ def fit_probe(
         seed: The seed for that sample, and for the held-out fifth.
         progress: Whether to show progress.
         multi_label: Fit a separate yes or no for each label. An image then has any number of labels, as in "cat;dog".
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         A `Probe` with the accuracies of the head. Its `model` is the new classifier.
@@ -47,13 +50,15 @@ def fit_probe(
         ```
     """
     config = ProbeConfig(batch_size=batch_size, limit=limit, seed=seed, multi_label=multi_label)
-    with Run(out, "probe", progress) as run:
+    with Run(out, "probe", progress, overwrite=overwrite) as run:
         examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
         labels, classes = targets_of(examples, config.multi_label)
         given = require_plain_vit(load(model))
         backbone = (given.probed or given).derive(preprocess=with_levels_of(examples, given.preprocess))
         if run.folder:
             check_model_folder(run.folder, PROBE, backbone)
+            data_key = images_key(examples, backbone.preprocess)
+            run.will_store(PROBE, labels=labels, base_model=model_key(backbone), data=data_key, **settings_of(config))
         check_files(examples, backbone.preprocess, masks=False, progress=progress)
         if progress:
             backbone.announce()

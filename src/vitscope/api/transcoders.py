@@ -12,6 +12,7 @@ from vitscope.errors import InputError
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.layers import Layers
 from vitscope.models.model import Model
+from vitscope.models.recipes import images_key, model_key, settings_of
 from vitscope.models.requirements import require_token_access
 from vitscope.runs.run import Out, Run
 from vitscope.transcoders.config import InspectionConfig, TranscoderEvaluationConfig, TranscoderTrainingConfig
@@ -43,6 +44,7 @@ def train_transcoder(
     seed: int = TranscoderTrainingConfig.seed,
     progress: bool = True,
     shared: bool | None = None,
+    overwrite: bool = False,
 ) -> Transcoder:
     """Train a cross-layer transcoder: sparse features that predict the outputs of all of a model's MLPs.
 
@@ -66,6 +68,7 @@ def train_transcoder(
         progress: Whether to show progress.
         shared: Whether the processes of torchrun share the work, in which case all of them must make this call. By
             default they do, unless your script has set up a process group of its own.
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The transcoder, with each block's held-out scores in `.scores`.
@@ -92,10 +95,13 @@ def train_transcoder(
     )
     loaded = require_token_access(load(model))
     config = with_default_size(config, loaded)
-    with Run(out, "transcoder-train", progress, loaded.device, shared) as run:
+    with Run(out, "transcoder-train", progress, loaded.device, shared, overwrite=overwrite) as run:
         if run.folder:
             Transcoder.check_replaceable(run.folder)
         examples = read_data(data, config.limit, config.seed, split="train", progress=progress)
+        if run.folder:
+            data_key = images_key(examples, loaded.preprocess)
+            run.will_store(Transcoder.ARTEFACT, base_model=model_key(loaded), data=data_key, **settings_of(config))
         transcoder = train_layers(run, loaded, examples, config)
         run.save(transcoder)
     return transcoder
@@ -226,6 +232,7 @@ def replace_mlps(
     model: ModelLike | None = None,
     layers: Layers = None,
     tokens: str = "all",
+    overwrite: bool = False,
 ) -> Model:
     """Make a model in which the transcoder replaces some of the MLPs.
 
@@ -235,11 +242,12 @@ def replace_mlps(
         model: Another head on the same backbone. By default, the model that the transcoder was trained on.
         layers: The consecutive blocks to replace, such as "7-11". By default, all.
         tokens: The tokens on which the MLPs are replaced: "class", "patches" or "all".
+        overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:
         The replacement model. The original model is not changed.
     """
-    with Run(out, "transcoder-replace") as run:
+    with Run(out, "transcoder-replace", overwrite=overwrite) as run:
         transcoder = load_transcoder(transcoder)
         loaded = model_for(transcoder, model)
         replacement = transcoder.replacement(loaded, layers, tokens)
@@ -250,7 +258,15 @@ def replace_mlps(
                 "A saved replacement model refers to its transcoder, which is not saved. Call transcoder.save() first."
             )
         check_model_folder(run.folder, REPLACEMENT, loaded)
-        save_replacement(run.folder, loaded, transcoder, replacement.window, tokens)
+        run.will_store(
+            REPLACEMENT,
+            base_model=model_key(loaded),
+            transcoder=transcoder.key,
+            window=replacement.window,
+            tokens=tokens,
+        )
+        with run.saving():
+            save_replacement(run.folder, loaded, transcoder, replacement.window, tokens)
         return load(run.folder, device=loaded.device, dtype=loaded.dtype)
 
 

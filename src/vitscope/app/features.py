@@ -116,7 +116,7 @@ def edit(bench: Workbench, question: EditQuestion) -> Reply:
     scales = {str(features.find(feature)): factor for feature, factor in question.scales.items()}
     if not scales:
         raise InputError("The edit is empty. Remove or steer a feature first.")
-    name = f"edit-{digest(model_flags(model), features.key, sorted(scales.items()))[:8]}"
+    name = f"edit-{digest(model_flags(model), bench.model_key, features.key, sorted(scales.items()))[:8]}"
     folder = bench.out / name
     edited = vitscope.edit(features, (), folder if question.save else None, scale=scales, model=model, progress=False)
     edited = edited.derive(provenance=edited.provenance.stored_in(folder), name=name)

@@ -27,6 +27,7 @@ from vitscope.explanations.explanation import Explanation
 from vitscope.features.collection import Features
 from vitscope.metrics.hiding import ranks_classes
 from vitscope.models.model import Model
+from vitscope.models.recipes import model_key
 from vitscope.runs.shell import command_line
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples
@@ -72,6 +73,7 @@ class Workbench:
 
     def __post_init__(self) -> None:
         self.predictions = Predictions(self.models[MAIN], self.images)
+        self.model_key = model_key(self.models[MAIN])  # so that another model's edit gets another folder
 
     @classmethod
     def open(

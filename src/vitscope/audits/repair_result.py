@@ -9,15 +9,18 @@ from vitscope.audits.comparison_result import Comparison
 from vitscope.audits.cue_selection import Choice, ChosenBy
 from vitscope.audits.pictures import photo
 from vitscope.audits.repairing import Repaired
-from vitscope.audits.stored import save_repair
+from vitscope.audits.stored import REPAIR, save_repair
 from vitscope.audits.swap_files import write_swaps
+from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.drawing.figures import data_uri
 from vitscope.drawing.pages import render
+from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.model import Model
 from vitscope.models.refit import RefitSettings
 from vitscope.runs.files import write_text
 from vitscope.runs.results import Result, Table
 from vitscope.runs.run import Run
+from vitscope.runs.saving import saving
 
 PAGE = "repair.html"
 _SWAPS_SHOWN = 12
@@ -60,10 +63,14 @@ class Repair(Result):
     _repaired: Repaired = field(repr=False)
     _choice: Choice = field(repr=False)
     _blocks_tried: int = field(repr=False)
+    _data: str | None = field(repr=False)
 
     @classmethod
-    def of(cls, repaired: Repaired, choice: Choice, blocks_tried: int) -> Self:
-        """Return the result for a finished repair. `blocks_tried` is the number that the user asked for."""
+    def of(cls, repaired: Repaired, choice: Choice, blocks_tried: int, data: str | None) -> Self:
+        """Return the result for a finished repair.
+
+        `blocks_tried` is the number that the user asked for, and `data` is the path of the audited images.
+        """
         test = None if repaired.test is None else Comparison.of(repaired.test)
         return cls(
             verdict=_verdict(repaired.refusal, test),
@@ -79,6 +86,7 @@ class Repair(Result):
             _repaired=repaired,
             _choice=choice,
             _blocks_tried=blocks_tried,
+            _data=data,
         )
 
     @property
@@ -115,6 +123,20 @@ class Repair(Result):
         where = "On the test images:" if shown is self.test else "On held-out images, both original and swapped:"
         return [self.verdict, *self.findings(), where, *shown.tables(), *filter(None, [shown.harm()])]
 
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write repair.html and the new weights, so that `load(out)` gives the model.
+
+        Args:
+            out: The folder for them.
+            overwrite: Whether to replace a different model that is already there.
+        """
+        folder, original = Path(out).expanduser(), self._choice.survey.model
+        check_model_folder(folder, REPAIR, original if original.provenance.arguments else None)
+        with saving(overwrite) as save:
+            self._write(folder)
+            if self.helped and original.provenance.arguments:
+                save.afterwards.append(lambda: self.model.note_saved_in(folder))
+
     def save_swaps(self, out: str | os.PathLike[str], progress: bool = True) -> Path:
         """Write the swapped images as a data set, at the model's input size.
 
@@ -125,7 +147,8 @@ class Repair(Result):
         Returns:
             The path of swaps.csv, whose columns are image, label, original and donor.
         """
-        with Run(out, "swaps", progress) as run:
+        check_swaps_folder(Path(out).expanduser(), [self._data], self._choice.survey.examples)
+        with Run(out, "swaps", progress) as run, run.saving():
             return write_swaps(run, self._choice.survey, self._repaired.rows)
 
     def _write(self, folder: Path) -> None:
@@ -135,8 +158,6 @@ class Repair(Result):
         page = render(f"audits/{PAGE}", result=self, swaps=[data_uri(photo(survey, row.example)) for row in shown])
         save_repair(folder, survey.model, self._repaired.weights, self)
         write_text(folder / PAGE, page)
-        if self.helped and survey.model.provenance.arguments:
-            self.model.note_saved_in(folder)
 
 
 def _verdict(refusal: str | None, test: Comparison | None) -> str:

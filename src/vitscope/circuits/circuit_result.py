@@ -123,12 +123,13 @@ class Circuit(Report):
             The path of circuit.html.
         """
         config = BatchConfig(batch_size=batch_size)
-        with Run(out, "circuit", progress) as run:
+        with Run(out, "circuit", progress, reads=self["images"]) as run:
             assert run.folder is not None
             nodes, photo, pictures = self._inspector.inspect(run, self.nodes, data, method, config.batch_size)
             self._fill_in(nodes)
-            write_json(run.folder / "circuit.json", self)
-            return write_drawings(run.folder, self, photo, pictures)
+            with run.saving():
+                write_json(run.folder / "circuit.json", self)
+                return write_drawings(run.folder, self, photo, pictures)
 
     def _fill_in(self, measured: list[Node]) -> None:
         # `self.nodes` and `self["nodes"]` are one list, so both show the measurements.

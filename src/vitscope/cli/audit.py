@@ -10,6 +10,7 @@ from vitscope.cli.loading import load_model, load_options, loads
 from vitscope.cli.output import print_result
 from vitscope.cli.reading import reads
 from vitscope.runs.processes import is_follower
+from vitscope.runs.shell import command_line
 
 
 @loads()
@@ -43,6 +44,7 @@ def repair(
         Path | None, typer.Option(help="Also write the swapped images to this folder, as a data set.")
     ] = None,
     out: o.ModelOut = Path("vitscope-out/repaired"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     data: Annotated[str | None, typer.Option(help="Where the audited images are, if they have moved.")] = None,
     model: Annotated[str | None, o.of_model("Where the audited model is, if it has moved.")] = None,
@@ -54,8 +56,8 @@ def repair(
     stored = StoredAudit.read(audit.expanduser())
     audited = load_model(context, model) if model else audited_model(stored, **load_options(context))
     opened = vitscope.load_audit(audit, model=audited, data=data, progress=not is_follower())
-    result = vitscope.repair(opened, out, test=test, swaps_to=swaps_to, **options)
-    footer = f"Report: {out / 'repair.html'}."
+    result = vitscope.repair(opened, out, test=test, swaps_to=swaps_to, overwrite=overwrite, **options)
+    footer, folder = [f"Report: {out / 'repair.html'}."], command_line(out)
     if result.helped:
-        footer += f" Use the model with --model {out}, or export it with 'vitscope export {out}'."
-    print_result(result, json, footer)
+        footer += [f"Use the model with: --model {folder}", f"Export it with: vitscope export {folder}"]
+    print_result(result, json, *footer)

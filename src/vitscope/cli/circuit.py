@@ -10,6 +10,7 @@ from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_json, print_result, print_view
 from vitscope.cli.reading import reads
 from vitscope.data.comma_lists import parse_names, parse_numbers
+from vitscope.runs.ownership import OUTPUTS, check_outputs
 
 MAX_EXAMPLE_IMAGES = 2000  # of --data
 DEFAULT_SIZES = ",".join(map(str, CircuitEvalConfig.sizes))
@@ -50,6 +51,7 @@ def circuit(
     from vitscope.attribution.registry import method_named
     from vitscope.data.dataset import gather, read_data
 
+    check_outputs(out.expanduser(), OUTPUTS["circuit"], images)  # before the search, which `save` follows
     heatmap_method = method_named(method) if method else None
     examples = None if data is None else read_data(data, MAX_EXAMPLE_IMAGES, options["seed"], progress=True)
     explained = gather(images, limit, options["seed"], progress=True)

@@ -34,6 +34,7 @@ def train(
     options: o.Values,
     data: Annotated[str, typer.Argument(help="A MedMNIST .npz, class folders or a table.", show_default=False)],
     out: o.Out = Path("vitscope-out/compact"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     device: Device = None,
     teacher: Annotated[str | None, o.of_model("A classifier to distil. The other Model options apply to it.")] = None,
@@ -43,7 +44,9 @@ def train(
     from vitscope.compact.training_report import training_view
 
     model = load_model(context, teacher) if teacher else None
-    compact = vitscope.train_compact(data, out, device=device, teacher=model, unlabelled=unlabelled, **options)
+    compact = vitscope.train_compact(
+        data, out, device=device, teacher=model, unlabelled=unlabelled, overwrite=overwrite, **options
+    )
     if json:
         return print_json({"out": str(out), "labels": compact.classes.labels, **compact.details})
     print_view(training_view(compact, out))
@@ -55,10 +58,11 @@ def export(
     options: o.Values,
     folder: Folder,
     out: Annotated[Path | None, typer.Option(help="A .onnx file or a folder. Default: model.onnx in DIR.")] = None,
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
     """Write the model as an INT8 ONNX file."""
-    path = vitscope.export_compact(folder, out or folder, **options)
+    path = vitscope.export_compact(folder, out or folder, overwrite=overwrite, **options)
     size = path.stat().st_size
     if json:
         return print_json({"out": str(path), "bytes": size})

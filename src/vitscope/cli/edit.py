@@ -11,8 +11,10 @@ from vitscope.cli.output import print_json, print_result, print_view
 from vitscope.cli.reading import reads
 from vitscope.errors import InputError
 from vitscope.runs.config import SampleConfig
+from vitscope.runs.ownership import check_outputs
 from vitscope.runs.progress import say
 from vitscope.runs.results import Table
+from vitscope.runs.shell import command_line
 
 
 @loads()
@@ -61,12 +63,13 @@ def edit(
         str | None, typer.Option(help="The class of that cue. Default: the most common prediction on those images.")
     ] = None,
     out: o.ModelOut = Path("vitscope-out/edit"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     model: o.OwnModel = None,
 ) -> None:
     """Remove or steer features, and save the edited model."""
     from vitscope.api.circuits import feature_ids
-    from vitscope.audits.comparison_result import write_report
+    from vitscope.audits.comparison_result import REPORT, write_report
     from vitscope.data.dataset import halves, read_data
 
     config = SampleConfig(**options)
@@ -76,24 +79,32 @@ def edit(
         raise InputError("--cue-only needs real images to compare the cue images with. Give --data too.")
     if refit and not data:
         raise InputError("--refit needs labelled images to fit on. Give --data too.")
+    check_outputs(out.expanduser(), [REPORT] if data else [])
     examples = None if data is None else read_data(data, config.limit, config.seed, progress=True)
     cues = None if cue_only is None else read_data(cue_only, config.limit, config.seed, progress=True)
     original = load_model(context, model)
     refit_images, examples = halves(examples, config.seed) if refit and examples else (None, examples)
     edited = vitscope.edit(
-        features, out=out, scale=scales, model=original, refit=refit_images, batch_size=config.batch_size
+        features,
+        out=out,
+        scale=scales,
+        model=original,
+        refit=refit_images,
+        batch_size=config.batch_size,
+        overwrite=overwrite,
     )
     report: dict[str, Any] = {"out": str(out), "scales": scales}
     tables: list[Table | str] = []
-    advice = f"Nothing has checked that the edit helps: give --data for that. The model is --model {out}"
+    model_flag = command_line("--model", out)
+    advice = f"Nothing has checked that the edit helps: give --data for that. The model is {model_flag}"
     if examples:
         comparison = vitscope.compare_models(
             original, edited, examples, out, cue_only=cues, target=target, batch_size=config.batch_size
         )
         report, tables = report | comparison, comparison.view()
-        advice = f"Use the model with: --model {out}"
+        advice = f"Use the model with: {model_flag}"
         if comparison.worsened:
-            advice = f"Warning: the edit made a class or group worse. Try 'vitscope audit'. The model is --model {out}"
+            advice = f"Warning: the edit made a class or group worse. Try 'vitscope audit'. The model is {model_flag}"
             if json:
                 say(advice)
         write_report(out.expanduser(), report)

@@ -28,6 +28,7 @@ def train(
     options: o.Values,
     data: o.Data,
     out: o.Out = Path("vitscope-out/features"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     model: o.ModelName = o.DEFAULT_MODEL,
 ) -> None:
@@ -36,7 +37,9 @@ def train(
 
     # Read the data first, so that a mistake in it is reported before the model is loaded.
     examples = read_data(data, options.pop("limit"), options["seed"], split="train", progress=True)
-    trained = vitscope.train_features(load_model(context, model), examples, out, shared=True, **options)
+    trained = vitscope.train_features(
+        load_model(context, model), examples, out, shared=True, overwrite=overwrite, **options
+    )
     if trained.folder:  # under torchrun, only the process that saved them prints
         _print_features(trained, json)
 
@@ -130,16 +133,23 @@ def import_(
         str | None, typer.Option(help="Images on which to measure the baselines that circuits and edits need.")
     ] = None,
     out: o.Out = Path("vitscope-out/imported"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
     """Read autoencoders that were saved by SAELens, sparsify, ViT-Prisma, dictionary_learning or Kim et al."""
-    _print_features(vitscope.import_features(paths, load_model(context, model), out, data=data, **options), json)
+    loaded = load_model(context, model)
+    _print_features(vitscope.import_features(paths, loaded, out, data=data, overwrite=overwrite, **options), json)
 
 
 @app.command()
-def export(features: o.FeaturesFolder, out: o.Out = Path("vitscope-out/saelens"), json: o.Json = False) -> None:
+def export(
+    features: o.FeaturesFolder,
+    out: o.Out = Path("vitscope-out/saelens"),
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
     """Write each block's autoencoder as a folder that SAELens opens with SAE.load_from_disk."""
-    folders = [str(folder) for folder in vitscope.export_features(features, out)]
+    folders = [str(folder) for folder in vitscope.export_features(features, out, overwrite=overwrite)]
     if json:
         return print_json(folders)
     print_line(f"Wrote {len(folders)} autoencoder{'s' * (len(folders) != 1)} to {out}")

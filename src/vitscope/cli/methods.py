@@ -8,6 +8,7 @@ from vitscope.cli import options as o
 from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_json, print_table, print_view
 from vitscope.runs.files import make_folder, write_json
+from vitscope.runs.saving import saving
 
 
 @loads(without="labels")
@@ -21,7 +22,8 @@ def methods(
     loaded = load_model(context, model) if model else None
     listed = vitscope.methods(loaded)
     if out:
-        write_json(make_folder(out) / "methods.json", listed)
+        with saving():
+            write_json(make_folder(out) / "methods.json", listed)
     if json:
         return print_json(listed)
     if loaded:

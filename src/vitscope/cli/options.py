@@ -35,6 +35,7 @@ ModelName = Annotated[str, Option(help=MODEL_HELP, rich_help_panel="Model")]
 AnyModel = Annotated[str | None, of_model(f"{MODEL_HELP} Default: the model of --features, or else {DEFAULT_MODEL}.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 ModelOut = Annotated[Path, Option(help="The folder to write to. Pass it as --model afterwards.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different model that is already in --out.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 Features = Annotated[Path, Option(help="A folder from 'vitscope features train'.", show_default=False)]
 FeaturesFolder = Annotated[

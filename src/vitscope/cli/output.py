@@ -32,13 +32,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     (console if console.is_terminal else Console(width=200)).print(table, "")
 
 
-def print_result(result: Viewable, json: bool, footer: str | None = None) -> None:
+def print_result(result: Viewable, json: bool, *footer: str) -> None:
     """Print a result as JSON, or as its view followed by `footer`. Under torchrun, only the main process prints."""
     if is_follower():
         return
     if json:
         return print_json(result)
-    print_view([*result.view(), *([footer] if footer else [])])
+    print_view([*result.view(), *footer])
 
 
 def print_view(parts: Iterable[ViewTable | str]) -> None:

@@ -8,6 +8,7 @@ from vitscope.cli import options as o
 from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_json, print_line, print_result, print_view
 from vitscope.cli.reading import reads
+from vitscope.runs.shell import command_line
 from vitscope.transcoders.config import InspectionConfig, TranscoderEvaluationConfig, TranscoderTrainingConfig
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ def train(
     options: o.Values,
     data: o.Data,
     out: o.Out = Path("vitscope-out/transcoder"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     model: o.ModelName = o.DEFAULT_MODEL,
 ) -> None:
@@ -37,7 +39,9 @@ def train(
 
     # Read the data first, so that a mistake in it is reported before the model is loaded.
     examples = read_data(data, options.pop("limit"), options["seed"], split="train", progress=True)
-    trained = vitscope.train_transcoder(load_model(context, model), examples, out, shared=True, **options)
+    trained = vitscope.train_transcoder(
+        load_model(context, model), examples, out, shared=True, overwrite=overwrite, **options
+    )
     if not trained.folder:  # under torchrun, only the process that saved it prints
         return
     if json:
@@ -104,11 +108,14 @@ def replace(
         str, typer.Option(help="The tokens on which the MLPs are replaced: class, patches or all.")
     ] = "all",
     out: o.Out = Path("vitscope-out/replacement"),
+    overwrite: o.Overwrite = False,
     json: o.Json = False,
     model: o.OwnModel = None,
 ) -> None:
     """Save a model in which the transcoder replaces some of the MLPs. Pass its folder as --model afterwards."""
-    vitscope.replace_mlps(transcoder, out, model=load_model(context, model), layers=window, tokens=tokens)
+    vitscope.replace_mlps(
+        transcoder, out, model=load_model(context, model), layers=window, tokens=tokens, overwrite=overwrite
+    )
     if json:
         return print_json({"out": str(out)})
-    print_line(f"Use the model with: --model {out}")
+    print_line(f"Use the model with: --model {command_line(out)}")

@@ -14,6 +14,7 @@ from vitscope.compact.network import Conditioning, ZachViT
 from vitscope.compact.splits import Classes
 from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
+from vitscope.runs.saving import saving
 from vitscope.runs.stored_json import Json, Stored
 
 
@@ -87,14 +88,15 @@ class Compact:
             f"| {test['images']} | {test['accuracy']:.3f} | {test['balanced_accuracy']:.3f} | {test['macro_f1']:.3f} |"
         )
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model, so that `load(folder)` opens it. It returns nothing.
 
         Args:
             folder: The folder to write to.
+            overwrite: Whether to replace a different model that is already there.
         """
         network = self.network
-        with COMPACT.writing(Path(folder).expanduser()) as stored:
+        with saving(overwrite), COMPACT.writing(Path(folder).expanduser()) as stored:
             stored.index = {
                 "file": stored.add_tensors("compact", network.state_dict()),
                 "network": {

@@ -2,7 +2,6 @@
 
 import os
 import re
-import zipfile
 import zlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,9 +11,9 @@ from typing import Any
 
 from vitscope.errors import InputError
 from vitscope.runs.keys import digest, stamp
+from vitscope.runs.ownership import are_our_arrays, check_outputs, head, is_our_page, is_our_picture
 
-SIGNATURE = "vitscope"  # in the header of each PNG
-_SOURCE = b"tEXtSource\0"  # opens the chunk, in the same header, that says which image it shows
+_SOURCE = b"tEXtSource\0"  # opens the chunk, in a PNG's header, that says which image it shows
 _AFTER_IHDR = 33  # bytes into a PNG
 FORMATS = (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".webp")
 
@@ -27,6 +26,7 @@ def picture_paths(images: Sequence[tuple[str, Any]], out: Path) -> list[Path]:
             raise InputError(f"{out} is one file, and there are {len(images)} images. Give --out a folder.")
         if _identity(out) in taken:
             raise InputError(f"{out} is the input image. Choose another --out.")
+        check_outputs(out.parent, [out.name])
         return [out]
     paths = []
     for given, source in images:
@@ -46,7 +46,7 @@ def index_path(pictures: Sequence[Path]) -> Path:
     """index.html beside the pictures, or another name if that is a picture's own page or a file of the user's."""
     taken = {picture.stem.casefold() for picture in pictures}
     paths = (pictures[0].with_name(f"index{f'-{copy}' * (copy > 1)}.html") for copy in count(1))
-    return next(path for path in paths if path.stem not in taken and (not path.exists() or _is_our_page(path)))
+    return next(path for path in paths if path.stem not in taken and (not path.exists() or is_our_page(path)))
 
 
 def picture_key(name: str, source: Any, picture: Path | None) -> str | None:
@@ -66,33 +66,13 @@ def with_source(png: bytes, name: str, source: Any) -> bytes:
 
 def remove_twins(picture: Path, keep: Collection[Path]) -> None:
     """Remove the arrays and the page that vitscope wrote for an earlier picture at this path."""
-    for suffix, is_ours in ((".npz", _are_our_arrays), (".html", _is_our_page)):
+    for suffix, is_ours in ((".npz", are_our_arrays), (".html", is_our_page)):
         if (companion := picture.with_suffix(suffix)) not in keep and is_ours(companion):
             companion.unlink(missing_ok=True)
 
 
-def is_our_picture(path: Path) -> bool:
-    return b"Software\0" + SIGNATURE.encode() in _head(path, 128)
-
-
-def _is_our_page(path: Path) -> bool:
-    return f'<meta name="generator" content="{SIGNATURE}">'.encode() in _head(path, 512)
-
-
-def _are_our_arrays(path: Path) -> bool:
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as arrays:
-        return {"relevance.npy", "patches.npy", "method.npy"} <= set(arrays.namelist())
-    return False
-
-
-def _head(path: Path, size: int) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(size)
-    return b""
-
-
 def _shows_another_image(picture: Path, name: str, source: Any) -> bool:
-    _, has_key, rest = _head(picture, 128).partition(_SOURCE)
+    _, has_key, rest = head(picture, 128).partition(_SOURCE)
     return bool(has_key) and not rest.startswith(_source_key(name, source))
 
 

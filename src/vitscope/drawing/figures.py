@@ -11,14 +11,16 @@ from typing import IO, Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from PIL import Image
+from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
-from vitscope.data.outputs import FORMATS, SIGNATURE
+from vitscope.data.outputs import FORMATS
 from vitscope.drawing.plate import DPI, Plate
 from vitscope.errors import InputError
 from vitscope.runs.files import replacing
+from vitscope.runs.ownership import SIGNATURE
 from vitscope.runs.progress import printable
+from vitscope.runs.saving import saving
 
 INK, MUTED, WARNING = "#1c2330", "#667085", "#b42318"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -47,7 +49,7 @@ def plain(text: str) -> str:
 def save_figure(figure: Figure | Plate, path: Path) -> Path:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"Cannot save a picture as {path.name}. End the name with one of {', '.join(FORMATS)}.")
-    with replacing(path) as temporary:
+    with saving(), replacing(path) as temporary:
         _draw(figure, temporary, path.suffix[1:].lower())
     return path
 
@@ -78,11 +80,20 @@ def _draw(figure: Figure | Plate, file: Path | IO[bytes], kind: str) -> None:
         # Run-length encoding is faster than the default compression, and the file is as small.
         figure.image().save(file, "png", pnginfo=signed, dpi=(DPI, DPI), compress_type=zlib.Z_RLE)
     else:
-        figure.image().save(file, Image.registered_extensions()[f".{kind}"], dpi=(DPI, DPI), quality=90)
+        figure.image().save(
+            file, Image.registered_extensions()[f".{kind}"], dpi=(DPI, DPI), quality=90, exif=_signed_exif()
+        )
+
+
+def _signed_exif() -> bytes:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = SIGNATURE
+    return exif.tobytes()
 
 
 def _draw_figure(figure: Figure, file: Path | IO[bytes], kind: str) -> None:
-    signed: dict[str, Any] = {"metadata": {"Software": SIGNATURE}} if kind == "png" else {}
+    key = {"png": "Software", "svg": "Creator", "pdf": "Creator"}.get(kind)
+    signed: dict[str, Any] = {"metadata": {key: SIGNATURE}} if key else {"pil_kwargs": {"exif": _signed_exif()}}
     with _DRAWING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script that the font lacks
         for text in figure.findobj(Text):  # a control character would make an SVG invalid

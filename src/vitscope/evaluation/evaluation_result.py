@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from vitscope.data.example import Example
 from vitscope.data.synsets import short
 from vitscope.data.tables import write_table
-from vitscope.errors import InputError
 from vitscope.evaluation import tables
 from vitscope.evaluation.evaluation_page import Thumbnail, evaluation_page
 from vitscope.evaluation.verdict import Contest, Verdict, judge
@@ -173,7 +172,6 @@ class Evaluation(Report):
         return [*tables.ranking_tables(self), tables.LEGEND, self.verdict().sentence]
 
     def _write(self, folder: Path) -> None:
-        check_replaceable(folder)
         names = [*(column.name for column in self.columns), "seconds"]
         rows = (
             [row.example.name, row.method, row.target, *(row.values.get(name, "") for name in names)]
@@ -219,10 +217,3 @@ class Evaluation(Report):
         count = min(SHOWN, (len(rows) + 1) // 2)
         best, worst = rows[:count], rows[count:][::-1][:SHOWN]
         return {"Best": [thumbnail(row) for row in best], "Worst": [thumbnail(row) for row in worst]}
-
-
-def check_replaceable(folder: Path) -> None:
-    """Raise if the folder holds a scores.csv that vitscope did not write."""
-    path = folder / "scores.csv"
-    if path.is_file() and not path.read_bytes().startswith(b"image,method,target,"):
-        raise InputError(f"{path} is not from vitscope, and would be overwritten. Choose another --out.")

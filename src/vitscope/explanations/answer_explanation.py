@@ -17,6 +17,7 @@ from vitscope.explanations.answer_drawing import Word, answer_figure, answer_pag
 from vitscope.explanations.explanation import Explanation, seen_part
 from vitscope.runs.files import write_text
 from vitscope.runs.records import Record
+from vitscope.runs.saving import saving
 from vitscope.tracing.geometry import patch_sums
 from vitscope.vlm.model import Dialogue
 from vitscope.vlm.words import Span, find_span, pieces, words
@@ -89,7 +90,8 @@ class AnswerExplanation(Explanation):
         file = Path(path).expanduser()
         if file.suffix.lower() not in (".html", ".htm"):
             return save_figure(answers_figure([self]), file)
-        write_text(file, answers_page([self]))
+        with saving():
+            write_text(file, answers_page([self]))
         return file
 
     def summary(self) -> dict[str, Any]:

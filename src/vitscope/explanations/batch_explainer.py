@@ -25,6 +25,7 @@ from vitscope.runs.files import make_folder, write_text
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.runs.run import Run
+from vitscope.runs.saving import saving
 from vitscope.runs.workers import in_workers
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.targets.resolving import TargetLike, Targets
@@ -217,13 +218,14 @@ class BatchExplainer:
         job, grid, outcome = explained
         figure, explanations, page = self.presenter.draw(grid, outcome.caption)
         existed = job.picture.exists()
-        save_picture(figure, job.picture, job.example.name, job.example.source)
         extra_files = {}
-        if self.config.save_raw:
-            extra_files["arrays"] = save_arrays(explanations, job.picture.with_suffix(".npz"))
-        if page is not None:
-            extra_files["page"] = job.picture.with_suffix(".html")
-            write_text(extra_files["page"], page)
+        with saving():
+            save_picture(figure, job.picture, job.example.name, job.example.source)
+            if self.config.save_raw:
+                extra_files["arrays"] = save_arrays(explanations, job.picture.with_suffix(".npz"))
+            if page is not None:
+                extra_files["page"] = job.picture.with_suffix(".html")
+                write_text(extra_files["page"], page)
         if existed:
             remove_twins(job.picture, keep=extra_files.values())
         return {

@@ -16,8 +16,9 @@ from vitscope.drawing.heatmaps import Panel, heatmap_figure
 from vitscope.drawing.plate import Plate
 from vitscope.explanations.volumes import sheet, strongest_frames, volume_page
 from vitscope.metrics.check import Check
-from vitscope.runs.files import make_folder, replacing, write_text
+from vitscope.runs.files import replacing, write_text
 from vitscope.runs.records import Record
+from vitscope.runs.saving import saving
 
 PHOTO_SIDE = 640  # the longest side of the copy that is kept for drawing
 
@@ -76,8 +77,8 @@ class Explanation(Record):
         """
         file = Path(path).expanduser()
         if self.relevance.ndim == 3 and file.suffix.lower() == ".html":
-            make_folder(file.parent)
-            write_text(file, frames_page([self]))
+            with saving():
+                write_text(file, frames_page([self]))
             return file
         return save_figure(grid_figure([[self]]), file)
 

@@ -1,21 +1,27 @@
 """Checking an export's destination, and moving the files there. Only an earlier export is ever replaced."""
 
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
 from vitscope.errors import InputError
 from vitscope.exporters.onnx_format import is_export, weights_file
+from vitscope.extras import require
 from vitscope.models.model import Model
+from vitscope.runs.files import duplicate, read_json, write_json
 from vitscope.runs.run import WORK, Run
+from vitscope.runs.saving import another_model, same_bytes
 from vitscope.runs.stored_json import Stored, read_stored
 
 REPORT = "export.json"
+_INCOMING = ".incoming.json"  # beside the copy of an earlier export, the checksums of the files that replace it
 
 
 class ExportedFiles(Stored):
@@ -80,19 +86,74 @@ def staging(run: Run) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def move_into(folder: Path, staged: Path, earlier: list[Path]) -> None:
-    """Replace the earlier export with the staged one.
+def move_into(run: Run, staged: Path, earlier: list[Path], overwrite: bool) -> None:
+    """Replace the earlier export with the staged one. Until that is complete, `roll_back` can restore it.
 
-    The file that a library opens first is removed first and added last, so the library never sees a mix of the two.
+    If several of the model's files change, the one that a library opens first is removed first and added last, so the
+    library never sees a mix of the two exports.
     """
-    files = sorted(staged.iterdir(), key=lambda file: (_is_opened_first(file), file.name != REPORT))
+    assert run.folder is not None
+    folder, files = run.folder, sorted(staged.iterdir(), key=lambda file: (_is_opened_first(file), file.name))
     for target in (folder / file.name for file in files):
         if os.path.lexists(target) and target not in earlier:
             raise InputError(f"{target} exists, and is not from an export. Remove it, or choose another --out.")
-    for file in sorted(earlier, key=lambda file: (not _is_opened_first(file), file.name == REPORT)):
-        file.unlink(missing_ok=True)
-    for file in files:
-        file.replace(folder / file.name)
+    earlier = [file for file in earlier if file.exists()]
+    changed = [file for file in files if not same_bytes(folder / file.name, file)]
+    outdated = [file for file in earlier if file.name != REPORT and not same_bytes(staged / file.name, file)]
+    if not overwrite and not all(_holds_the_same(file, staged / file.name) for file in outdated):
+        raise another_model(earlier[0] if earlier[0].suffix == ".onnx" else folder)
+    try:
+        kept = run.scratch("earlier")
+        for file in earlier:
+            duplicate(file, kept / file.name)
+        write_json(kept / _INCOMING, {file.name: _sha256(file) for file in changed})
+        for file in sorted(earlier, key=_is_opened_first, reverse=True):
+            if not (staged / file.name).exists() or (len(outdated) > 1 and _is_opened_first(file)):
+                file.unlink()
+        for file in files:
+            if file in changed or not (folder / file.name).exists():
+                file.replace(folder / file.name)
+        (kept / _INCOMING).unlink()
+    finally:
+        roll_back(run)
+
+
+def roll_back(run: Run) -> None:
+    """If an export was stopped while it replaced an earlier one, restore that one. Then remove the copy of it."""
+    assert run.folder is not None
+    folder, kept = run.folder, run.scratch("earlier")
+    if (kept / _INCOMING).is_file():
+        incoming = read_json(kept / _INCOMING)
+        for file in sorted((folder / Path(name).name for name in incoming), key=_is_opened_first, reverse=True):
+            if file.is_file() and _sha256(file) == incoming.get(file.name):
+                file.unlink()
+        for file in sorted(kept.glob("[!.]*"), key=_is_opened_first):
+            if not (folder / file.name).exists():
+                duplicate(file, folder / file.name)
+        (kept / _INCOMING).unlink()
+    shutil.rmtree(kept)
+
+
+def _holds_the_same(earlier: Path, new: Path) -> bool:
+    """Whether two files differ only in what depends on the releases of the programs that wrote them."""
+    if not new.exists() or new.suffix not in (".json", ".onnx"):
+        return False
+    return _agree(*map(read_json if new.suffix == ".json" else _onnx_contents, (earlier, new)))
+
+
+def _onnx_contents(path: Path) -> dict[str, Any]:
+    """Return the file's weights, labels and preprocessing."""
+    model = require("onnx", "onnx", "Exporting to ONNX").load(path, load_external_data=False)
+    constants = [attribute.t for node in model.graph.node for attribute in node.attribute]
+    weights = {hashlib.sha256(tensor.raw_data).digest() for tensor in (*model.graph.initializer, *constants)}
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return metadata | {"weights": weights, "preprocessing": json.loads(metadata.get("preprocessing", "{}"))}
+
+
+def _agree(old: Any, new: Any) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_agree(old[key], new[key]) for key in (old.keys() & new.keys()) - {"transformers_version"})
+    return bool(old == new)
 
 
 def _is_opened_first(file: Path) -> bool:

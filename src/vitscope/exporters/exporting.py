@@ -13,7 +13,7 @@ from vitscope.models.model import Model
 from vitscope.runs.run import Run
 
 
-def export_model(model: Model, path: Path, config: ExportConfig, progress: bool) -> Export:
+def export_model(model: Model, path: Path, config: ExportConfig, progress: bool, overwrite: bool) -> Export:
     """`path` is the ONNX file, or the folder for the other formats."""
     source = SourceModel.of(model)
     exporter = exporter_for(source, config.format)
@@ -21,6 +21,7 @@ def export_model(model: Model, path: Path, config: ExportConfig, progress: bool)
     if not config.is_file:
         destination.check_not_source(folder, model)
     with Run(folder, "export", progress) as run:
+        destination.roll_back(run)
         earlier = destination.earlier_onnx(path) if config.is_file else destination.earlier_in_folder(folder)
         if progress:
             model.announce()
@@ -41,7 +42,7 @@ def export_model(model: Model, path: Path, config: ExportConfig, progress: bool)
             )
             if not config.is_file:
                 result.save(staged)
-            destination.move_into(folder, staged, earlier)
+            destination.move_into(run, staged, earlier, overwrite)
     return result
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from vitscope.drawing.tables import number
 from vitscope.errors import InputError
 from vitscope.runs.files import write_bytes
+from vitscope.runs.ownership import check_outputs
 from vitscope.runs.results import Result, Table
+from vitscope.runs.saving import saving
 
 PAGES = {"rate.html": "rate.html", "index.html": "atlas.html"}  # each page's template
 
@@ -41,10 +43,12 @@ class Atlas(Result):
         if not self._data.is_dir():
             raise InputError(f"{self._data} has been moved or replaced. Build the atlas again.")
         if not folder.samefile(self._data.parent):
+            check_outputs(folder, PAGES)
             shutil.copytree(self._data, folder / self._data.name, dirs_exist_ok=True)
-            for page in PAGES:
-                write_bytes(folder / page, self._data.with_name(page).read_bytes())
-            remove_older_data(folder, self._data.name)
+            with saving() as save:
+                for page in PAGES:
+                    write_bytes(folder / page, self._data.with_name(page).read_bytes())
+                save.afterwards.append(lambda: remove_older_data(folder, self._data.name))
         return folder / "index.html"
 
 

@@ -9,6 +9,7 @@ from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.model import Model
 from vitscope.probes.stored import PROBE, save_probe
 from vitscope.runs.results import Result, Table
+from vitscope.runs.saving import saving
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +41,15 @@ class Probe(Result):
             f"{measure}: {self.train_accuracy:.1%} in training{held_out}.",
         ]
 
-    def save(self, out: str | os.PathLike[str]) -> None:
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the head, so that `load(out)` gives the model.
 
         Args:
             out: The folder for it.
+            overwrite: Whether to replace a different model that is already there.
         """
         folder = Path(out).expanduser()
         check_model_folder(folder, PROBE, self.model.probed)
-        save_probe(folder, self.model, self)
-        self.model.note_saved_in(folder)
+        with saving(overwrite) as save:
+            save_probe(folder, self.model, self)
+            save.afterwards.append(lambda: self.model.note_saved_in(folder))

@@ -2,22 +2,31 @@
 
 A folder holds a JSON index with a `format_version`, and safetensors files that the index names under the key "file".
 Each file's name ends in the first digits of its SHA-256. The index is written last, so an older artefact stays intact
-until the new one is complete.
+until the new one is complete. The index of a model that a command made also holds its recipe, under "made_from".
 """
 
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
+import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from vitscope.errors import InputError
 from vitscope.runs.files import check_version, read_json, write_bytes, write_json
+from vitscope.runs.saving import Recipe, another_model, saving
 from vitscope.runs.stored_json import Json, S, Stored, Upgrade, read_stored
+
+RECIPE = "made_from"
+_REPORTS = ("audit.json",)  # every other artefact is a model
+_IN_EVERY_INDEX = "activation", "condition", "cues", "labels", "seed"  # the parts of a recipe that need no "made_from"
+_NOT_THE_MODEL = "details", "file", "model", "scores", "sha256", "transcoder"  # an index's notes and references
+_ROUNDING = 0.01  # how far two fits of one model may differ, as a share of a tensor's largest entry
 
 
 class TensorFile(Stored):
@@ -37,11 +46,15 @@ class Contents(Generic[S]):
 
     def tensors(self, entry: TensorFile) -> dict[str, Tensor]:
         """Return the tensors in the entry's file, after verifying its checksum."""
+        return load(self.verified(entry))
+
+    def verified(self, entry: TensorFile) -> bytes:
+        """Return the bytes of the entry's file. Raise unless they have its checksum."""
         path = self.folder / Path(entry.file).name
         content = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(content).hexdigest()[:16] != (entry.sha256 or path.stem[-16:])[:16]:
             raise InputError(f"{path} is missing, cut off or damaged. {self.remedy}")
-        return load(content)
+        return content
 
     def load_into(self, module: nn.Module, entry: TensorFile) -> None:
         """Load the entry's tensors into the module as its weights."""
@@ -64,13 +77,13 @@ class Draft:
 
     folder: Path
     index: Json = field(default_factory=dict)
-    added: set[str] = field(default_factory=set)
+    added: dict[str, Mapping[str, Tensor]] = field(default_factory=dict)
 
     def add_tensors(self, prefix: str, tensors: Mapping[str, Tensor]) -> str:
         """Write a file, and return its name for the index."""
         content = save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
         name = f"{prefix}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
-        self.added.add(name)
+        self.added[name] = tensors
         write_bytes(self.folder / name, content)
         return name
 
@@ -112,18 +125,45 @@ class Artefact(Generic[S]):
         if (index := self._raw_index(folder)) is not None:
             check_version(index, self.version, folder / self.index)
 
+    def check_recipe(self, folder: Path, recipe: Recipe) -> None:
+        """Raise if the folder holds a finished model whose index shows that it was made in another way."""
+        if self._finished(folder) is None:
+            return
+        index = self._raw_index(folder)
+        described = index.get("details", {}) | index
+        recorded = index.get(RECIPE) or {name: str(described[name]) for name in _IN_EVERY_INDEX if name in described}
+        if other := [name.replace("_", " ") for name in recipe if recorded.get(name, recipe[name]) != recipe[name]]:
+            raise another_model(folder, f", which differs in its {' and '.join(other)}")
+
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Draft]:
-        """Yield a draft to fill in. Afterwards, tensor files that the folder's index does not name are removed."""
+        """Yield a draft to fill in. Afterwards, the tensor files of the artefact that it replaces are removed."""
         self.check_replaceable(folder)
         draft, older = Draft(folder), self._tensor_files(folder)
-        try:
+        with saving() as current:
             yield draft
-            self.schema.model_validate(draft.index)  # never write what could not be opened again
-            write_json(folder / self.index, {"format_version": self.version, **draft.index})
-        finally:
-            for unused in (older | draft.added) - self._tensor_files(folder):
-                (folder / unused).unlink(missing_ok=True)
+            index = self.schema.model_validate(draft.index)  # never write what could not be opened again
+            recipe = current.recipe
+            if not current.overwrite and self.index not in _REPORTS and (earlier := self._finished(folder)):
+                recorded = self._raw_index(folder).get(RECIPE, {})
+                is_repeated = recorded and recorded.items() <= recipe.items()
+                if not is_repeated and not _is_same(earlier, earlier.index, index, draft):
+                    raise another_model(folder)
+                recipe = recipe or recorded
+            made_from = {RECIPE: recipe} if recipe else {}
+            write_json(folder / self.index, {"format_version": self.version, **draft.index, **made_from})
+            for unused in older - set(_named_files(index)):
+                current.afterwards.append(partial((folder / unused).unlink, missing_ok=True))
+
+    def _finished(self, folder: Path) -> Contents[S] | None:
+        """Return the folder's artefact, unless there is none or it is damaged."""
+        try:
+            stored = self.read(folder)
+            for entry in _entries(stored.index):
+                stored.verified(entry)
+        except InputError:
+            return None
+        return stored
 
     def _raw_index(self, folder: Path) -> Any:
         try:
@@ -138,9 +178,36 @@ class Artefact(Generic[S]):
             return set()
 
 
-def _named_files(entry: object) -> Iterator[str]:
-    if isinstance(entry, TensorFile) and entry.file.endswith(".safetensors"):
-        yield Path(entry.file).name
+def _entries(entry: object) -> Iterator[TensorFile]:
+    if isinstance(entry, TensorFile):
+        yield entry
     if isinstance(entry, Stored | dict):
         for value in dict(entry).values():
-            yield from _named_files(value)
+            yield from _entries(value)
+
+
+def _named_files(index: object) -> Iterator[str]:
+    return (Path(entry.file).name for entry in _entries(index) if entry.file.endswith(".safetensors"))
+
+
+def _is_same(earlier: Contents[Any], old: Any, new: Any, draft: Draft) -> bool:
+    """Whether two indexes, or the same part of each, describe one model apart from rounding."""
+    if not isinstance(old, Stored | dict) or type(old) is not type(new):
+        return bool(old == new)
+    if isinstance(old, TensorFile) and old.file != new.file:
+        before, after = earlier.tensors(old), draft.added[new.file]
+        if before.keys() != after.keys() or not all(_is_close(before[name], after[name]) for name in before):
+            return False
+    old, new = dict(old), dict(new)
+    samples = [getattr(index.get("model"), "sample", None) for index in (old, new)]  # of the base model's weights
+    if all(samples) and not _is_close(*map(torch.tensor, samples)):
+        return False
+    parts = [name for name in old if name not in _NOT_THE_MODEL]
+    return old.keys() == new.keys() and all(_is_same(earlier, old[name], new[name], draft) for name in parts)
+
+
+def _is_close(old: Tensor, new: Tensor) -> bool:
+    if old.shape != new.shape or not old.is_floating_point() or not old.numel():
+        return torch.equal(old, new.cpu())
+    largest = old.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(old.float(), new.float().cpu(), rtol=0, atol=_ROUNDING * largest, equal_nan=True)

@@ -7,10 +7,14 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from vitscope.errors import InputError
+
+# While a result is saved (runs/saving.py), the temporary file that waits to become each path.
+HELD_BACK: ContextVar[dict[Path, Path] | None] = ContextVar("held back", default=None)
 
 
 def make_folder(path: str | os.PathLike[str]) -> Path:
@@ -22,15 +26,33 @@ def make_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def temporary_for(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, which becomes `path` if the block succeeds."""
-    temporary = make_folder(path.parent) / f".{uuid.uuid4().hex}{path.suffix}"
+    temporary, held_back = temporary_for(make_folder(path.parent) / path.name), HELD_BACK.get()
     try:
         yield temporary
-        temporary.replace(path)
-    finally:
+        if held_back is None:
+            temporary.replace(path)
+        else:
+            if path in held_back:
+                held_back[path].unlink()
+            held_back[path] = temporary
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
+
+
+def duplicate(path: Path, copy: Path) -> None:
+    """Give a file a second name, which takes no space. On a file system without hard links, copy it."""
+    try:
+        os.link(path, copy)
+    except OSError:
+        shutil.copy2(path, copy)
 
 
 def remove_temporaries(folder: Path) -> None:

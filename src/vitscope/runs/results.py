@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vitscope.runs.files import make_folder
 from vitscope.runs.records import Record
+from vitscope.runs.saving import saving
 
 # Of every JSON file that is written for people and their programs. What vitscope itself opens again is an `Artefact`.
 REPORT_VERSION = 1
@@ -47,7 +48,8 @@ class Result(Record, Viewable):
         Returns:
             None, except that an atlas returns the path of its page.
         """
-        return self._write(make_folder(out))
+        with saving():
+            return self._write(make_folder(out))
 
     def _write(self, folder: Path) -> Any:
         raise NotImplementedError

@@ -7,11 +7,15 @@
 
 The state that a run needs in order to resume is kept in OUT/vitscope-work/KEY/. A successful run removes that folder,
 including anything that earlier attempts with the same key left there, and removes nothing else.
+
+A run never replaces an input or a file that vitscope did not write, and it replaces a finished model with a different
+one only with `overwrite`. Entering the run and `will_store` refuse what can be known before the work, and
+`save` refuses the rest.
 """
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,12 +26,15 @@ from vitscope.runs.files import make_folder, remove_temporaries
 from vitscope.runs.journal import Journal
 from vitscope.runs.keys import digest
 from vitscope.runs.locks import claimed
+from vitscope.runs.ownership import OUTPUTS, check_outputs
 from vitscope.runs.processes import ProcessGroup, has_process_group, joined
 from vitscope.runs.progress import progress_bar, say
+from vitscope.runs.saving import Recipe, saving
 
 if TYPE_CHECKING:
     import torch
 
+    from vitscope.runs.artefacts import Artefact
     from vitscope.runs.checkpoints import Checkpoint
 
 Out = str | os.PathLike[str] | None
@@ -48,6 +55,9 @@ class Run:
         device: The device on which this process would join the other processes of torchrun.
         shared: Whether to join them, in which case all must enter the run. None joins them unless the user's script
             has set up a process group of its own, since such a script may well call from one process alone.
+        reads: The arguments that may name a file which the run also writes, such as a picture or a table.
+        writes: The files that it writes under a fixed name, if `OUTPUTS` does not list them under `key`.
+        overwrite: Whether it may replace a different model.
     """
 
     def __init__(
@@ -57,13 +67,21 @@ class Run:
         progress: bool = True,
         device: "torch.device | None" = None,
         shared: bool | None = False,
+        *,
+        reads: object = (),
+        writes: Iterable[str] = (),
+        overwrite: bool = False,
     ) -> None:
         self.folder = None if out is None else Path(out).expanduser()
         self.group, self.progress = ProcessGroup(), progress
         self._work = self.folder and self.folder / WORK / key
         self._share_on = device if (not has_process_group() if shared is None else shared) else None
+        self._reads, self._writes, self._overwrite = reads, [*OUTPUTS.get(key, ()), *writes], overwrite
+        self._recipe: Recipe = {}
 
     def __enter__(self) -> Self:
+        if self.folder:
+            check_outputs(self.folder, self._writes, self._reads)
         with ExitStack() as stack:
             if self._share_on is not None:
                 self.group = stack.enter_context(joined(self._share_on))
@@ -125,10 +143,26 @@ class Run:
         if self.progress:
             say(text)
 
+    def will_store(self, kind: "Artefact[Any]", **recipe: object) -> None:
+        """Say what the run's model is made from. Raise if the folder holds a model that was made in another way.
+
+        Args:
+            kind: The kind of model.
+            **recipe: Its settings, and keys for its base model and its images. A later call adds to them.
+        """
+        self._recipe |= {name: str(value) for name, value in recipe.items()}
+        if self.folder and not self._overwrite:
+            kind.check_recipe(self.folder, self._recipe)
+
+    def saving(self) -> AbstractContextManager[object]:
+        """Return a block whose files are put in place together, as the run's result."""
+        return saving(self._overwrite, self._recipe)
+
     def save(self, result: Saveable) -> None:
         """Write the result to the output folder, if there is one. Only the main process writes."""
         if self.folder and self.group.is_main:
-            result.save(self.folder)
+            with self.saving():
+                result.save(self.folder)
 
     @contextmanager
     def _removing_work(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from vitscope.models.model import Model
 from vitscope.models.provenance import Provenance, StoredModel
 from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.keys import digest
+from vitscope.runs.saving import saving
 from vitscope.runs.stored_json import Json, Stored
 from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.names import Names
@@ -191,15 +192,16 @@ class Dictionary(Mapping[int, C]):
         }
         return {"model": self.owner.name, **self.details, "layers": layers}
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder that `load_features` or `load_transcoder` opens. Returns nothing.
 
         Args:
             folder: The folder. Older features in it stay intact until the new ones are completely written.
+            overwrite: Whether to replace a different model that is already there.
         """
         folder = Path(folder).expanduser()
         self.check_replaceable(folder)
-        with self.ARTEFACT.writing(folder) as stored:
+        with saving(overwrite), self.ARTEFACT.writing(folder) as stored:
             layers = {
                 str(layer): {
                     "file": stored.add_tensors(f"L{layer}", self.tensors_of(coder)),
