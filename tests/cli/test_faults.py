@@ -115,7 +115,7 @@ def test_a_command_resumes_after_ctrl_c_and_a_full_disk_leaves_its_result_intact
     files = [path for path in Path("intact").rglob("*") if path.is_file() and path.suffix != ".jsonl"]
     before = [path.read_bytes() for path in files]
     monkeypatch.setattr(Path, "replace", full)
-    code, _, err = run(*command(name), "--out=intact", "--limit=4", "--seed=1")
+    code, _, err = run(*command(name), "--out=intact", "--limit=4", "--seed=1", *["--overwrite"] * (name == "probe"))
     assert code == 1 and "No space left" in err and "Traceback" not in err
     assert [path.read_bytes() for path in files] == before
 

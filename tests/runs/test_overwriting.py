@@ -7,11 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import shrink_images
 from PIL import Image
 from tour import COMMANDS, IMAGE, TRAIN, VAL
 
 import vitscope
 from vitscope import InputError
+from vitscope.runs.run import WORK
 
 # Each command that stores a model: its folder, and the arguments that make it another model.
 MODELS = {
@@ -30,6 +32,8 @@ MODELS = {
 def release(tmp_path_factory):
     """What the previous release wrote. Its paths are relative, so each test works in a copy."""
     folder = tmp_path_factory.mktemp("release")
+    vitscope.sample_data(folder / "cells", count=12, progress=False)  # the archive holds only the training images
+    shrink_images(folder / "cells", 16)
     shutil.unpack_archive(Path(__file__).parents[1] / "stored/formats-2-complete.zip", folder)
     return folder
 
@@ -44,7 +48,9 @@ def words(name, more=""):
 
 
 def contents(folder):
-    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and WORK not in path.parts
+    }
 
 
 def forbid_work(monkeypatch):
@@ -75,8 +81,13 @@ def test_only_overwrite_replaces_a_model_with_a_different_one(run, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_previous_releases_model_is_replaced_by_the_same_command_only(run, name):
     folder, other = MODELS[name]
+    if name in ("repair", "compact train"):  # the archive's weights are made up
+        assert run(*words(name, "--overwrite"))[0] == 0
+        index = Path(folder, f"{name.split()[0]}.json")
+        index.write_text(json.dumps({k: v for k, v in json.loads(index.read_text()).items() if k != "made_from"}))
     before = contents(folder)
-    assert run(*words(name, other))[0] == 2 and contents(folder) == before
+    code, _, err = run(*words(name, other))
+    assert code == 2 and "different model" in err and contents(folder) == before
     code, _, err = run(*words(name))
     assert code == 0, err
 

@@ -57,8 +57,8 @@ def make_up_compact_weights():
     compact = Compact.read(Path("compact"))
     for weight in compact.network.requires_grad_(False).parameters():
         weight.copy_(pattern(*weight.shape) / 4)
-    compact.save(Path("compact"))
-    vitscope.export_compact(compact, "compact")
+    compact.save(Path("compact"), overwrite=True)
+    vitscope.export_compact(compact, "compact", overwrite=True)
 
 
 def make_up_repaired_weights():

@@ -9,6 +9,7 @@ from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_result
 from vitscope.cli.reading import reads
 from vitscope.evaluation.config import EvaluateConfig
+from vitscope.runs.ownership import OUTPUTS, check_outputs
 
 METRIC_HELP = (
     "ground-truth, srg, localisation, class-switch, saco, deletion, insertion, sufficiency, stability, randomisation, "
@@ -44,6 +45,7 @@ def evaluate(
 
     methods, metrics = o.names(method), o.names(metric)
     # Read before the model loads, so that bad data is reported at once.
+    check_outputs(out.expanduser(), OUTPUTS["evaluate"], data)
     examples = read_data(data, options.pop("limit"), options["seed"], progress=True)
     result = vitscope.evaluate(
         load_model(context, model),
