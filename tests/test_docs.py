@@ -50,6 +50,8 @@ SMALLER_ARGUMENTS = {
 NOT_RUN = re.compile(
     r"timm/|open_clip/|siglip2|SmolVLM|--model ID|their-saes|MyViT|prompt=|DATA|torchrun|vitscope serve|--teacher"
 )
+# A reader who runs one of these does not have that folder yet.
+MAKES = {"features": r"features train .*--out features/", "probe": r'vitscope probe .*--out probe/|fit_probe.*"probe/"'}
 NOTHING_TO_RUN = "answers.md", "figures.md"
 
 
@@ -138,7 +140,7 @@ def call_smaller(function, *args, **options):
 def test_the_examples_run(name, run, readers_files, tmp_path):
     """The examples of one page run in order, and share their folder and their variables."""
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
-    variables, ran = {"vitscope": vitscope}, 0
+    variables, ran, assumed = {"vitscope": vitscope}, 0, set(MAKES)
     if name.endswith(".md"):
         variables |= {"model": vitscope.load("my-vit"), "x": zoo.pixels()[0, 0]}
     with wrapped_functions(call_smaller):
@@ -147,6 +149,9 @@ def test_the_examples_run(name, run, readers_files, tmp_path):
                 text = re.sub(pattern, smaller, text)
             if NOT_RUN.search(re.sub(r" # .*", "", text)):
                 continue
+            for folder in [each for each in assumed if re.search(MAKES[each], text)]:
+                shutil.rmtree(folder)
+                assumed.remove(folder)
             if language == "python":
                 exec(compile(text, name, "exec"), variables)
             else:

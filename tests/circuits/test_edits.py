@@ -62,7 +62,7 @@ def test_a_saved_edit_is_a_model_like_any_other(tiny, tiny_features, active, pho
             vitscope.fit_probe(tmp_path / "again", photos, tmp_path / out)
 
     retrained = vitscope.train_features(loaded, photos, layers=2, k=2, steps=1, progress=False)
-    other = vitscope.edit(tiny_features, "L0#1", tmp_path / "edit")
+    other = vitscope.edit(tiny_features, "L0#1", tmp_path / "edit", overwrite=True)
     for attempt in (lambda: retrained.on(other), lambda: retrained.on(tiny), lambda: vitscope.load(tmp_path / "probe")):
         with pytest.raises(vitscope.InputError, match="again"):
             attempt()
@@ -124,7 +124,7 @@ def test_the_command(run, tiny_features, photos, tmp_path):
     result = json.loads(out)
     assert code == 0 and result["scales"] == {"L1#1": 0, "L0#2": 0, "L2#1": 2} and result["cue_class"] == "teapot"
     assert [row["images"] for row in result["after"]["groups"]] == [3] * 4
-    assert "worst group" in run(*common, "--remove", "L1#1", "--scale", "0.5", "--data", "data.csv")[1]
+    assert "worst group" in run(*common, "--remove", "L1#1", "--scale", "0.5", "--data", "data.csv", "--overwrite")[1]
     assert run("explain", photos / "teapot/0.png", "--model", "vitscope-out/edit")[0] == 0
     for arguments, message in (
         (["--remove", "L1#48"], "no feature L1#48"),
@@ -151,7 +151,7 @@ def test_a_refit_fixes_the_head_on_one_half_and_is_scored_on_the_other(run, tiny
 
 def test_an_edit_that_does_harm_warns_and_an_unchecked_one_says_so(run, tiny, tiny_features, photos):
     vitscope.fit_probe(tiny_features.model or tiny, photos, "probe")
-    command = "edit", "--features", tiny_features.folder, "--model=probe"
+    command = "edit", "--features", tiny_features.folder, "--model=probe", "--overwrite"
     everything = ",".join(f"L{layer}#{number}" for layer in tiny_features for number in range(48))
     harmful = run(*command, "--remove", everything, "--scale=-1", "--data", photos)[1]
     assert "Warning: the edit made a class or group worse" in harmful and "Use the model" not in harmful

@@ -112,7 +112,7 @@ def test_a_new_edit_leaves_no_report_of_the_old_one(tiny, tiny_features, grouped
     out = tmp_path / "out"
     vitscope.compare_models(tiny, vitscope.edit(tiny_features, "L1#1", out), grouped, out, progress=False)
     assert (out / "report.json").is_file()
-    vitscope.edit(tiny_features, "L1#2", out)
+    vitscope.edit(tiny_features, "L1#2", out, overwrite=True)
     assert not (out / "report.json").exists()
 
 

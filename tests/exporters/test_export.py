@@ -34,8 +34,8 @@ PIXELS = zoo.pixels(5)
 PHOTO = Path(vitscope.__file__).parent / "data/samples/coffee.png"
 
 
-def export(model, out, format="transformers"):
-    return vitscope.export(model, out, format=format, progress=False)
+def export(model, out, format="transformers", overwrite=False):
+    return vitscope.export(model, out, format=format, progress=False, overwrite=overwrite)
 
 
 def probed(model):
@@ -64,8 +64,8 @@ def run_export(format, path, pixels):
     return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"pixel_values": pixels.numpy()})[0])
 
 
-def assert_exports(model, out, format):
-    result, pixels = export(model, out, format), zoo.pixels(5, model.preprocess.size)
+def assert_exports(model, out, format, overwrite=False):
+    result, pixels = export(model, out, format, overwrite), zoo.pixels(5, model.preprocess.size)
     assert_same(run_export(format, result.out, pixels), model.predict(pixels), 1e-4)
     if format != "onnx":
         again = vitscope.load(out, device="cpu")
@@ -222,7 +222,7 @@ def test_large_onnx_weights_get_a_file_of_their_own(tiny, tmp_path, monkeypatch)
     with monkeypatch.context() as patched:
         patched.setattr(onnx_format, "MAX_BYTES", 1000)
         assert set(assert_exports(tiny, tmp_path, "onnx").files) == {"model.onnx", "model.onnx.data"}
-    export(tiny, tmp_path, "onnx")
+    export(tiny, tmp_path, "onnx", overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
@@ -256,7 +256,7 @@ def test_other_pixels_are_noticed(tiny, tmp_path, monkeypatch):
 def test_only_an_unchanged_export_is_replaced(tiny, tmp_path):
     export(tiny, tmp_path)
     (tmp_path / "README.md").write_text("mine")
-    assert_exports(probed(tiny), tmp_path, "timm")
+    assert_exports(probed(tiny), tmp_path, "timm", overwrite=True)
     assert {path.name for path in tmp_path.iterdir()} == {
         "README.md",
         "config.json",

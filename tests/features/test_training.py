@@ -184,12 +184,12 @@ def test_faults_leave_earlier_features_intact(tiny, tiny_features, photos, tmp_p
     broken = vitscope.load(zoo.module("vit"))
     next(broken.blocks[1].parameters()).data[0] = torch.nan
     with pytest.raises(vitscope.InputError, match="Block 1 gave NaN"):
-        vitscope.train_features(broken, photos, folder, **SMALL)
+        vitscope.train_features(broken, photos, folder, overwrite=True, **SMALL)
 
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 99, 1))
         with pytest.raises(vitscope.InputError, match="--stream"):
-            vitscope.train_features(tiny, photos, folder, **SMALL)
+            vitscope.train_features(tiny, photos, folder, overwrite=True, **SMALL)
 
     write, written = Path.write_bytes, []
 
@@ -201,7 +201,7 @@ def test_faults_leave_earlier_features_intact(tiny, tiny_features, photos, tmp_p
 
     monkeypatch.setattr(Path, "write_bytes", filling)
     with pytest.raises(OSError, match="No space"):
-        vitscope.train_features(tiny, photos, folder, **SMALL)
+        vitscope.train_features(tiny, photos, folder, overwrite=True, **SMALL)
     same_weights(vitscope.load_features(folder), tiny_features)
     assert len(list(folder.glob("*.safetensors"))) == 3
 
@@ -243,7 +243,7 @@ def test_names_move_with_the_features_and_other_runs_keep_their_work(tiny, photo
     features.names.update({"L0#1": "fur"})
     features.save(tmp_path / "b")
     assert vitscope.load_features(tmp_path / "b").names.user_given == {"L0#1": "fur"}
-    vitscope.train_features(tiny, photos, tmp_path / "a", layers=1, **SMALL)
+    vitscope.train_features(tiny, photos, tmp_path / "a", layers=1, overwrite=True, **SMALL)
     assert len(list((tmp_path / "a/vitscope-work").iterdir())) == 1
 
 

@@ -35,7 +35,7 @@ def without_plots(monkeypatch):
 def test_it_states_its_memory_and_what_is_saved_is_what_was_trained(run, tiny, tiny_folder, photos):
     command = "transcoder", "train", photos, "--model", tiny_folder, "--features=48", "--k=6"
     assert json.loads(run(*command, "--steps=1", "--json")[1])["steps"] == 1
-    code, out, err = run(*command, "--steps=8")
+    code, out, err = run(*command, "--steps=8", "--overwrite")
     assert code == 0 and "GB of memory" in err and "mean R²" in out
     saved, trained = (
         vitscope.load_transcoder("vitscope-out/transcoder"),

@@ -4,6 +4,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,11 @@ class Workbench:
 
     def __post_init__(self) -> None:
         self.predictions = Predictions(self.models[MAIN], self.images)
-        self.model_key = model_key(self.models[MAIN])  # so that another model's edit gets another folder
+
+    @cached_property
+    def model_key(self) -> str:
+        """It is part of the name of a saved edit, so that another model's edit gets another folder."""
+        return model_key(self.models[MAIN])
 
     @classmethod
     def open(

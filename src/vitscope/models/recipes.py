@@ -22,7 +22,7 @@ _NO_EFFECT = "batch_size", "keep_activations", "limit", "stream"  # the key of t
 
 def model_key(model: Model) -> str:
     """Unlike a fingerprint, it stays the same on another processor and with another release of the model's library."""
-    tensors = [*model.module.parameters(), *([] if model.head is None else model.head.parameters())]
+    tensors = [*model.module.parameters(), *([] if model.head is None else model.head.state_dict().values())]
     flat = (tensor.detach().cpu().contiguous().view(-1).view(torch.uint8) for tensor in tensors)
     weights = sorted(xxhash.xxh3_64_hexdigest(tensor.numpy().data) for tensor in flat)
     preprocess = model.preprocess

@@ -127,13 +127,13 @@ class Artefact(Generic[S]):
 
     def check_recipe(self, folder: Path, recipe: Recipe) -> None:
         """Raise if the folder holds a finished model whose index shows that it was made in another way."""
-        if self._finished(folder) is None:
+        if not isinstance(index := self._raw_index(folder), dict):
             return
-        index = self._raw_index(folder)
-        described = index.get("details", {}) | index
+        described = (index.get("details") or {}) | index
         recorded = index.get(RECIPE) or {name: str(described[name]) for name in _IN_EVERY_INDEX if name in described}
-        if other := [name.replace("_", " ") for name in recipe if recorded.get(name, recipe[name]) != recipe[name]]:
-            raise another_model(folder, f", which differs in its {' and '.join(other)}")
+        other = [name.replace("_", " ") for name in recipe if recorded.get(name, recipe[name]) != recipe[name]]
+        if other and self._finished(folder):
+            raise another_model(folder, f", which differs in its {', '.join(other)}")
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Draft]:
@@ -143,11 +143,10 @@ class Artefact(Generic[S]):
         with saving() as current:
             yield draft
             index = self.schema.model_validate(draft.index)  # never write what could not be opened again
-            recipe = current.recipe
-            if not current.overwrite and self.index not in _REPORTS and (earlier := self._finished(folder)):
-                recorded = self._raw_index(folder).get(RECIPE, {})
-                is_repeated = recorded and recorded.items() <= recipe.items()
-                if not is_repeated and not _is_same(earlier, earlier.index, index, draft):
+            recipe, recorded = current.recipe, (self._raw_index(folder) or {}).get(RECIPE, {})
+            is_repeated = recorded and recorded.items() <= recipe.items()
+            if not (current.overwrite or is_repeated or self.index in _REPORTS) and (earlier := self._finished(folder)):
+                if not _is_same(earlier, earlier.index, index, draft):
                     raise another_model(folder)
                 recipe = recipe or recorded
             made_from = {RECIPE: recipe} if recipe else {}

@@ -102,7 +102,9 @@ def head(path: Path, size: int) -> bytes:
 
 def _is_our_json(path: Path) -> bool:
     """It is not parsed, so that a file of ours that was cut off can be written again."""
-    return re.search(rb'"format_version": ?\d+\s*[,}]', path.read_bytes()) is not None
+    content = path.read_bytes()
+    ends_in_first_key = b'{"format_version":'.startswith(b"".join(content[:32].split()))
+    return ends_in_first_key or re.search(rb'"format_version": ?\d+\s*([,}]|$)', content) is not None
 
 
 def _is_our_photo(path: Path) -> bool:
