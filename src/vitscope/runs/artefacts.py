@@ -193,7 +193,7 @@ def _is_same(earlier: Contents[Any], old: Any, new: Any, draft: Draft) -> bool:
     """Whether two indexes, or the same part of each, describe one model apart from rounding."""
     if not isinstance(old, Stored | dict) or type(old) is not type(new):
         return bool(old == new)
-    if isinstance(old, TensorFile) and old.file != new.file:
+    if isinstance(old, TensorFile) and isinstance(new, TensorFile) and old.file != new.file:
         before, after = earlier.tensors(old), draft.added[new.file]
         if before.keys() != after.keys() or not all(_is_close(before[name], after[name]) for name in before):
             return False
