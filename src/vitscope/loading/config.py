@@ -30,7 +30,7 @@ class LoadConfig(Config):
     base_model: str | os.PathLike[str] | None = option(
         None,
         "The model that a probe, an edit, features or an adapter are based on. "
-        "Give it if that model has moved, or is built by FILE.py:FUNCTION.",
+        "Give it if that model has moved, or is built by FILE.py:FUNCTION. Separate several with commas.",
     )
     labels: Any = option(None, "The class names, as cat,dog or a file. For CLIP and SigLIP, the zero-shot classes.")
     image_size: Any = option(None, "The input size: 384, or 224x320 for height and width.")
