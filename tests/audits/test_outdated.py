@@ -16,6 +16,7 @@ from vitscope import InputError
 from vitscope.audits.stored import save_repair
 from vitscope.models.heads import linear_head, with_weights
 from vitscope.probes.stored import save_probe
+from vitscope.runs.saving import saving
 
 PIXELS = torch.randn(2, 3, planted.SIDE, planted.SIDE, generator=torch.Generator().manual_seed(0))
 
@@ -69,7 +70,8 @@ def negate():
     probe = vitscope.load("probe")
     for weight in probe.head.parameters():
         weight.neg_()
-    save_probe(Path("probe"), probe, {})
+    with saving(overwrite=True):
+        save_probe(Path("probe"), probe, {})
 
 
 def swap_labels():

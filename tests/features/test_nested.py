@@ -26,7 +26,7 @@ def test_an_image_is_reconstructed_from_its_strongest_features(step):
 
 def test_nesting_is_the_default_unless_k_or_an_fvu_is_asked_for(run, tiny_folder, photos):
     def trained(*flags):
-        common = "--model", tiny_folder, "--features", 64, "--steps", 2, "--json"
+        common = "--model", tiny_folder, "--features", 64, "--steps", 2, "--json", "--overwrite"
         summary = json.loads(run("features", "train", photos, *common, *flags)[1])
         return summary["nested"], [layer["k"] for layer in summary["layers"].values()]
 
