@@ -147,7 +147,8 @@ def test_prompts_for_clip_and_for_a_vision_language_model(serve, tab):
 
 
 def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_features, photos, tmp_path):
-    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "features"))
+    without_examples = shutil.ignore_patterns("examples-*")  # which other tests leave in the shared folder
+    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "sae", ignore=without_examples))
     page = tab(serve(tiny, photos, features=features).url + "#view=features&layer=1&target=teapot")
     pixels = tiny.preprocess(Image.open(photos / "goldfish/0.png"))[None]
     strongest = f"L1#{features[1].encode(tiny.hidden_states(pixels, [1])[1])[0, 1 + 3].argmax()}"
