@@ -196,7 +196,8 @@ def load_base(base: Provenance, folder: str | Path, **options: Any) -> Model:
     try:
         model = load(**arguments)
     except UnclearCheckpoint as error:  # the folder records the weights that were used, and callers compare them
-        model = load(**arguments | {"weights_key": error.key})
+        arguments["weights_key"] = error.key
+        model = load(**arguments)
     if base.probe_labels not in (None, model.labels) and "labels" not in arguments:
         raise InputError(
             f"{folder} was made from a probe with other classes than {model.name} has. "
