@@ -149,6 +149,70 @@ def test_a_data_set_has_one_scale_which_is_stored(tmp_path):
     assert dataset.with_levels_of([Example("photo", RAMP.astype("u1"))], COLOUR) == COLOUR
 
 
+def data_set(*images):
+    return [Example(f"{n}.png", Image.fromarray(values)) for n, values in enumerate(images)]
+
+
+def with_spot(value, kind="u2"):
+    values = np.resize(RAMP + 100, (224, 224)).astype(kind)
+    values[100:106, 100:106] = value
+    return values
+
+
+@pytest.mark.parametrize("kind", ["u2", "f4"])
+def test_small_bright_objects_are_not_clipped(kind):
+    examples = data_set(*[with_spot(20000, kind), with_spot(60000, kind)] * 12)
+    preprocess = dataset.with_levels_of(examples, COLOUR)
+    assert [np.asarray(example.read(preprocess).photo).max() for example in examples[:2]] == [78, 233]
+
+
+def test_an_image_with_a_small_bright_object_is_not_taken_for_twelve_bits():
+    assert np.asarray(read_image(Image.fromarray(with_spot(20000)))).max() == 78
+
+
+def test_hot_pixels_in_every_image_are_no_object():
+    values = with_spot(4000)
+    values[::50, ::50] = 65535
+    assert dataset.with_levels_of(data_set(*[values] * 24), COLOUR).levels == (0, 4095)
+
+
+@pytest.mark.parametrize("odd", [[0 * TWELVE], [0 * TWELVE] * 12, [np.where(RAMP // 16 == 5, 5000, TWELVE)]])
+def test_blank_images_or_a_raised_row_do_not_darken_the_rest(odd):
+    examples = data_set(*odd, *[TWELVE] * 23)
+    preprocess = dataset.with_levels_of(examples, COLOUR)
+    assert preprocess.levels == (0, 4095) and examples[0].read(preprocess)
+
+
+@pytest.mark.parametrize("odd", [TWELVE * 16, with_spot(60000)])
+def test_one_far_brighter_image_is_named_with_flags_that_work(odd):
+    examples = data_set(*[TWELVE] * 23, odd)
+    with pytest.raises(InputError, match=r"^23\.png .* --mean=\S+ --std=\S+$") as refusal:
+        dataset.with_levels_of(examples, COLOUR)
+    mean, std = re.search(r"--mean=(\S+) --std=(\S+)", str(refusal.value)).groups()
+    preprocess = dataset.with_levels_of(examples, COLOUR.overridden(mean=mean, std=std))
+    assert all(example.read(preprocess).pixels.abs().max() < 3 for example in examples)
+
+
+def test_a_dim_image_is_offered_both_ranges_and_the_wrong_one_refuses_a_bright_image():
+    dim, bright = Image.fromarray(TWELVE), Image.fromarray(257 * RAMP.astype("u2"))
+    with pytest.raises(InputError, match="standard deviations above"):
+        prepare(bright, advice(dim, COLOUR))
+    with pytest.raises(InputError) as refusal:
+        prepare(dim, COLOUR)
+    (mean, std), _ = re.findall(r"--mean=(\S+) --std=(\S+)", str(refusal.value))
+    assert_near(pixels(bright, COLOUR.overridden(mean=mean, std=std)), pixels(bright, COLOUR))
+
+
+@pytest.mark.parametrize(
+    ("bands", "value", "mean", "std"),
+    [(1, -1000, 40, 40), (1, -3024, 40, 80), (1, 1500, 40, 80), (3, 9000, 1100, 400), (7, 40000, 10000, 1500)],
+    ids=["air", "padding", "bone", "cloud", "snow"],
+)
+def test_scans_and_satellite_tiles_may_lie_far_from_the_mean(bands, value, mean, std):
+    preprocess = COLOUR.with_channels(bands).overridden(mean=mean, std=std)
+    assert np.allclose(pixels(np.full((16, 16, bands), value, "f4"), preprocess), (value - mean) / std)
+
+
 def test_the_key_of_an_ordinary_model_names_no_new_field():
     assert repr(COLOUR).startswith("Preprocess(size=(16, 16), resize") and repr(COLOUR).endswith("False, frames=0)")
 

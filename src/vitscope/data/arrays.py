@@ -16,12 +16,14 @@ from torch import Tensor
 
 from vitscope.data.array_files import Grid, evenly_spaced, read_mask, read_stored
 from vitscope.data.images import check_pixels, name_of, read_image
-from vitscope.data.levels import Measured
+from vitscope.data.levels import Measured, UnknownLevels
 from vitscope.data.preprocess import Preprocess, as_colours
 from vitscope.errors import InputError
 
 MOST_DEVIATIONS = 50  # standard deviations from the mean; values beyond it must be in other units
 _MOST_FOR_SHARES = 10  # a mean or a std above this cannot be meant for values from 0 to 1
+_MOST_FOR_MEDIAN = 10  # standard deviations above the mean
+_MOST_MEASURED = 10_000  # bone in CT and clouds in reflectance stay below this, however far from the mean they are
 
 
 def is_array(source: Any, preprocess: Preprocess) -> bool:
@@ -64,6 +66,7 @@ def from_numbers(stored: np.ndarray, preprocess: Preprocess, name: str) -> tuple
             f"{name} has values from {values.min():.4g} to {values.max():.4g}, which do not suit the model's "
             "normalisation. Give --mean and --std in the file's units; 0 and 1 leave it as it is."
         )
+    _check_median(values, pixels, preprocess, name)
     if preprocess.frames:
         return pixels, None
     return pixels, Image.fromarray((255 * as_colours(values[0]).clamp(0, 1)).byte().permute(1, 2, 0).numpy())
@@ -82,6 +85,26 @@ def _suits(values: Tensor, pixels: Tensor, preprocess: Preprocess) -> bool:
     if is_unscaled or in_unit_range or preprocess.in_file_units:
         return True
     return bool((pixels.abs() > MOST_DEVIATIONS).float().mean() < 0.1)
+
+
+def _check_median(values: Tensor, pixels: Tensor, preprocess: Preprocess, name: str) -> None:
+    """Raise if a grey or colour image has more bits than the user's mean and std were meant for."""
+    if not preprocess.in_file_units or preprocess.channels > 3 or values.max() <= _MOST_MEASURED:
+        return
+    if values.median() > _MOST_MEASURED and pixels.median() > _MOST_FOR_MEDIAN:
+        raise InputError(
+            f"{name} has a median of {values.median():g}, which is {pixels.median():.0f} standard deviations above "
+            "--mean. Give a --mean and --std that suit all your files; those for 12 bits must be 16 times as large."
+        )
+
+
+def units_advice(error: UnknownLevels, preprocess: Preprocess) -> str:
+    """Return the end of a refusal, with the flags for each range that the files may have."""
+    choices = (
+        f"{black:g} is black and {white:g} is white, they are {preprocess.normalisation_flags(black, white)}"
+        for black, white in error.choices
+    )
+    return f"give --mean and --std in the file's units. If {' and if '.join(choices)}"
 
 
 def check_eight_bit_units(name: str, preprocess: Preprocess) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from vitscope.data.arrays import is_array, is_taken_as_stored
+from vitscope.data.arrays import is_array, is_taken_as_stored, units_advice
 from vitscope.data.directories import list_folder, list_table_file
 from vitscope.data.example import Example, Input
 from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
@@ -25,7 +25,7 @@ from vitscope.data.imagenet_s import find_split, read_imagenet_s
 from vitscope.data.images import is_url, measured, open_image
 from vitscope.data.in_memory import list_dataset, list_items
 from vitscope.data.label_sets import Several
-from vitscope.data.levels import Levels, common_levels
+from vitscope.data.levels import Survey, UnknownLevels, common_levels
 from vitscope.data.listing import Listing
 from vitscope.data.medmnist import read_npz, splits_of
 from vitscope.data.preprocess import Preprocess
@@ -166,20 +166,24 @@ def with_levels_of(examples: Sequence[Example], preprocess: Preprocess) -> Prepr
     If they have more than 8 bits and no window, it holds one black and one white for all of them.
     """
 
-    def survey(example: Example) -> tuple[Levels, Levels, bool] | None:
+    def survey(example: Example) -> Survey | None:
         source = example.source() if callable(example.source) else example.source
         if isinstance(source, Tensor | np.ndarray) or is_array(source, preprocess):
             return None
         deep = measured(open_image(source))
         if deep is None or deep.windowed is not None:
             return None
-        return deep.levels, deep.levels if is_taken_as_stored(deep, preprocess) else deep.extent, deep.is_dark
+        if is_taken_as_stored(deep, preprocess):
+            return Survey(example.name, deep.levels, deep.levels, deep.levels[1], is_dark=False)
+        return Survey(example.name, deep.levels, deep.extent, deep.peak, deep.is_dark)
 
     preprocess = replace(preprocess, stretched=False)
     if preprocess.levels or preprocess.in_file_units or not any(map(survey, sample(examples, _LEVELS_SAMPLE, 0))):
         return preprocess
-    stated, extents, dark = zip(*filter(None, map(survey, examples)), strict=True)
-    black, white = common_levels(stated, extents, all(dark))
+    try:
+        black, white = common_levels(list(filter(None, map(survey, examples))))
+    except UnknownLevels as error:
+        raise InputError(f"{error.cause} Leave it out, or {units_advice(error, preprocess)}") from error
     return replace(preprocess, levels=(float(black), float(white)))
 
 

@@ -18,6 +18,7 @@ from vitscope.data.arrays import (
     is_taken_as_stored,
     read_array,
     read_volume_mask,
+    units_advice,
 )
 from vitscope.data.dicom import WINDOWLESS
 from vitscope.data.images import decode, measured, name_of, open_image, to_rgb
@@ -69,11 +70,7 @@ def _from_picture(image: Image.Image, name: str, preprocess: Preprocess) -> Inpu
     try:
         photo = to_rgb(image, name, preprocess.levels)
     except UnknownLevels as error:
-        black, white = error.likely
-        raise InputError(
-            f"{error.cause} Convert it to 8 bits, or give --mean and --std in the file's units. "
-            f"If {black:g} is black and {white:g} is white, they are {preprocess.normalisation_flags(black, white)}"
-        ) from error
+        raise InputError(f"{error.cause} Convert it to 8 bits, or {units_advice(error, preprocess)}") from error
     return Input(preprocess(photo), photo)
 
 

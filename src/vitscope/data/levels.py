@@ -7,6 +7,7 @@ levels is refused, and never rescaled. Only floats have two ranges, to 1 and to 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,14 +22,15 @@ _OVERSHOOT = 0.5  # beyond white, as a share of the range
 _UNDERSHOOT = 0.25
 _LEAST_BYTES = 32  # floats that reach this are far from the range of 0 to 1
 _DARK = 1 / 16  # twelve bits of sixteen
+_FEW = 10  # one image in this many, or fewer, does not speak for a data set
 
 
 class UnknownLevels(InputError):
-    """An image would be nearly blank between its levels. `likely` are levels that suit it, in `Measured.numbers`."""
+    """Images would be nearly blank between their levels. `choices` are levels that may suit, in `Measured.numbers`."""
 
-    def __init__(self, cause: str, likely: Levels) -> None:
+    def __init__(self, cause: str, *choices: Levels) -> None:
         super().__init__(f"{cause} Convert it to 8 bits.")
-        self.cause, self.likely = cause, likely
+        self.cause, self.choices = cause, choices
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +81,21 @@ class Measured:
         ordered = np.partition(values, (strays, -strays - 1))
         return float(ordered[strays]), float(ordered[-strays - 1])
 
+    @cached_property
+    def peak(self) -> float:
+        """The top of `extent`, or the highest value that fills 2×2 pixels: a small object does, and a hot pixel not."""
+        values = np.where(np.isfinite(self.values), self.values, -np.inf)
+        if self.padding is not None:
+            values[self.padding] = -np.inf
+        pairs = np.minimum(values[1:], values[:-1])
+        return float(np.minimum(pairs[:, 1:], pairs[:, :-1]).max(initial=self.extent[1]))
+
     @property
     def is_dark(self) -> bool:
         """Whether it may have fewer bits than its type. An 8-bit image that was widened does not."""
         black, white = self.levels
-        if self.is_float or self.extent[1] - black >= _DARK * (white - black + 1):
+        limit = black + _DARK * (white - black + 1)
+        if self.is_float or self.extent[1] >= limit or self.peak >= limit:
             return False
         return bool((self.values % 257).any() and (self.values % 256).any())
 
@@ -109,15 +121,44 @@ class Measured:
             mirror, owner = sum(self.levels), "its type has" if levels is None else "the model was fitted on"
             raise UnknownLevels(
                 f"{name} has values from {low:g} to {high:g}, but {owner} a range of {black:g} to {white:g}.",
+                *([self.levels] if levels is None and self.is_dark else []),  # it may just be a dim image
                 (mirror - likely[1], mirror - likely[0]) if self.inverted else likely,
             )
 
 
-def common_levels(stated: Sequence[Levels], extents: Sequence[Levels], all_dark: bool) -> Levels:
-    """Return one range for a data set: the one that its files state, if that suits them."""
-    extent = min(low for low, _ in extents), max(high for _, high in extents)
-    if len(set(stated)) == 1 and not all_dark and _holds(stated[0], extent):
-        return stated[0]
+class Survey(NamedTuple):
+    """What a data set's levels need to know about one `Measured` image."""
+
+    name: str
+    levels: Levels
+    extent: Levels
+    peak: float
+    is_dark: bool
+
+
+def common_levels(images: Sequence[Survey]) -> Levels:
+    """Return one range for a data set: the one that its files state, if that suits them.
+
+    Raises:
+        UnknownLevels: If nearly all the images are dark, and another is far brighter.
+    """
+    images = [image for image in images if image.peak > image.extent[0]] or images  # a blank image says nothing
+    images = sorted(images, key=lambda image: image.peak, reverse=True)
+    low, few = min(image.extent[0] for image in images), len(images) // _FEW
+    dark, brightest = [image for image in images if image.is_dark], images[0]
+    if len(images) - len(dark) <= few:
+        levels = _levels_for((low, dark[0].peak), is_float=False)
+        if not _holds(levels, (low, brightest.peak)):
+            raise UnknownLevels(
+                f"{brightest.name} has values up to {brightest.peak:g}, but {len(dark)} of the images stay within "
+                f"{levels[1]:g} and would be nearly black beside it.",
+                _levels_for((low, brightest.peak), is_float=False),
+            )
+        return levels
+    extent = low, max(images[few].peak, *(image.extent[1] for image in images))
+    stated = {image.levels for image in images}
+    if len(stated) == 1 and _holds(brightest.levels, extent):
+        return brightest.levels
     return _levels_for(extent, (0, 1) in stated)
 
 
