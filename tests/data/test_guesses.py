@@ -2,9 +2,11 @@
 
 import io
 import json
+import re
 import tarfile
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -13,13 +15,15 @@ from torchvision.datasets import ImageFolder
 
 import vitscope
 from vitscope import Data, InputError
+from vitscope.audits.survey import _check_class_order
 from vitscope.compact.splits import Classes
 from vitscope.compact.teacher import Teacher
 from vitscope.data.class_names import read_labels
 from vitscope.data.dataset import read_data
 from vitscope.data.images import read_image
+from vitscope.data.listing import case_of
 from vitscope.data.tables import write_table
-from vitscope.probes.fitting import targets_of
+from vitscope.probes.fitting import choose_penalty, targets_of
 from vitscope.targets.labels import classes_of
 
 TEXT_ORDER = sorted(map(str, range(12)))
@@ -151,8 +155,9 @@ def test_an_audit_asks_about_the_class_order(tiny, monkeypatch, predictions, mes
 
 
 def test_classes_that_differ_in_case(tiny, tmp_path):
-    model = with_classes(tiny, "ABab")
-    assert outputs(model, table(tmp_path, "label", "ABab")) == [0, 1, 2, 3]
+    with pytest.raises(InputError, match=r"line 5: the labels 'f' and 'F'.*alike.*indices"):
+        labels(table(tmp_path, "label", "MFmf"))
+    assert outputs(with_classes(tiny, "ABab"), table(tmp_path, "label", range(4))) == [0, 1, 2, 3]
     with pytest.raises(InputError, match="both 'aa' and 'AA'"):
         outputs(with_classes(tiny, ["AA", "aa"]), table(tmp_path, "label", ["AA", "aa"]))
     if not (tmp_path / "TABLE.CSV").exists():  # where letter case tells folders apart
@@ -194,7 +199,9 @@ def test_numbers_that_are_labels(tmp_path):
 
 
 def test_marks_for_a_missing_value_are_not_classes(tmp_path):
-    assert labels(table(tmp_path, "label", ["cat", "NA", "#N/A", "nan", "none"])) == ["cat", None, None, None, "none"]
+    with pytest.warns(UserWarning, match=r"'NA'.*no label, in 3 rows.*another name"):
+        found = labels(table(tmp_path, "label", ["cat", "NA", "#N/A", "nan", "none"]))
+    assert found == ["cat", None, None, None, "none"]
     assert labels(table(tmp_path, "label", ["EU", "NA"])) == ["EU", "NA"]
 
 
@@ -311,3 +318,71 @@ def test_a_probe_holds_out_whole_lesions(tiny, tmp_path):
         noise = torch.randint(256, (4, 4, 3), generator=torch.Generator().manual_seed(n // 4), dtype=torch.uint8)
         Image.fromarray(noise.numpy()).save(tmp_path / f"{n}.png")
     assert vitscope.fit_probe(tiny, path, progress=False).held_out_accuracy < 0.7
+
+
+@pytest.mark.parametrize(
+    ("header", "row"), [("X,y,age", "{n},{y},7"), ("age_x,y", "2{n},{y}"), ("center_x,center_y,y", "{n},{n},{y}")]
+)
+def test_a_y_of_few_values_is_a_label_beside_an_x(tmp_path, header, row):
+    assert labels(table(tmp_path, header, [row.format(n=n, y=n % 2) for n in range(8)])) == ["0", "1"] * 4
+
+
+def test_the_rows_of_a_grid_are_not_labels(tmp_path):
+    assert labels(table(tmp_path, "x,y,species", [f"{n},{n % 2},cat" for n in range(8)])) == ["cat"] * 8
+    with pytest.warns(UserWarning, match="without labels"):
+        assert labels(table(tmp_path, "x,y", [f"{n // 3},{n % 3}" for n in range(9)])) == [None] * 9
+
+
+@pytest.mark.parametrize(("name", "values", "cases"), [("lesion", 4, 0), ("study_id", 2, 0), ("study_id", 10, 10)])
+def test_a_kind_of_lesion_or_a_trial_is_not_a_case(tmp_path, name, values, cases):
+    examples = read_data(table(tmp_path, f"label,{name}", [f"cat,{n % values}" for n in range(20)]))
+    assert len(set(map(case_of, examples)) - {None}) == cases
+
+
+def test_one_of_few_patients_is_held_out():
+    classes = torch.arange(24) // 4 % 2
+    assert choose_penalty(torch.eye(2)[classes], classes, 0, [f"P{n // 4}" for n in range(24)])[1] == 1
+
+
+def test_a_weak_model_is_not_asked_about_its_class_order(tiny):
+    classes = torch.arange(1000) % 2
+    _check_class_order(with_classes(tiny, 2), classes, torch.where(torch.arange(1000) < 440, classes, 1 - classes))
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_data_can_be_read_without_its_labels(tmp_path):
+    np.savez("a.npz", test_images=np.zeros((2, 8, 8), "u1"), test_labels=[[0], [1]])
+    for data in ("a.npz", ImageFolder(folders(tmp_path / "set", "ab")), [("0.png", 0), ("1.png", 1)]):
+        assert labels(data, label_column="none") == [None, None]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image,label\n0.png,"a" \n1.png,"b" ',
+        '"image" , "label" , "notes"\n"0.png" , "a" , "two\nlines" \n"1.png" , "b" , ""\n',
+        'image\tlabel\tcaption\n0.png\ta\t"Rex" in the park\n1.png\tb\t"Tom" at home\n',
+    ],
+)
+def test_harmless_quotes(tmp_path, text):
+    table(tmp_path, "label", "ab").write_text(text)
+    assert labels("table.csv") == ["a", "b"]
+
+
+@pytest.mark.parametrize("last", ['"dog,blurred', '"dog,"blurred"'])
+def test_a_quote_that_swallows_a_cell(tmp_path, last):
+    with pytest.raises(InputError, match="line 3: a quote is not closed"):
+        labels(table(tmp_path, "label,notes", ["cat,", last]))
+
+
+def test_the_order_of_many_numbered_folders_can_be_given(tiny, tmp_path):
+    folder = folders(tmp_path / "set", ["2", "10"])
+    with pytest.raises(InputError) as refusal:
+        outputs(with_classes(tiny, 40), folder)
+    orders = [read_labels(order) for order in re.findall(r"--labels ([\d,]+)", str(refusal.value))]
+    assert orders == [sorted(map(str, range(40))), list(map(str, range(40)))]
+    with pytest.raises(InputError, match="text file with one name on each line"):
+        outputs(with_classes(tiny, 201), folder)
+    for names in (sorted(map(str, range(201))), list(map(str, range(201)))):
+        (tmp_path / "names.txt").write_text("\n".join(names))
+        assert read_labels("names.txt") == names

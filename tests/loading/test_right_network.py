@@ -87,6 +87,27 @@ def test_what_only_training_uses_needs_no_flag(load_file_of):
     assert_same(load_file_of({"state_dict": state, "confusion": torch.ones(3, 3)}).predict(X), vit()(X))
 
 
+@pytest.mark.parametrize("name", ["ce.weight", "focal.alpha", "weights", "train_acc.tp", "f1.fn", "confmat.confmat"])
+def test_the_buffer_of_a_loss_or_a_metric_needs_no_flag(load_file_of, name):
+    state = under("model", vit()) | {name: torch.ones((3, 3) if "confmat" in name else 3)}
+    assert_same(load_file_of({"state_dict": state}).predict(X), vit()(X))
+
+
+@pytest.mark.parametrize(("name", "part"), [("last", nn.LayerNorm(3)), ("scale", nn.RMSNorm(3))])
+def test_a_layer_with_a_weight_for_each_class_is_not_dropped_unasked(load_file_of, name, part):
+    flat = under("model", vit()) | under(name, part)
+    for stored in (flat, {"model": vit().state_dict(), name: part.state_dict()}):
+        with pytest.raises(InputError, match=name):
+            load_file_of(stored)
+
+
+def test_dino_as_lightly_stores_it(load_file_of):
+    head = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(64, 8)), "last_layer": nn.Linear(8, 8)})
+    state = under("student_backbone", vit(1, 0)) | under("teacher_backbone", vit(2, 0))
+    state |= under("student_head", head) | under("teacher_head", head)
+    assert_same(load_file_of({"state_dict": state}).predict(X), vit(2, 0)(X))
+
+
 def test_a_teacher_is_not_preferred_without_dinos_heads(load_file_of):
     stored = under("teacher", vit(1)) | under("student", vit(2))
     with pytest.raises(InputError, match=r"teacher, student.*--weights-key"):
@@ -129,9 +150,13 @@ def test_a_wrapper_that_turns_colour_grey_gets_colour(grey):
     ):
         assert vitscope.explain(module, X[0], 1, check=False).score == pytest.approx(module(X)[0, 1].item(), abs=1e-4)
         assert vitscope.load(module, in_channels=1).preprocess.channels == 1
+        with pytest.raises(InputError, match="in_channels=1"):
+            vitscope.explain(module, X[0, :1], 1, check=False)
 
 
-@pytest.mark.parametrize("feed", [lambda x: x, lambda x: x.reshape(-1, 1, 32, 32)])
+@pytest.mark.parametrize(
+    "feed", [lambda x: x, lambda x: x.reshape(-1, 1, 32, 32), lambda x: x.mean(1, True) if x.shape[1] == 3 else x]
+)
 def test_a_wrapper_that_takes_grey_gets_grey(feed):
     assert vitscope.load(Around(lambda net, x: net(feed(x)), zoo.timm_vit(in_chans=1))).preprocess.channels == 1
 

@@ -176,7 +176,7 @@ def _check_class_order(model: Model, classes: Tensor, predicted: Tensor) -> None
     true, said = Counter(classes.tolist()), Counter(predicted.tolist())
     chance = sum(true[index] * said[index] for index in true) / count**2
     pairs = Counter(zip(classes.tolist(), predicted.tolist(), strict=True))
-    mostly = {pair for pair, images in pairs.items() if wilson(images, true[pair[0]])[0] > 0.5}
+    mostly = {pair for pair, images in pairs.items() if wilson(images, true[pair[0]])[0] > 0.7}
     if wilson(correct, count)[1] < FAR_UNDER_CHANCE * chance:
         cause = f"is right on only {correct} of {count} images, where guessing would get {chance:.0%}"
     elif exchanged := sorted((a, b) for a, b in mostly if a < b and (b, a) in mostly):

@@ -1,7 +1,7 @@
 """Finding the role of each column of a table, and reading the labels."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -34,7 +34,9 @@ _NO_LABEL_WORDS = re.compile(
     r"pred.*|prob.*|score|conf.*|notes?|comments?|captions?|text|txt|source|licen[cs]e|author|photographer|date|"
     r"width|height|size|fold|patient|site|id|unnamed"
 )
-_CASE_NAME = re.compile(r"patient|lesion|(patient|lesion|subject|study|case|slide)_?(id|no|number)")
+_CASE_NAME = re.compile(r"patient|(patient|lesion|subject|study|case|slide)_?(id|no|number)")
+_LEAST_STUDIES = 10  # fewer are trials or sources, and not examinations
+_FEW_CLASSES = 20
 _OTHER_AXIS = {"y": "x", "dx": "dy"}
 _NUMBER = re.compile(r"-?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 _BITS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
@@ -135,6 +137,7 @@ def case_column(table: Table, free: Collection[str]) -> str | None:
     """Return the column, such as patient_id, that joins the images into the fewest cases."""
     named = [name for name in free if _CASE_NAME.fullmatch(column_key(name))]
     counts = {name: len(set(table.column(name))) for name in named}
+    named = [name for name in named if not column_key(name).startswith("study") or counts[name] >= _LEAST_STUDIES]
     return min((name for name in named if 1 < counts[name] < len(table)), key=counts.__getitem__, default=None)
 
 
@@ -172,9 +175,16 @@ def _measures(table: Table, name: str, free: Collection[str]) -> bool:
     if name in table.declared or not all(_NUMBER.fullmatch(cell) for cell in table.probe(name)):
         return False
     twins = [other for other in free if _words(other)[-1] == _OTHER_AXIS.get(key)]
-    if any(_NUMBER.fullmatch(cell) for twin in twins for cell in table.probe(twin)):
+    twins = [twin for twin in twins if any(map(_NUMBER.fullmatch, table.probe(twin)))]
+    if twins and (any(map(_is_label_name, free)) or not _are_few_beside(cells, map(table.column, twins))):
         return True
     return _has_fractions(cells) and (key in (*_OTHER_AXIS, "target") or not _recur(cells))
+
+
+def _are_few_beside(cells: Sequence[str], other_axes: Iterable[Sequence[str]]) -> bool:
+    """Whether there are a few recurring values, as of classes. In a grid of tiles, the other axis has few too."""
+    count = len(set(cells))
+    return _recur(cells) and count <= _FEW_CLASSES and all(len(set(other)) > 2 * count for other in other_axes)
 
 
 def _recur(cells: Sequence[str]) -> bool:

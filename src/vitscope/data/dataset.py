@@ -26,7 +26,7 @@ from vitscope.data.images import is_url, measured, open_image
 from vitscope.data.in_memory import list_dataset, list_items
 from vitscope.data.label_sets import Several
 from vitscope.data.levels import Survey, UnknownLevels, common_levels
-from vitscope.data.listing import Listing
+from vitscope.data.listing import Listing, Naming
 from vitscope.data.medmnist import read_npz, splits_of
 from vitscope.data.preprocess import Preprocess
 from vitscope.data.shards import read_shards
@@ -286,11 +286,16 @@ def _list_path(path: Path, data: Data, split: str | None) -> Listing:
 
 
 def _with_options(listing: Listing, data: Data, name: str) -> Listing:
-    """Store the options with the examples, and warn about any that do not apply to this kind of data."""
+    """Store the options with the examples, drop unwanted labels, and warn about options that do not apply."""
     options = data.options()
     used = {"split"} if listing.splits or isinstance(data.source, str | os.PathLike) else set()
-    if data.label_column == NO_COLUMN and not listing.counts:
+    if data.label_column == NO_COLUMN:
         used.add("label_column")
+        if listing.counts:
+            make = listing.make
+            listing = replace(
+                listing, labels=[None] * len(listing), make=lambda row: replace(make(row), label=None), naming=Naming()
+            )
     if not listing.is_table and (unused := [flag(option) for option in options if option not in used]):
         listing.warnings.append(f"{' and '.join(unused)} cannot apply to {name}, which is not a table.")
     return replace(listing, options=options)

@@ -83,7 +83,11 @@ def _preprocessed(source: Tensor, preprocess: Preprocess) -> Input:
         pixels = pixels.unflatten(1, (preprocess.frames, -1))
     if pixels.ndim != axes or len(pixels) != channels:
         wanted = f"({channels}, {'frames, ' * bool(preprocess.frames)}H, W)"
-        raise InputError(f"A tensor of shape {tuple(source.shape)} is not an image for this model. Give {wanted}.")
+        is_grey = pixels.ndim == axes and len(pixels) == 1
+        other = " If your own module takes grey images too, load it with in_channels=1." if is_grey else ""
+        raise InputError(
+            f"A tensor of shape {tuple(source.shape)} is not an image for this model. Give {wanted}.{other}"
+        )
     if not pixels.isfinite().all():
         raise InputError("The image tensor holds NaN or infinity. Check its preprocessing.")
     return Input(pixels.flatten(1, -2), None, pixels.shape[1] if preprocess.frames else 0)

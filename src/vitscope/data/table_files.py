@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -57,15 +58,16 @@ def from_records(name: object, folder: Path, records: Mapping[int, Mapping[Any, 
 
 
 def _read_csv(path: Path, known: Collection[str]) -> Table:
-    text = io.StringIO(read_text(path), newline=None)
+    text = io.StringIO(read_text(path) + "\n", newline=None).readlines()
 
     def rows(delimiter: str, most: int | None) -> tuple[list[list[str]], list[int]]:
         """Return the rows and the lines on which they start. Quotes are checked only when all rows are read."""
-        text.seek(0)
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=most is None)
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
         cells, lines = [], [1]
         try:
             for row in islice(reader, most):
+                if most is None and any("\n" in cell or (delimiter in cell and cell[-1] == '"') for cell in row):
+                    _check_quotes(text[lines[-1] - 1 : reader.line_num], delimiter)
                 cells.append(list(map(unguarded, row)))
                 lines.append(reader.line_num + 1)
         except csv.Error as error:
@@ -79,6 +81,12 @@ def _read_csv(path: Path, known: Collection[str]) -> Table:
     headers = {delimiter: _find_header(rows(delimiter, _TOP)[0], known) for delimiter in ",;\t|"}
     delimiter = max(headers, key=lambda delimiter: headers[delimiter][0])
     return _from_grid(path, *rows(delimiter, None), headers[delimiter][1], "line")
+
+
+def _check_quotes(lines: Iterable[str], delimiter: str) -> None:
+    """Raise `csv.Error` if a quote in this row runs on into other cells. Spaces may follow a closing quote."""
+    tidy = (re.sub(f'" +(?={re.escape(delimiter)}|$)', '"', line) for line in lines)
+    list(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True))
 
 
 def _read_workbook(path: Path, known: Collection[str]) -> Table:

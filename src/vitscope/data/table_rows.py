@@ -156,7 +156,20 @@ class _TableReader:
             return [cell or None for cell in labels.cells], Naming()
         if labels.columns[0] in self.table.declared and not labels.columns[1:]:
             return [cell or None for cell in labels.cells], self.table.declared[labels.columns[0]]
-        missing = missing_marks(labels.cells)
+        letters = {cell for cell in labels.cells if len(cell) == 1}
+        if capitals := sorted(cell for cell in letters if cell.isupper() and cell.lower() in letters - {cell}):
+            upper, lower = capitals[0], capitals[0].lower()
+            raise self._error(
+                labels.cells.index(lower),
+                f"the labels {lower!r} and {upper!r} may be one class or two. Write them alike if they are one. "
+                "If they are two, give the classes' indices in the table, or use class folders.",
+            )
+        if missing := missing_marks(labels.cells):
+            self.warnings.append(
+                f"In {self.table.name}, {some(map(repr, sorted(missing)))} is read as no label, in "
+                f"{counted(sum(cell in missing for cell in labels.cells), 'row')}. "
+                "If it is a class, give it another name."
+            )
         unified, merged = unify_spellings(["" if cell in missing else cell for cell in labels.cells], self.notes)
         return unified, Naming(merged=merged)
 

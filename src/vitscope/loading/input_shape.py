@@ -46,15 +46,24 @@ def first_that_runs(
 
 
 def _turns_colour_grey(module: nn.Module, preprocess: Preprocess, call: Call) -> bool:
-    """Whether the user's own code makes one grey image of a colour one. Such code may also run on grey, wrongly."""
-    layer, shapes = first_layer(module), []
+    """Whether the user's own code makes one grey image of a colour one. Such code may also run on grey, wrongly.
+
+    Code that hands a grey image on untouched was written for grey as well, so it does not count.
+    """
+    layer = first_layer(module)
     if library(module) or preprocess.frames or not isinstance(layer, nn.Conv2d) or layer.in_channels != 1:
         return False
-    with Hooks() as hooks, evaluating(module), torch.no_grad():
-        hooks.before(layer, lambda args, kwargs: shapes.append(stream_in(args, kwargs).shape[:2]))
-        with suppress(AssertionError, RuntimeError, ValueError, IndexError, TypeError):  # inspection reports these
-            call(module, layer.weight.new_zeros(1, 3, *preprocess.size))
-    return shapes == [(1, 1)]
+
+    def received(image: Tensor) -> list[Tensor]:
+        inputs = []
+        with Hooks() as hooks, evaluating(module), torch.no_grad():
+            hooks.before(layer, lambda args, kwargs: inputs.append(stream_in(args, kwargs)))
+            with suppress(AssertionError, RuntimeError, ValueError, IndexError, TypeError):  # inspection reports these
+                call(module, image)
+        return inputs
+
+    colour, grey = (layer.weight.new_zeros(1, channels, *preprocess.size) for channels in (3, 1))
+    return [x.shape[:2] for x in received(colour)] == [(1, 1)] and not any(x is grey for x in received(grey))
 
 
 def _candidates(

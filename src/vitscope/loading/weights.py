@@ -34,6 +34,9 @@ _FITTING = r"n_averaged|[^.]*(loss|criterion|metric|(class|pos)_weight|(?<![a-z]
 _TRAINING_ONLY = re.compile(f"{_PRETRAINING}|{_FITTING}")
 _PRETRAINING_BESIDE = re.compile(rf"(^|[._])({_PRETRAINING}|proj|pred|prototypes)")
 _FITTING_BESIDE = re.compile(rf"(^|\.)({_FITTING})|teacher|queue|cent(er|re)s?$|{_AVERAGED.pattern}", re.IGNORECASE)
+_METRIC_STATE = re.compile(r"(?<![a-z])(acc|accuracy|confmat)(?![a-z])(?!.*\.weight$)|\.(tp|fp|tn|fn)$", re.IGNORECASE)
+_LOSS_WEIGHTS = re.compile(r"(weights?|alpha)$")
+_CALIBRATION = re.compile("mean|std|temp|scale|bias|norm", re.IGNORECASE)
 _CLASSIFIERS = "head.weight", "head.fc.weight", "heads.head.weight", "classifier.weight"
 _IMAGENET_CLASSES = 1000
 _MOCO_PROJECTOR = "base_encoder.head."
@@ -151,12 +154,18 @@ class WeightsFile:
         classes = class_count(self._under(prefix), _CLASSIFIERS)
         layers = [value for key, value in outside.items() if key.endswith(".weight")]
         is_inner_head = classes == _IMAGENET_CLASSES or any(weight.shape[1:] == (classes,) for weight in layers)
+        dino_heads = _parts((key for key in outside if "head.last_layer." in key), prefix)
 
         def may_be_used(key: str) -> bool:
-            own_name = key[len(_parts([key], prefix)[0].rpartition(".")[0]) :]
-            if _FITTING_BESIDE.search(own_name) or (_PRETRAINING_BESIDE.search(own_name) and not is_inner_head):
+            (part,) = _parts([key], prefix)
+            own_name = key[len(part.rpartition(".")[0]) :]
+            if _FITTING_BESIDE.search(own_name) or _METRIC_STATE.search(own_name):
                 return False
-            return key.endswith(".weight") or self._mapping_of(key) == self._mapping_of(prefix)
+            if not is_inner_head and (_PRETRAINING_BESIDE.search(own_name) or part in dino_heads):
+                return False
+            if _weighs_classes(own_name, outside[key], classes):
+                return False
+            return key.endswith((".weight", ".bias")) or self._mapping_of(key) == self._mapping_of(prefix)
 
         return list(filter(may_be_used, outside))
 
@@ -198,6 +207,11 @@ class WeightsFile:
 
 def class_count(state: Mapping[str, Tensor], head_keys: Sequence[str]) -> int:
     return next((len(state[key]) for key in head_keys if key in state), 0)
+
+
+def _weighs_classes(name: str, value: Tensor, classes: int) -> bool:
+    """Whether this is a loss's weight for each class. A layer with such a weight is still noticed by its bias."""
+    return value.shape == (classes,) and bool(_LOSS_WEIGHTS.search(name)) and not _CALIBRATION.search(name)
 
 
 def _flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, str, Tensor]]:

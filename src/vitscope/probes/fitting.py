@@ -111,13 +111,15 @@ def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
     return linear_layer({"weight": folded, "bias": bias.detach() - folded @ mean})
 
 
-def _fifth(classes: Tensor, seed: int) -> Tensor:
-    """Return which rows are in a random fifth of each class or set of labels."""
+def _fifth(classes: Tensor, seed: int, are_cases: bool) -> Tensor:
+    """Return which rows are in a random fifth of each class or set of labels. Of two to four cases, one is taken."""
     strata = classes.unique(dim=0, return_inverse=True)[1]
     held_out = torch.zeros(len(classes), dtype=torch.bool)
     order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
     for stratum in strata.unique():
-        held_out[order[strata[order] == stratum][4::5]] = True
+        rows = order[strata[order] == stratum]
+        has_few_cases = are_cases and classes.ndim == 1 and 1 < len(rows) < 5
+        held_out[rows[-1:] if has_few_cases else rows[4::5]] = True
     if classes.ndim == 2:  # most sets of labels may be rare
         held_out[order[strata.bincount()[strata[order]] < 5][4::5]] = True
     return held_out
@@ -132,7 +134,7 @@ def choose_penalty(
         [first.setdefault(case or row, row) for row, case in enumerate(cases or [None] * len(classes))]
     )
     rows, places = leaders.unique(return_inverse=True)
-    held_out = _fifth(classes[rows], seed)[places]
+    held_out = _fifth(classes[rows], seed, len(rows) < len(classes))[places]
     if classes.ndim == 1 and len(classes[~held_out].unique()) < len(classes.unique()):  # a class went with its cases
         held_out &= torch.isin(leaders, leaders[~torch.isin(classes, classes[~held_out])], invert=True)
     if not held_out.any():

@@ -13,6 +13,8 @@ from vitscope.errors import InputError
 from vitscope.models.model import Model
 from vitscope.targets.resolving import class_index
 
+_MOST_PRINTED = 200  # classes in a remedy that is meant to be pasted
+
 
 def distinct_names(names: Sequence[str]) -> list[str]:
     """Append the index to each name that several classes share. ImageNet, for example, has two cranes."""
@@ -55,10 +57,14 @@ def _check_one_order(model: Model, names: set[str]) -> None:
         return
     as_text, as_numbers = sorted(every), sorted(every, key=int)
     if any(name in names for name, other in zip(as_text, as_numbers, strict=True) if name != other):
-        first, second = (",".join(order[:30]) + ",..." * (len(order) > 30) for order in (as_text, as_numbers))
+        if len(every) <= _MOST_PRINTED:
+            first, second = (f"--labels {','.join(order)}" for order in (as_text, as_numbers))
+        else:
+            first = f"--labels a text file with one name on each line, starting {', '.join(as_text[:5])}"
+            second = f"starting {', '.join(as_numbers[:5])}"
         raise InputError(
-            f"The classes are named by numbers, and {model.name} does not say in which order it has them. Give "
-            f"--labels {first} if they were sorted as text for training, as by ImageFolder, or else --labels {second}."
+            f"The classes are named by numbers, and {model.name} does not say in which order it has them. "
+            f"Give {first} if they were sorted as text for training, as by ImageFolder, or else {second}."
         )
 
 
