@@ -51,10 +51,12 @@ class AuditIndex(Stored):
 
 class RepairIndex(TensorFile):
     model: StoredModel
+    helped: bool = True
 
 
 AUDIT = Artefact("audit.json", "audit", AuditIndex)
-REPAIR = Artefact("repair.json", "repair", RepairIndex)
+# A repair that did not help holds the original head, so the next attempt may replace it.
+REPAIR = Artefact("repair.json", "repair", RepairIndex, is_worth_keeping=lambda index: index.helped)
 _PER_IMAGE = "classes", "predicted", "confidence", "thumbnails"
 _COLOUR_TOLERANCE = 3  # out of 255, because image libraries round differently
 _PREDICTED_AGAIN = 16  # images

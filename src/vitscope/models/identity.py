@@ -9,6 +9,11 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from vitscope.models.text import ZeroShotHead
+from vitscope.runs.keys import digest
+
+HeadKey = str | list[float]
+_HEAD_TOLERANCE = 0.03  # as a share of the head's norm
 PROJECTIONS = 4  # for each tensor
 _HALVES = torch.bfloat16, torch.float16
 _POSITIONS = re.compile("pos(ition|itional)?_(embed|bias_table)")
@@ -87,6 +92,25 @@ def _trained(module: nn.Module) -> list[nn.Parameter]:
 
 
 @torch.no_grad()
+def head_key(head: nn.Module | None) -> HeadKey:
+    """Return what identifies an added head in any precision. Compare two keys with `is_same_head`.
+
+    A probe that is fitted again on the same images differs by rounding, so its key is a few projections. A zero-shot
+    head is computed in the model's precision, so its key is made from its prompts.
+    """
+    if isinstance(head, ZeroShotHead):
+        return digest(head.prompts)
+    if isinstance(head, nn.Linear):
+        return _projections([torch.column_stack([weight.detach() for weight in head.parameters()])])
+    return digest(*(() if head is None else head.parameters()))
+
+
+def is_same_head(first: HeadKey, second: HeadKey | None) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        return _close(first, second, _HEAD_TOLERANCE)
+    return first == second
+
+
 def _projections(weights: Iterable[Tensor]) -> list[float]:
     """They are computed in float64 on the CPU, which neither TF32 nor autocast rounds."""
     values = []

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from vitscope.data.preprocess import Preprocess, Size
 from vitscope.errors import InputError
-from vitscope.models.identity import Sketch, hash_modules
+from vitscope.models.identity import Sketch, hash_modules, head_key
 from vitscope.models.precision import Precision
 from vitscope.models.provenance import Provenance
 from vitscope.models.response import Response
-from vitscope.models.text import TextEncoder, ZeroShotHead
+from vitscope.models.text import TextEncoder
 from vitscope.runs.keys import digest
 from vitscope.runs.progress import say
 from vitscope.tracing import forward
@@ -235,7 +235,7 @@ class Model:
             response=None if is_random else response,
             probe_labels=self.labels if self.probed else None,
             labels_key=digest(self.labels, self.link) if whole else None,
-            head_key=self._head_key() if whole else None,
+            head_key=head_key(self.head) if whole else None,
         )
 
     def note_saved_in(self, folder: str | os.PathLike[str]) -> None:
@@ -251,15 +251,6 @@ class Model:
             self._announced.add(self.name)
             say(f"Model: {self.name} ({self.structure.family.name}) on {self.device}, {self.precision}")
             say(f"Preprocessing: {self.preprocess if self.output_kind == 'scores' else 'by its own processor'}")
-
-    def _head_key(self) -> str:
-        """Return a key of the added head that is the same in any precision.
-
-        A probe's head is always in float32. A zero-shot head is computed in the model's precision, from its prompts.
-        """
-        if isinstance(self.head, ZeroShotHead):
-            return digest(self.head.prompts)
-        return digest(*(() if self.head is None else self.head.parameters()))
 
     def _sample_outputs(self) -> Tensor:
         return self.predict(self.network.noise())

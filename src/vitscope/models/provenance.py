@@ -11,7 +11,7 @@ from pydantic import field_validator
 
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
-from vitscope.models.identity import Sketch
+from vitscope.models.identity import HeadKey, Sketch, is_same_head
 from vitscope.models.response import Response
 from vitscope.runs.stored_json import Stored
 
@@ -48,7 +48,7 @@ class Provenance:
     probe_labels: list[str] | None = None  # if the model is a probe, whose head the sketch does not cover
     response: Response | None = None
     labels_key: str | None = None
-    head_key: str | None = None
+    head_key: HeadKey | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -101,7 +101,7 @@ class Provenance:
             return "is an edited or repaired version of it" if self.is_whole else None
         if self.labels_key not in (None, other.labels_key):
             return "now has other labels, or has them in another order"
-        if self.head_key not in (None, other.head_key):
+        if self.head_key is not None and not is_same_head(self.head_key, other.head_key):
             return "now has another head"
         rounded = bool(self.sketch and other.sketch and self.sketch.sample != other.sketch.sample)
         if self.response and other.response and not self.response.matches(other.response, rounded):
@@ -140,7 +140,7 @@ class StoredModel(Stored):
     probe_labels: list[str] | None = None
     response: Response | None = None
     labels_key: str | None = None
-    head_key: str | None = None
+    head_key: HeadKey | None = None
     saved_in: str | None = None
 
     @field_validator("arguments")

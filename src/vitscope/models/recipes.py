@@ -11,12 +11,10 @@ import xxhash
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.models.model import Model
+from vitscope.models.response import stated_config
 from vitscope.runs.config import Config
 from vitscope.runs.keys import digest
-from vitscope.runs.ownership import head
 
-_SAMPLED = 32  # images whose contents are read
-_BYTES = 2**20  # of each of their files
 _NO_EFFECT = "batch_size", "keep_activations", "limit", "stream"  # the key of the images covers `limit`
 
 
@@ -27,19 +25,20 @@ def model_key(model: Model) -> str:
     weights = sorted(xxhash.xxh3_64_hexdigest(tensor.numpy().data) for tensor in flat)
     preprocess = model.preprocess
     view = preprocess.size, preprocess.resize, preprocess.fit, preprocess.resample, preprocess.mean, preprocess.std
-    return digest(weights, model.provenance.change, model.labels, view)
+    scale = preprocess.bgr, preprocess.levels
+    call = model.call.inputs_as_json(), model.call.output
+    return digest(weights, model.provenance.change, model.labels, view, scale, call, stated_config(model.network))
 
 
 def images_key(examples: Sequence[Example], preprocess: Preprocess) -> str:
-    """It covers every label and every file's size, and the contents of some images."""
-    sampled = range(0, len(examples), len(examples) // _SAMPLED + 1)
+    """It covers every image's contents, label and group."""
 
-    def identity(index: int, example: Example) -> object:
+    def contents(example: Example) -> str:
         if isinstance(example.source, str | Path) and os.path.isfile(example.source):
-            return os.path.getsize(example.source), index in sampled and digest(head(Path(example.source), _BYTES))
-        return index in sampled and digest(example.read(preprocess).pixels)
+            return xxhash.xxh3_64_hexdigest(Path(example.source).read_bytes())
+        return digest(example.read(preprocess).pixels)
 
-    return digest([(str(each.label), each.group, identity(index, each)) for index, each in enumerate(examples)])
+    return digest([(str(example.label), example.group, contents(example)) for example in examples])
 
 
 def settings_of(config: Config) -> dict[str, object]:

@@ -53,13 +53,7 @@ class Response(NamedTuple):
                 outputs = _sample(forward.from_pixels(replace(network, head=None), torch.cat([pixels, -pixels])))
         normalisation = torch.tensor([preprocess.mean, preprocess.std]), preprocess.bgr
         setting = digest(tuple(pixels.shape), *normalisation, call.inputs_as_json(), call.output)
-        config = getattr(network.backbone, "config", None)
-        stated = {
-            name: str(value)
-            for name in _CONFIG_KEYS
-            if isinstance(value := getattr(config, name, None), str | int | float)
-        }
-        return cls(setting, torch.finfo(network.dtype).bits < 32, first_block, outputs, stated)
+        return cls(setting, torch.finfo(network.dtype).bits < 32, first_block, outputs, stated_config(network))
 
     def repeats(self, again: "Response") -> bool:
         """Whether a second run of the same network gave the same, as it does unless the network is random."""
@@ -78,6 +72,13 @@ class Response(NamedTuple):
             return _close(self.first_block, other.first_block, _HALF_TOLERANCE)
         same_outputs = _close(self.outputs, other.outputs, _OUTPUT_TOLERANCE, least_norm=1.0)  # logits may lie near 0
         return same_outputs and _close(self.first_block, other.first_block, _BLOCK_TOLERANCE)
+
+
+def stated_config(network: Network) -> dict[str, str]:
+    """Return the values of `_CONFIG_KEYS` that the network's config has, as text."""
+    config = getattr(network.backbone, "config", None)
+    values = {name: getattr(config, name, None) for name in _CONFIG_KEYS}
+    return {name: str(value) for name, value in values.items() if isinstance(value, str | int | float)}
 
 
 def _picture(shape: tuple[int, int, int]) -> Tensor:

@@ -6,7 +6,7 @@ until the new one is complete. The index of a model that a command made also hol
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -97,12 +97,14 @@ class Artefact(Generic[S]):
         command: The command that makes it, for messages.
         schema: The type of the index in the current format.
         upgrades: For each older format, from 1 on, a function that turns its index into the next format's.
+        is_worth_keeping: Whether an index describes a model that only `overwrite` may replace.
     """
 
     index: str
     command: str
     schema: type[S]
     upgrades: tuple[Upgrade, ...] = ()
+    is_worth_keeping: Callable[[S], bool] = lambda index: True
 
     @property
     def version(self) -> int:
@@ -155,14 +157,14 @@ class Artefact(Generic[S]):
                 current.afterwards.append(partial((folder / unused).unlink, missing_ok=True))
 
     def _finished(self, folder: Path) -> Contents[S] | None:
-        """Return the folder's artefact, unless there is none or it is damaged."""
+        """Return the folder's artefact, unless there is none, or it is damaged or not worth keeping."""
         try:
             stored = self.read(folder)
             for entry in _entries(stored.index):
                 stored.verified(entry)
         except InputError:
             return None
-        return stored
+        return stored if self.is_worth_keeping(stored.index) else None
 
     def _raw_index(self, folder: Path) -> Any:
         try:

@@ -40,6 +40,7 @@ OUTPUTS = {
     "transcoder-replace": ("replacement.json",),
     "transcoder-train": ("transcoder.json",),
 }
+_SIGNED_SINCE_1_0 = ".jpeg", ".jpg", ".pdf", ".svg", ".webp"
 _TABLE_HEADERS = b"image,method,target,", b"data,seed,condition,metric,score,", b"image,label,original,donor"
 
 
@@ -56,6 +57,11 @@ def check_outputs(folder: Path, names: Iterable[str], inputs: object = (), flag:
         if path.exists() and any(path.samefile(source) for source in input_files(inputs)):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another {flag}.")
         if not is_ours(path):
+            if path.suffix.lower() in _SIGNED_SINCE_1_0:
+                raise InputError(
+                    f"{path} is not from vitscope, or is from its version 0.1.0, and would be overwritten. "
+                    f"Move or delete it, or choose another {flag}."
+                )
             raise InputError(
                 f"{path} is not from vitscope, and would be overwritten. Move it, or choose another {flag}."
             )
@@ -101,8 +107,11 @@ def head(path: Path, size: int) -> bytes:
 
 
 def _is_our_json(path: Path) -> bool:
-    """It is not parsed, so that a file of ours that was cut off can be written again."""
+    """Ours has a `format_version` at its top level. One that was cut off cannot be parsed, and is searched instead."""
     content = path.read_bytes()
+    with suppress(ValueError):
+        parsed = json.loads(content)
+        return isinstance(parsed, dict) and isinstance(parsed.get("format_version"), int)
     ends_in_first_key = b'{"format_version":'.startswith(b"".join(content[:32].split()))
     return ends_in_first_key or re.search(rb'"format_version": ?\d+\s*([,}]|$)', content) is not None
 

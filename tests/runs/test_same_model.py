@@ -1,0 +1,57 @@
+"""What counts as the same model, and as a file of ours."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+import vitscope
+from vitscope import InputError
+from vitscope.audits.stored import REPAIR, save_repair
+from vitscope.data.dataset import read_data
+from vitscope.models.heads import linear_head, with_head
+from vitscope.models.recipes import images_key, model_key
+from vitscope.runs.ownership import is_ours
+
+
+def test_every_image_counts_even_if_its_size_stays(tiny, tmp_path):
+    for number in range(80):
+        Image.new("RGB", (4, 4), "red").save(tmp_path / f"{number:02}.bmp")
+    before = images_key(read_data(tmp_path), tiny.preprocess)
+    Image.new("RGB", (4, 4), "blue").save(tmp_path / "01.bmp")
+    assert images_key(read_data(tmp_path), tiny.preprocess) != before
+
+
+def test_the_same_weights_with_another_activation_are_another_model(tiny, tiny_folder, tmp_path):
+    config = shutil.copytree(tiny_folder, tmp_path / "relu") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "relu"}))
+    assert model_key(vitscope.load(config.parent)) != model_key(tiny) == model_key(vitscope.load(tiny_folder))
+
+
+def test_a_head_that_differs_by_rounding_is_the_same(tiny):
+    def snapshot(weight):
+        head = torch.nn.Linear(5, 2)
+        head.load_state_dict({"weight": weight, "bias": torch.zeros(2)})
+        return with_head(tiny, head, ["a", "b"]).snapshot(whole=True)
+
+    weight = torch.randn(2, 5, generator=torch.Generator().manual_seed(0))
+    snapshot(weight).check(snapshot(weight * 1.001), "It was")
+    for other in (-weight, weight.flip(0), 2 * weight):
+        with pytest.raises(InputError, match="another head"):
+            snapshot(weight).check(snapshot(other), "It was")
+
+
+def test_only_a_repair_that_helped_is_protected(tiny, tmp_path):
+    head = linear_head(tiny)
+    save_repair(tmp_path, tiny, head.named(head.weight, head.bias), {"helped": False})
+    save_repair(tmp_path, tiny, head.named(2 * head.weight, head.bias), {"helped": True})
+    with pytest.raises(InputError, match="--overwrite"):
+        save_repair(tmp_path, tiny, head.named(head.weight, head.bias), {"helped": False})
+    assert REPAIR.read(tmp_path).index.helped
+
+
+def test_a_version_inside_a_users_json_does_not_make_it_ours(tmp_path):
+    (tmp_path / "summary.json").write_text('{"experiment": "mine", "dataset": {"format_version": 2}}')
+    assert not is_ours(tmp_path / "summary.json")
