@@ -25,6 +25,7 @@ from safetensors.torch import save_file
 
 import vitscope
 from vitscope.cli import main
+from vitscope.models.response import _picture
 from vitscope.runs.locks import claimed
 from vitscope.tracing import forward
 
@@ -90,7 +91,8 @@ def test_a_command_resumes_after_ctrl_c_and_a_full_disk_leaves_its_result_intact
 
     def counted(network, module, pixels, trace):
         nonlocal passes
-        if pixels.any():  # a read-out passes zeros
+        identifies_the_model = torch.equal(pixels[:1], _picture(tuple(pixels.shape[1:])))  # which every run does once
+        if pixels.any() and not identifies_the_model:  # a read-out passes zeros
             passes += 1
             if passes == stop:
                 raise KeyboardInterrupt
