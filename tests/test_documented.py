@@ -27,7 +27,7 @@ def changes(documented, function):
             faults.append(f"{name} has moved")
         elif was.default is not was.empty and new[name].default != was.default:
             faults.append(f"{name} has the default {new[name].default!r}, not {was.default!r}")
-    required = [name for name, own in new.items() if own.default is own.empty]
+    required = [name for name, parameter in new.items() if parameter.default is parameter.empty]
     return faults + [f"{name} is new and required" for name in required if name not in old]
 
 
@@ -80,7 +80,7 @@ def spelled(parameter):
 @pytest.mark.parametrize("name", DOCUMENTED["commands"])
 def test_flags(name):
     groups = DOCUMENTED["flag_groups"]
-    old = [own for word in DOCUMENTED["commands"][name].split() for own in groups.get(word, word).split()]
+    old = [flag for word in DOCUMENTED["commands"][name].split() for flag in groups.get(word, word).split()]
     new = [spelled(parameter) for parameter in commands()[name].params]
     assert not set(old) - set(new)
     assert [word for word in new if word[0] != "-"] == [word for word in old if word[0] != "-"]

@@ -19,7 +19,7 @@ from vitscope.runs.records import Record
 from vitscope.runs.results import Viewable
 
 DOCS = Path(__file__).parents[1] / "docs"
-FUNCTIONS = {name: own for name in vitscope.__all__ if inspect.isfunction(own := getattr(vitscope, name))}
+FUNCTIONS = {name: member for name in vitscope.__all__ if inspect.isfunction(member := getattr(vitscope, name))}
 MAIN_FUNCTIONS = """
     audit build_atlas circuit compare edit evaluate explain export fit_probe load repair train_compact train_features
     train_transcoder

@@ -259,9 +259,11 @@ def test_each_frame_of_an_enhanced_dicom_has_its_own_rescale(tmp_path):
         return item(PixelValueTransformationSequence=[item(RescaleSlope=slope, RescaleIntercept=-1000)])
 
     shared = dicom(tmp_path / "a.dcm", SLICES.astype("u2"), SharedFunctionalGroupsSequence=[group(2)])
-    own = dicom(tmp_path / "IM01", SLICES.astype("u2"), PerFrameFunctionalGroupsSequence=[*map(group, range(1, 5))])
+    per_frame = dicom(
+        tmp_path / "IM01", SLICES.astype("u2"), PerFrameFunctionalGroupsSequence=[*map(group, range(1, 5))]
+    )
     assert np.array_equal(frames_of(shared), 2 * SLICES - 1000)
-    assert np.array_equal(frames_of(own), np.arange(1, 5)[:, None, None] * SLICES - 1000)
+    assert np.array_equal(frames_of(per_frame), np.arange(1, 5)[:, None, None] * SLICES - 1000)
 
 
 def test_a_volume_is_inverted_and_scaled_as_one_slice_is(tmp_path):

@@ -49,7 +49,7 @@ def behaviour():
         found |= {"cues": torch.tensor([cue.flip_rate for cue in audit.cues]), "regions": audit.layout.maps.regions[0]}
     if Path("imported").exists():
         found["imported"] = vitscope.load_features("imported")[1].reconstruct(pattern(2, 8))
-    return {"numbers": {name: own.flatten().tolist() for name, own in found.items()}, "texts": texts}
+    return {"numbers": {name: tensor.flatten().tolist() for name, tensor in found.items()}, "texts": texts}
 
 
 def make_up_compact_weights():
@@ -65,7 +65,7 @@ def make_up_repaired_weights():
     """The tour's repair keeps the original head, and then no test could tell whether the stored weights are used."""
     (file,) = Path("repaired").glob("*.safetensors")
     tensors = safetensors.torch.load(file.read_bytes())
-    content = safetensors.torch.save({name: pattern(*own.shape) for name, own in tensors.items()})
+    content = safetensors.torch.save({name: pattern(*tensor.shape) for name, tensor in tensors.items()})
     file.unlink()
     name = f"repair-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
     file.with_name(name).write_bytes(content)

@@ -1,9 +1,7 @@
 """Keys by which a saved audit notices that any pixel of an image has changed."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from vitscope.data.dataset import read_batches
@@ -44,6 +42,6 @@ def first_changed(examples: Sequence[Example], preprocess: Preprocess, keys: Seq
 
 
 def _file_key(example: Example, preprocess: Preprocess) -> str | None:
-    if isinstance(example.source, str | os.PathLike) and os.path.isfile(example.source):
-        return digest(replace(preprocess, origin=""), Path(example.source).read_bytes())
+    if file := example.file:
+        return digest(replace(preprocess, origin=""), file.read_bytes())
     return None

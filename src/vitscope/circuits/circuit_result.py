@@ -75,8 +75,8 @@ class Circuit(Report):
 
     def summary(self) -> dict[str, Any]:
         """Return the content of circuit.json, as a dict."""
-        own = super().summary()
-        return {"format_version": own.pop("format_version"), **own.pop("settings"), **own}
+        figures = super().summary()
+        return {"format_version": figures.pop("format_version"), **figures.pop("settings"), **figures}
 
     def view(self) -> list[Table | str]:
         rows = []

@@ -1,5 +1,6 @@
 """One image of a data set, with what is known about it. Files are read only when asked for."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -142,6 +143,11 @@ class Example:
     group: str | None = None
     regions: tuple[Region, ...] = ()
     clean: Any = None  # the same image without one region, such as a mark; anything that `prepare` takes
+
+    @property
+    def file(self) -> Path | None:
+        """The file that holds the image, or None if the image is in memory or in a shard, or the file is gone."""
+        return Path(self.source) if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source) else None
 
     def read(self, preprocess: Preprocess) -> Input:
         return prepare(self.source() if callable(self.source) else self.source, preprocess)

@@ -96,8 +96,9 @@ class AnswerExplanation(Explanation):
 
     def summary(self) -> dict[str, Any]:
         """Return the texts and numbers, with those of each word, as a dict that `json.dumps` takes."""
-        own = {name: getattr(self, name) for name in ("prompt", "answer", "span", "image_share")}
-        return super().summary() | own | {"words": [dict(self._tokens.scores_of(span)) for span in self._word_spans()]}
+        of_answer = {name: getattr(self, name) for name in ("prompt", "answer", "span", "image_share")}
+        by_word = [dict(self._tokens.scores_of(span)) for span in self._word_spans()]
+        return super().summary() | of_answer | {"words": by_word}
 
     def _word_spans(self) -> list[Span]:
         start, stop = self.span

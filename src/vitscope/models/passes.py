@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ def data_key(examples: Sequence[Example], model: Model) -> str:
     sampled = range(0, len(examples), len(examples) // 64 + 1)
 
     def identity(index: int, example: Example) -> object:
-        if isinstance(example.source, str | Path) and Path(example.source).is_file():
-            return example.name, *stamp(example.source)
+        if file := example.file:
+            return example.name, *stamp(file)
         return digest(example.read(model.preprocess).pixels) if index in sampled else example.name
 
     return digest([identity(*pair) for pair in enumerate(examples)])

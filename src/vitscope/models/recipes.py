@@ -1,9 +1,7 @@
 """Keys for what a stored model is made from. They depend on neither the machine nor the files' places and dates."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 
 import torch
 import xxhash
@@ -34,8 +32,8 @@ def images_key(examples: Sequence[Example], preprocess: Preprocess) -> str:
     """It covers every image's contents, label and group."""
 
     def contents(example: Example) -> str:
-        if isinstance(example.source, str | Path) and os.path.isfile(example.source):
-            return xxhash.xxh3_64_hexdigest(Path(example.source).read_bytes())
+        if file := example.file:
+            return xxhash.xxh3_64_hexdigest(file.read_bytes())
         return digest(example.read(preprocess).pixels)
 
     return digest([(str(example.label), example.group, contents(example)) for example in examples])

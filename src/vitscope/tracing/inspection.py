@@ -79,7 +79,9 @@ class _Inspector:
         structure = replace(structure, runs_on_others=bool(run.trace.ignored_runs), block_result=run.trace.block_result)
         structure = with_token_layout(self._network(structure), run.trace, run.pixels, has_patches=patch is not None)
         structure = _with_block_limits(self._network(structure), run)
-        structure = _with_pooling(_with_outputs(structure, run, self.preprocess), run)
+        gradient, pooler_gradient = _head_gradients(run)
+        structure = _with_outputs(structure, run, self.preprocess, reads_last_block=gradient is not None)
+        structure = _with_pooling(structure, gradient, pooler_gradient)
         if not structure.why_not("read-out"):
             structure = structure.with_limit(_why_no_read_out(self._network(structure), run), "read-out")
         return structure if library(self.module) else _with_wrapper_checks(self._network(structure), run)
@@ -172,11 +174,10 @@ def _why_no_modules(network: Network, trace: Trace) -> str | None:
     return None
 
 
-def _with_outputs(structure: Structure, run: _TracedPass, preprocess: Preprocess) -> Structure:
+def _with_outputs(structure: Structure, run: _TracedPass, preprocess: Preprocess, reads_last_block: bool) -> Structure:
     """Find out what the outputs are: class scores, probabilities, a map, detections, features or tokens."""
     values, last = run.output.values, run.trace.outputs[-1]
     depth = Depths()
-    reads_last_block = _head_gradients(run)[0] is not None
     has_no_weights = reads_last_block and depth(values.grad_fn) == depth(last.grad_fn)
     is_stream = has_no_weights and values.shape[-1] % last.shape[-1] == 0
     task: Task = "tokens" if is_stream and values.ndim == 3 else run.output.task
@@ -210,9 +211,8 @@ def _head_gradients(run: _TracedPass) -> tuple[Tensor | None, Tensor | None]:
     return gradients[0], gradients[1] if trace.pooling else None
 
 
-def _with_pooling(structure: Structure, run: _TracedPass) -> Structure:
+def _with_pooling(structure: Structure, gradient: Tensor | None, pooler_gradient: Tensor | None) -> Structure:
     """Find out which tokens of the last block the head reads."""
-    gradient, pooler_gradient = _head_gradients(run)
     read = torch.zeros(0, dtype=torch.bool)
     if gradient is None:
         structure = structure.with_limit("its head does not read its last block", "attention", "read-out")
