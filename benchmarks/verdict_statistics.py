@@ -10,7 +10,8 @@ from unittest.mock import Mock
 
 import numpy as np
 
-from vitscope.audits.auditing import MOST_TRIALS, SWAP_PASSES
+from vitscope.audits.auditing import SWAP_PASSES
+from vitscope.audits.swap_testing import MOST_TRIALS
 from vitscope.audits.swaps import Pair
 from vitscope.audits.trials import Due, Trial, Trials, run_trials
 
