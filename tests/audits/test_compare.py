@@ -75,7 +75,7 @@ def test_two_unlike_models_are_compared_by_the_names_of_their_classes(top, botto
     assert [(test.label, test.change) for test in result.by_class] == [("blue", -8 / 11), ("red", 20 / 23)]
     assert [test.p_value for test in result.by_group] == pytest.approx([3 * 2 / 2**8, 1, 4 * 2 / 2**20, 1])
     assert (result.before.worst.label, result.after.worst.label) == ("red", "blue")
-    assert result.verdict.startswith("The second model is more accurate overall, but worse on blue / odd")
+    assert result.verdict.startswith("The second model is more accurate overall, but worse on “blue / odd”")
     assert "“blue / odd” from 100.0% to 0.0%" in result.harm()
     assert json.loads((tmp_path / "comparison.json").read_text())["differences"][-1] == {
         "image": "blue-odd-7",
@@ -97,7 +97,11 @@ def test_two_unlike_models_are_compared_by_the_names_of_their_classes(top, botto
         (6, 0, "The second model is more accurate."),
         (0, 6, "The second model is less accurate."),
         (5, 0, "These images do not show that either model is more accurate."),
-        (7, 7, "Neither model is clearly more accurate overall, but the second is better on red, and worse on blue."),
+        (
+            7,
+            7,
+            "Neither model is clearly more accurate overall, but the second is better on “red”, and worse on “blue”.",
+        ),
         (0, 0, "The two models predict the same class for every image."),
     ],
 )

@@ -202,7 +202,7 @@ def _name(part: PairedTest | GroupAccuracy) -> str:
 
 def _names(tests: Sequence[PairedTest]) -> str:
     """Name the class or group that changed most, and count the others."""
-    first, others = _name(max(tests, key=lambda test: abs(test.change))), len(tests) - 1
+    first, others = f"“{_name(max(tests, key=lambda test: abs(test.change)))}”", len(tests) - 1
     if not others:
         return first
     return f"{first} and {others:,} other {'class or group' if others == 1 else 'classes or groups'}"
