@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import talkers
 import torch
 import transformers
 import zoo
@@ -208,3 +209,12 @@ def browser(chromium):
 
     with closing(chromium.new_context(viewport={"width": 1300, "height": 900}, offline=True)) as window:
         yield open_page
+
+
+@pytest.fixture(scope="session")
+def namer():
+    text = zoo.TEXT | {"vocab_size": len(talkers.VOCABULARY), "max_position_embeddings": 64}
+    clip = zoo.shaken(
+        transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=zoo.HF, projection_dim=16))
+    )
+    return vitscope.load(clip, tokenizer=talkers.tokenizer())

@@ -12,6 +12,7 @@ from vitscope.circuits.graph import Node
 from vitscope.circuits.node_inspection import _mean_losses
 from vitscope.circuits.runner import Effects
 from vitscope.circuits.story import errors_warning, paragraph
+from vitscope.features.clip_naming import Namer
 
 PIXELS = zoo.pixels()
 
@@ -119,3 +120,28 @@ def test_an_edge_of_several_images_counts_those_on_which_its_receiver_responds()
 
 def test_a_head_with_separate_labels_has_no_runner_up(tiny, tiny_features):
     assert vitscope.circuit(tiny_features, PIXELS[0], nodes=1, model=tiny.derive(link="sigmoid")).prediction is None
+
+
+def test_a_name_must_fit_most_of_a_concepts_examples(namer, monkeypatch):
+    naming = Namer(namer)
+    naming.texts = torch.eye(len(naming.concepts))
+    monkeypatch.setattr(naming, "embed", torch.stack)
+
+    def crop(*fitting):
+        return torch.zeros(len(naming.concepts)).index_put_((torch.tensor(fitting),), torch.arange(5.0, 0, -1))
+
+    a, b, c, d = crop(10, 11, 12, 13, 1), crop(20, 21, 22, 1, 23), crop(30, 31, 32, 33, 1), crop(40, 41, 42, 43, 44)
+    assert naming.shared_names([[a, b, c, d], [a, b, d, d], [a], []]) == [naming.concepts[1][1], None, None, None]
+
+
+def test_a_naming_model_names_the_concepts_that_the_user_has_not(tiny, namer, photos, tmp_path, monkeypatch):
+    features = vitscope.train_features(tiny, photos, features=48, k=6, steps=4, progress=False)
+    found = vitscope.circuit(features, PIXELS[0], nodes=4, name_with=namer)
+    with pytest.raises(vitscope.InputError, match="named from their example images"):
+        found.save(tmp_path / "c")
+    found.concepts[0] = replace(found.concepts[0], name="mine")
+    monkeypatch.setattr(Namer, "shared_names", lambda _, groups: [f"{len(crops)} crops" for crops in groups])
+    assert "4 crops (model-labelled)" in found.save(tmp_path / "c", data=photos).read_text()
+    assert [concept.name for concept in found.concepts[:2]] == ["mine", "4 crops (model-labelled)"]
+    with pytest.raises(vitscope.InputError, match="Leave out --name-with"):
+        vitscope.circuit(features, PIXELS[0], units="neurons", name_with=namer)

@@ -4,9 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-import talkers
 import torch
-import transformers as hf
 import zoo
 from helpers import draw_photos
 
@@ -16,13 +14,6 @@ from vitscope.data.dataset import read_data
 from vitscope.features.promoted_classes import head_slopes
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
-
-
-@pytest.fixture(scope="module")
-def namer():
-    text = zoo.TEXT | {"vocab_size": len(talkers.VOCABULARY), "max_position_embeddings": 64}
-    clip = zoo.shaken(hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=zoo.HF, projection_dim=16)))
-    return vitscope.load(clip, tokenizer=talkers.tokenizer())
 
 
 @pytest.fixture(scope="module")

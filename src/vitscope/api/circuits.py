@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for, with_model
+from vitscope.api.dictionaries import FeaturesLike, load_dictionary, load_namer, model_for, with_model
 from vitscope.api.models import ModelLike
 from vitscope.audits.comparison_result import REPORT
 from vitscope.circuits.circuit_result import Circuit
@@ -52,6 +52,7 @@ def circuit(
     seed: int = CircuitConfig.seed,
     integrated: bool = CircuitConfig.integrated,
     explain: float | None = CircuitConfig.explain,
+    name_with: ModelLike | None = None,
     progress: bool = True,
 ) -> Circuit:
     """Trace a prediction back to the features that led to it, block by block.
@@ -74,7 +75,8 @@ def circuit(
         integrated: Rank each node both on the unchanged image and while a small first circuit runs alone. It does
             not apply to a transcoder.
         explain: In place of `nodes`, search for the smallest circuit with this faithfulness, such as 0.8.
-        progress: Whether to show the progress of that search.
+        name_with: A CLIP or SigLIP model. When the circuit is saved, it names the concepts from their top examples.
+        progress: Whether to show the progress of the search for `explain`.
 
     Returns:
         The circuit's nodes, edges and scores. Its `save` draws it as a page and as a figure.
@@ -105,7 +107,8 @@ def circuit(
             f"{len(examples)} images are too many for one circuit. Give at most {MAX_IMAGES}, or sample with --limit."
         )
     features = load_dictionary(features)
-    return find_circuit(features, model_for(features, model), examples, target, config, progress)
+    loaded = model_for(features, model)
+    return find_circuit(features, loaded, examples, target, config, load_namer(name_with, loaded), progress)
 
 
 def evaluate_circuits(

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from vitscope.api.models import ModelLike, load, load_as_stored
 from vitscope.errors import InputError
+from vitscope.features.clip_naming import Namer
 from vitscope.features.collection import Features
 from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
@@ -101,3 +102,10 @@ def model_for(features: Dictionary, model: ModelLike | None) -> Model:
     fixed = with_fixed_size(loaded)
     check_input_size(features.owner.preprocess, fixed)
     return fixed
+
+
+def load_namer(name_with: ModelLike | None, model: Model) -> Namer | None:
+    """Return the naming model, if one is given. One that is given by name is loaded on the device of `model`."""
+    if name_with is None:
+        return None
+    return Namer(load(name_with, device=model.device if isinstance(name_with, str) else None))

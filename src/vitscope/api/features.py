@@ -4,14 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vitscope.api.dictionaries import FeaturesLike, load_dictionary, load_features, model_for
+from vitscope.api.dictionaries import FeaturesLike, load_dictionary, load_features, load_namer, model_for
 from vitscope.api.models import ModelLike, load
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
 from vitscope.errors import InputError
 from vitscope.features.atlas_pipeline import make_atlas
 from vitscope.features.atlas_result import Atlas
-from vitscope.features.clip_naming import Namer
 from vitscope.features.collection import Features
 from vitscope.features.config import AtlasConfig, DetectorsConfig, FeatureTrainingConfig, ImportConfig, SweepConfig
 from vitscope.features.detector_search import search_detectors
@@ -211,10 +210,7 @@ def build_atlas(
         examples = read_data(data, config.limit, config.seed, progress=progress)
         features = load_dictionary(features)
         loaded = model_for(features, model)
-        namer = None
-        if name_with is not None:
-            namer = Namer(load(name_with, device=loaded.device if isinstance(name_with, str) else None))
-        return make_atlas(run, features, loaded, examples, namer, config)
+        return make_atlas(run, features, loaded, examples, load_namer(name_with, loaded), config)
 
 
 def rename_features(features: FeaturesLike, names: Mapping[str, str] | PathLike, out: Out = None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,7 +143,7 @@ def circuit_page(circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[
             "strip": data_uri(of_node.strip()),
             "heatmap": data_uri(overlay(small, of_node.relevance)),
             "caption": of_node.caption,
-            "examples": [data_uri(picture.resize((72, 72))) for picture in of_node.examples],
+            "examples": _thumbnails(of_node.examples),
         }
         for name, of_node in pictures.nodes.items()
     }
@@ -154,7 +155,7 @@ def circuit_page(circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[
         warning=errors_warning(circuit),
         paragraph=paragraph(circuit),
         places=[data_uri(_spotlight(small, place)) for place in pictures.places],
-        examples=[_examples(concept, pictures.nodes) for concept in circuit["concepts"]],
+        examples=[_thumbnails(concept_examples(concept, pictures.nodes)) for concept in circuit["concepts"]],
         photo=data_uri(small),
         pictures=shown,
         scores=scores,
@@ -163,13 +164,17 @@ def circuit_page(circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[
     )
 
 
+def _thumbnails(crops: Sequence[Image.Image]) -> list[str]:
+    return [data_uri(crop.resize((72, 72))) for crop in crops]
+
+
 def _spotlight(photo: Image.Image, place: Tensor) -> Image.Image:
     """Darken the photo outside a place."""
     mask = Image.fromarray((255 * (0.15 + 0.85 * place)).byte().numpy()).resize(photo.size, Image.Resampling.BILINEAR)
     return Image.composite(photo.convert("RGB"), Image.new("RGB", photo.size), mask)
 
 
-def _examples(concept: Concept, pictures: Mapping[str, NodePictures]) -> list[str]:
-    """Return the top example of each of its most effective nodes."""
-    crops = [crop for node in concept.nodes for crop in pictures[node].examples[:1]]
-    return [data_uri(crop.resize((72, 72))) for crop in crops[:CONCEPT_EXAMPLES]]
+def concept_examples(concept: Concept, pictures: Mapping[str, NodePictures]) -> list[Image.Image]:
+    """Return the top example of each of its most effective nodes, and further ones if it has few nodes."""
+    by_rank = zip_longest(*(pictures[node].examples for node in concept.nodes))
+    return [crop for crops in by_rank for crop in crops if crop is not None][:CONCEPT_EXAMPLES]

@@ -51,7 +51,7 @@ class Circuit(Report):
     """The nodes and edges that lead to a target. With several images, the numbers are means over them.
 
     Measuring the nodes runs the model once for each, so it waits until you call `measure` or `save`, or read
-    `concepts`. That fills in the measurements, and nothing else in a circuit ever changes.
+    `concepts`. That fills in the measurements, and `save` adds a naming model's names. Nothing else ever changes.
 
     Attributes:
         target: The target's label.
@@ -147,6 +147,7 @@ class Circuit(Report):
             assert run.folder is not None
             pictures = self._inspector.pictures(run, self.nodes, data, method, config.batch_size)
             self._measure(run, config.batch_size)
+            self._concepts[:] = self._inspector.named(self._concepts, pictures)
             names = self._inspector.features.names.user_given
             with run.saving():
                 write_json(run.folder / "circuit.json", self)

@@ -20,6 +20,7 @@ from vitscope.circuits.smallest_circuit import RUNS_PER_LAYER, smallest_circuit
 from vitscope.circuits.transcoder_graph import TranscoderGraph
 from vitscope.data.example import Example
 from vitscope.errors import InputError
+from vitscope.features.clip_naming import Namer
 from vitscope.features.collection import Features
 from vitscope.models.model import Model
 from vitscope.runs.progress import progress_bar
@@ -35,8 +36,11 @@ def find_circuit(
     examples: Sequence[Example],
     target: TargetLike,
     config: CircuitConfig,
+    namer: Namer | None,
     progress: bool,
 ) -> Circuit:
+    if namer and config.units == "neurons":
+        raise InputError("Neurons have no example images to be named from. Leave out --name-with.")
     inputs = [example.read(model.preprocess).pixels for example in examples]
     objective, layers = find_objective(model, features, target, config.layers, inputs)
     flat_baseline = config.flat_baseline
@@ -80,7 +84,9 @@ def find_circuit(
         nodes=graph.nodes,
         edges=graph.edges,
         settings=settings,
-        _inspector=NodeInspector(model, features, config.units, finder.images, inputs[0], (objective.label, settings)),
+        _inspector=NodeInspector(
+            model, features, config.units, finder.images, inputs[0], (objective.label, settings), namer
+        ),
     )
 
 

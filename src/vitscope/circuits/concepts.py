@@ -34,7 +34,8 @@ class Concept(Record):
 
     Attributes:
         nodes: Their ids, the most effective first.
-        name: The name of one that has a quarter or more of their single effects, if such a one has a name.
+        name: The name of one that has a quarter or more of their single effects, if such a one has a name. Otherwise
+            it is the name, if any, that the model of `name_with` gives to most of their top examples.
         place: Where they fire on the first image, in a few words.
         effect: How far the real model's value drops when all of them are at their baseline. It is negative if the
             concept speaks against the target.

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import MethodLike, choose_method
-from vitscope.circuits.circuit_drawing import NodePictures
-from vitscope.circuits.concepts import place_of
+from vitscope.circuits.circuit_drawing import NodePictures, concept_examples
+from vitscope.circuits.concepts import Concept, place_of
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Edge, Node, with_measurements
 from vitscope.circuits.runner import Effects, ImageGraph
@@ -23,6 +23,8 @@ from vitscope.circuits.story import Story, find_story
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
 from vitscope.data.preprocess import Size
+from vitscope.errors import InputError
+from vitscope.features.clip_naming import Namer
 from vitscope.models.model import Model
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
@@ -30,6 +32,7 @@ from vitscope.sparse.crops import crop
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples, recall, remember
 from vitscope.sparse.ids import FeatureId
+from vitscope.sparse.names import marked_as_guess
 from vitscope.sparse.passes import feature_stats, grid_of
 from vitscope.targets.resolving import Target, Targets
 
@@ -47,6 +50,7 @@ class NodeInspector:
     Attributes:
         pixels: The first image, preprocessed.
         key: What identifies the circuit besides the model, the pixels and the nodes, so that a run can resume.
+        namer: What names the concepts, if anything does.
     """
 
     model: Model
@@ -55,6 +59,7 @@ class NodeInspector:
     images: Sequence[ImageGraph]
     pixels: Tensor
     key: object
+    namer: Namer | None = None
 
     def measure(self, run: Run, nodes: Sequence[Node], edges: Sequence[Edge], batch_size: int) -> Measurements:
         """Remove each node, and then each concept, from the real model. It resumes after the last finished layer."""
@@ -99,6 +104,16 @@ class NodeInspector:
                 advance(1)
         return pictures
 
+    def named(self, concepts: Sequence[Concept], pictures: Mapping[str, NodePictures]) -> list[Concept]:
+        """Name each concept that has no name yet, from the examples that its card shows."""
+        if self.namer is None:
+            return list(concepts)
+        guesses = self.namer.shared_names([concept_examples(concept, pictures) for concept in concepts])
+        return [
+            replace(concept, name=marked_as_guess(guess)) if guess and not concept.name else concept
+            for concept, guess in zip(concepts, guesses, strict=True)
+        ]
+
     @cached_property
     def photo(self) -> Image.Image:
         return self.model.preprocess.restore(self.pixels)
@@ -135,7 +150,10 @@ class NodeInspector:
         if data is None:
             remembered = {layer: recall(self.features, layer) for layer in layers}
             if self.units == "features" and not all(remembered.values()):
-                run.say("The nodes have no example images yet. Give --data, or run 'vitscope features atlas' first.")
+                remedy = "Give --data, or run 'vitscope features atlas' first."
+                if self.namer:
+                    raise InputError(f"Concepts are named from their example images, and there are none yet. {remedy}")
+                run.say(f"The nodes have no example images yet. {remedy}")
             return remembered
         images = read_data(data)
         stats, _ = feature_stats(run, self.features, self.model, images, layers, batch_size)

@@ -39,6 +39,9 @@ def circuit(
     method: Annotated[
         str | None, typer.Option(help="The attribution method for each node's heatmap. Default: show where it fires.")
     ] = None,
+    name_with: Annotated[
+        str | None, typer.Option(help="A CLIP or SigLIP model that names the concepts from their examples.")
+    ] = None,
     out: o.Out = Path("vitscope-out/circuit"),
     json: o.Json = False,
     batch_size: Annotated[
@@ -55,7 +58,8 @@ def circuit(
     heatmap_method = method_named(method) if method else None
     examples = None if data is None else read_data(data, MAX_EXAMPLE_IMAGES, options["seed"], progress=True)
     explained = gather(images, limit, options["seed"], progress=True)
-    result = vitscope.circuit(features, explained, target, model=load_model(context, model), **options)
+    loaded = load_model(context, model)
+    result = vitscope.circuit(features, explained, target, model=loaded, name_with=name_with, **options)
     page = result.save(out, data=examples, method=heatmap_method, batch_size=batch_size)
     if json:
         return print_json({"page": str(page), **result})

@@ -12,6 +12,10 @@ from vitscope.runs.stored_json import FIRST_FORMAT, Json, Stored, read_stored
 from vitscope.sparse.ids import FeatureId
 
 
+def marked_as_guess(name: str) -> str:
+    return f"{name} (model-labelled)"
+
+
 class StoredNames(Stored):
     names: dict[str, str] = Field(default_factory=dict)
     model_labelled: dict[str, Json] = Field(default_factory=dict)
@@ -29,7 +33,7 @@ class Names:
     def get(self, feature: FeatureId) -> str | None:
         """Return the user's name for a feature, or else the model-labelled name, marked as such, or else None."""
         guess = self.model_labelled.get(str(feature))
-        return self.user_given.get(str(feature)) or (f"{guess['name']} (model-labelled)" if guess else None)
+        return self.user_given.get(str(feature)) or (marked_as_guess(guess["name"]) if guess else None)
 
     def label(self, feature: FeatureId) -> str:
         """Return the feature's id, followed by its name if it has one."""
