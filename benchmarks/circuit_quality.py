@@ -1,51 +1,92 @@
-"""What each part of the default contributes to circuits of DINOv2-S, on 30 of Imagenette's validation photos."""
+"""Train the default features on photos/, and score them and their circuits on photos that trained nothing.
 
+- dinov2: all blocks of DINOv2-S. A probe on Imagenette's training photos is scored on its validation photos.
+- last-four: the same, with features for blocks 8 to 11 alone.
+- vit: all blocks of ViT-B/16, and the stories of circuit-photos/ and of 20 of Imagenette's validation photos.
+
+Features that are already in --out are used as they are.
+"""
+
+import time
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
-from suites import MODELS, arguments
+from suites import MODELS, arguments, probed
 
 import vitscope
 from vitscope.circuits.scores import SCORES
 from vitscope.data.dataset import read_data
+from vitscope.features.autoencoder_scores import scores_with_all_replaced
 from vitscope.features.collection import Features
+from vitscope.runs.run import Run
+from vitscope.sparse.activations import Activations
 
-LAST = 11
-
-
-def trained(data: Path, folder: Path, **options: object) -> Features:
-    if not Features.index_path(folder).exists():
-        vitscope.train_features(MODELS["dinov2"], data / "imagenet-1000/labels.csv", folder, **options)
-    return vitscope.load_features(folder)
+PARTS = {"dinov2": ("dinov2", None), "last-four": ("dinov2", "8-11"), "vit": ("vit", None)}
 
 
-def main(data: Path, out: Path) -> None:
-    nested, plain = trained(data, out / "nested"), trained(data, out / "plain", layers=LAST, nested=False)
-    if not (out / "probe").exists():
-        vitscope.fit_probe(MODELS["dinov2"], read_data(data / "imagenette/train", limit=200), out / "probe")
-    model, photos = vitscope.load(out / "probe"), read_data(data / "imagenette/val", limit=30)
-    rows = {
-        "The default": (nested, "edges"),
-        "Not integrated": (nested, "edges-unintegrated"),
-        "Nor the last block's large k": (Features({**nested, **plain}, nested.owner), "edges-unintegrated"),
-    }
-    print(f"| Circuit | {' | '.join(SCORES)} | the last error's share |\n{'|---' * 7}|")
-    for name, (features, method) in rows.items():
-        options = {"model": model, "methods": [method], "sizes": [4, 16, 64], "published": False}
-        result = vitscope.evaluate_circuits(features, photos, out / "scores", **options)
-        cells = [f"{curve.mean:.2f} ± {curve.standard_error:.2f}" for curve in result.methods[method].values()]
-        circuits = (vitscope.circuit(features, photo.source, model=model, layers=LAST) for photo in photos)
-        print(f"| {name} | {' | '.join(cells)} | {fmean(each.error_shares[LAST] for each in circuits):.2f} |")
-        print(f"  Faithfulness by size: {result.methods[method]['faithfulness'].curve}", flush=True)
-    result = vitscope.evaluate_circuits(
-        nested, photos[::3], out / "scores", model=model, methods=["edges"], sizes=[4, 16, 64]
-    )
-    for score, curve in result.published["edges"].items():
+def trained(part: str, data: Path, out: Path) -> Features:
+    key, layers = PARTS[part]
+    if not Features.index_path(out / part).exists():
+        started = time.perf_counter()
+        vitscope.train_features(MODELS[key], data / "photos", out / part, layers=layers)
+        print(f"Trained in {(time.perf_counter() - started) / 60:.1f} minutes.")
+    features = vitscope.load_features(out / part)
+    print("| Block | k | FVU | PCA's FVU | Dead |\n|---|---|---|---|---|")
+    for layer, scores in features.scores.items():
+        cells = " | ".join(f"{scores[name]:.3f}" for name in ("fvu", "pca_fvu", "dead"))
+        print(f"| {layer} | {features[layer].k} | {cells} |")
+    print(f"With all replaced, on held-out photos: {features.details['all_replaced']}", flush=True)
+    return features
+
+
+def print_agreement(features: Features, model: vitscope.Model, photos: Path) -> None:
+    activations = Activations(model, read_data(photos), list(features.on(model)))
+    with Run(None, "agreement") as run:
+        scores = scores_with_all_replaced(run, features, activations, range(len(activations.examples)))
+    print(f"With all replaced, on {photos}: {scores}", flush=True)
+
+
+def print_circuit_scores(features: Features, model: vitscope.Model, photos: Path, count: int) -> None:
+    options = {"methods": ["edges"], "sizes": [4, 16, 64], "published": False, "limit": count}
+    curves = vitscope.evaluate_circuits(features, photos, model=model, **options).methods["edges"]
+    for score in SCORES:
+        by_size = ", ".join(f"{value:.2f}" for value in curves[score].curve)
+        print(f"| {score} | {curves[score].mean:.2f} ± {curves[score].standard_error:.2f} | {by_size} |", flush=True)
+
+
+def print_stories(features: Features, model: vitscope.Model, data: Path) -> None:
+    shares, changed = [], {"concepts": 0, "others": 0}
+    photos = [*read_data(data / "circuit-photos"), *read_data(data / "imagenette/val", limit=20)]
+    for photo in photos:
+        circuit = vitscope.circuit(features, photo.source, model=model)
+        circuit.measure(progress=False)
+        shares.append(circuit.empty_value / circuit.value)
+        for name, removal in circuit.removals.items():
+            changed[name] += removal.prediction.label != circuit.prediction.label
+        after = ", ".join(f"{removal.value:.1f} without {name}" for name, removal in circuit.removals.items())
         print(
-            f"As Kim et al. report, on {result.images} photos, {score}: {curve.mean:.2f} ± {curve.standard_error:.2f}"
+            f"{Path(photo.name).name}: {circuit.value:.1f}, {circuit.empty_value:.1f} from errors, {after}", flush=True
         )
+    print(f"The errors alone give a median of {median(map(abs, shares)):.0%} of the value.")
+    print(f"Of {len(photos)} predictions, removing these changes: {changed}")
+
+
+def main() -> None:
+    parser = arguments(__doc__, models=False)
+    parser.add_argument("--part", choices=PARTS, action="append", help="all by default")
+    parser.add_argument("--photos", type=int, default=30, help="on which circuits of DINOv2-S are scored")
+    args = parser.parse_args()
+    for part in args.part or PARTS:
+        features = trained(part, args.data, args.out / "circuits")
+        if part == "vit":
+            model = vitscope.load(MODELS["vit"])
+            print_agreement(features, model, args.data / "imagenette/val")
+            print_stories(features, model, args.data)
+        else:
+            model = probed(args.data, args.out, "imagenette")
+            print_agreement(features, model, args.data / "imagenette/val")
+            print_circuit_scores(features, model, args.data / "imagenette/val", args.photos)
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, models=False).parse_args()
-    main(args.data, args.out / "circuits")
+    main()

@@ -75,9 +75,8 @@ def probe(inputs: Inputs) -> Results:
 
 
 def features(inputs: Inputs) -> Results:
-    nested = vitscope.train_features("probe", inputs.train, "features", layers="10-11", steps=20, progress=False)
-    plain = vitscope.train_features("probe", inputs.train, "plain", layers=5, k=16, steps=20, progress=False)
-    return {"nested": nested[11].decoder, "plain": plain[5].decoder}
+    plain = vitscope.train_features("probe", inputs.train, "features", layers="10-11", k=16, steps=20, progress=False)
+    return {"plain": plain[11].decoder}
 
 
 def circuits(inputs: Inputs) -> Results:

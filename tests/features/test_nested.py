@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import zoo
 from helpers import same_weights
 
 import vitscope
@@ -15,28 +16,37 @@ from vitscope.sparse.buffer import TokenGroups
 def test_an_image_is_reconstructed_from_its_strongest_features(step):
     tokens = torch.randn(4 * 50, 24, generator=torch.Generator().manual_seed(0))
     coder = Autoencoder.initial(tokens, 200, 12, 0)
-    trainers = [NestedTrainer(coder, 9, ProcessGroup(), 0, last, TokenGroups(50, 2, 0)) for last in (False, True)]
-    trainers[0].done, codes = step, coder.codes(tokens)
-    used, whole = (part.dense().view(4, 50, 200) for part in (trainers[0].used(codes), codes))
+    trainer = NestedTrainer(coder, 9, None, ProcessGroup(), 0, TokenGroups(50, 2, 0), has_subsets=True)
+    trainer.done, codes = step, coder.codes(tokens)
+    whole, subsets = codes.dense().view(4, 50, 200), []
     for image in range(4):
-        strongest = whole[image].norm(dim=0).topk(SUBSET_SIZES[2 * step + image % 2] or 200).indices
-        assert torch.equal(used[image], whole[image] * torch.zeros(200).index_fill(0, strongest, 1))
-    assert trainers[1].used(codes) is codes
+        strongest = whole[image].norm(dim=0).topk(SUBSET_SIZES[(2 * step + image % 2) % 3]).indices
+        subsets.append(whole[image][:, strongest] @ coder.decoder[strongest] + coder.decoder_bias)
+    (loss,) = trainer.further_losses(tokens, codes)
+    assert loss.item() == pytest.approx((torch.cat(subsets) - tokens).square().sum().item() / 2, rel=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
 def test_nesting_is_the_default_unless_k_or_an_fvu_is_asked_for(run, tiny_folder, photos):
     def trained(*flags):
-        common = "--model", tiny_folder, "--features", 64, "--steps", 2, "--json", "--overwrite"
+        common = "--model", tiny_folder, "--features", 64, "--steps", 10, "--json", "--overwrite"
         summary = json.loads(run("features", "train", photos, *common, *flags)[1])
         return summary["nested"], [layer["k"] for layer in summary["layers"].values()]
 
-    assert trained() == (True, [8, 8, 21])
+    assert trained()[0] and not trained("--max-fvu", 0.15)[0]
     assert trained("--k", 5) == (False, [5] * 3) and trained("--k", 5, "--nested") == (True, [5] * 3)
-    with pytest.warns(UserWarning, match="FVU"):
-        assert not vitscope.train_features(tiny_folder, photos, steps=2, max_fvu=0.15, progress=False).details["nested"]
-    assert "--max-fvu" in run("features", "train", photos, "--nested", "--max-fvu", 0.15, "--model", tiny_folder)[2]
+    assert trained("--nested", "--max-fvu", 0.001) == (True, [21] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
+def test_k_is_steered_to_the_limit_except_in_the_last_block(tiny):
+    options = {"features": 64, "steps": 30, "layers": [0, 2], "nested": True, "progress": False}
+    loose, tight = (vitscope.train_features(tiny, list(zoo.pixels(100)), max_fvu=fvu, **options) for fvu in (0.7, 0.35))
+    assert loose[0].k < tight[0].k < loose[2].k == tight[2].k == 21
+    assert tight.scores[0]["fvu"] < 0.35 < loose.scores[0]["fvu"] < 0.7
+
+
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
 def test_two_processes_nest_as_one_does(torchrun, tiny_folder, photos, tmp_path):
     options = "--model", tiny_folder, "--layers", 1, "--features", 48, "--steps", 4, "--out", tmp_path / "two"
     torchrun("features", "train", photos, *options)

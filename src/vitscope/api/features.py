@@ -61,12 +61,11 @@ def train_features(
         out: A folder that `load_features` then opens. A run that is stopped resumes from it.
         layers: The blocks, such as 6, [3, 6] or "3-6". By default, all.
         features: The number of features in each block. By default, four times its width, or fewer for few images.
-        k: The number of active features on each token. If nested, the default is at most 32, or two thirds of the
-            width in the last block. Otherwise `max_fvu` sets it.
-        steps: The number of training steps, of 2,048 tokens each. By default, five passes over the data.
-        max_fvu: Choose each block's k so that the fraction of variance unexplained (FVU) ends just under this. A tenth
-            of the images are used for that choice, and another tenth give the scores. Giving it switches nesting off.
-            With `nested=False` and no `k`, it is 0.15 by default.
+        k: The number of active features on each token. By default `max_fvu` sets it.
+        steps: The number of training steps, of 2,048 tokens each. By default, three passes over the data, or five if
+            not nested.
+        max_fvu: Choose each block's k so that the fraction of variance unexplained (FVU) ends just under this, which
+            is 0.15 by default. A tenth of the images are used for that choice, and another tenth give the scores.
         stream: Store no activations, and run the model again on each pass over the images. The result is the same.
         keep_activations: Leave the stored activations in `out`, so that another run there can reuse them.
         batch_size: The number of images in each pass through the model.
@@ -75,8 +74,8 @@ def train_features(
         progress: Whether to show progress.
         shared: Whether the processes of torchrun share the work, in which case all of them must make this call. By
             default they do, unless your script has set up a process group of its own.
-        nested: Train a few features to reconstruct most of each image. This makes small circuits more faithful, and
-            the reconstruction coarser. It is the default unless `k` or `max_fvu` is given.
+        nested: Train for circuits: a few features must reconstruct most of each image, and all blocks must work in a
+            row. It takes longer, and is the default unless `k` or `max_fvu` is given.
         overwrite: Whether to replace a different model that is already in `out`.
 
     Returns:

@@ -55,10 +55,14 @@ def measure_features(
                 **_effect_scores(model, original, changed, classes),
             }
             advance(1)
-    features.details["all_replaced"] = _all_replaced(run, features, activations, sorted(held_out[:CHAIN_IMAGES]))
+    features.details["all_replaced"] = scores_with_all_replaced(
+        run, features, activations, sorted(held_out[:CHAIN_IMAGES])
+    )
 
 
-def _all_replaced(run: Run, features: Features, activations: Activations, images: Sequence[int]) -> dict[str, Any]:
+def scores_with_all_replaced(
+    run: Run, features: Features, activations: Activations, images: Sequence[int]
+) -> dict[str, Any]:
     """Score the model with every block replaced by its reconstruction. Each then reads the errors of those before."""
     model, (first, *rest), last = activations.model, features, max(features)
 

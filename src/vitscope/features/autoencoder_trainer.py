@@ -31,6 +31,7 @@ class KSearch:
 
     tokens: Tensor
     max_fvu: float
+    largest: int
 
 
 def unexplained(coder: Autoencoder, tokens: Tensor) -> float:
@@ -59,19 +60,18 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
     def read(self, batch: Mapping[int, Packed]) -> Tensor:
         return standardise(batch[self.layer].unpack(self.device)).tokens
 
-    def used(self, codes: topk.Codes) -> topk.Codes:
-        """The codes that must reconstruct the tokens in this step. Nested training keeps only some."""
-        return codes
+    def further_losses(self, tokens: Tensor, codes: topk.Codes) -> list[Tensor]:
+        """What to minimise besides the squared error. Nested training has such a loss."""
+        return []
 
     def backward(self, tokens: Tensor) -> Tensor:
         codes = self.coder.codes(tokens)
-        reconstruction = self.coder.decode(self.used(codes))
-        error = reconstruction.detach() - tokens
-        outputs, gradients = [reconstruction], [error]  # the gradient of half the squared error
+        reconstruction = self.coder.decode(codes)
+        error = reconstruction.detach() - tokens  # the gradient of half the squared error
+        losses = self.further_losses(tokens, codes)
         if self.dead.any():
-            outputs.append(self.auxiliary_loss(tokens, error))
-            gradients.append(torch.ones_like(outputs[1]))
-        torch.autograd.backward(outputs, gradients)
+            losses.append(self.auxiliary_loss(tokens, error))
+        torch.autograd.backward([reconstruction, *losses], [error, *map(torch.ones_like, losses)])
         if (self.done + 1) % self.checks_every == 0:
             self.fvu = (error.square().sum() / (tokens - tokens.mean(0)).square().sum()).item()
         return codes.active.totals(codes.values.detach())
@@ -105,7 +105,7 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
         # Late in the run the coder can no longer adapt to a smaller k.
         factor = min(max(ratio, 0.8 if remaining > 0.15 else 1), 1.2)
         wanted = math.ceil(coder.k * factor)
-        coder.k = min(max(wanted, SMALLEST_K), largest_k(coder.width, coder.features))
+        coder.k = min(max(wanted, SMALLEST_K), search.largest)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"k": self.coder.k}

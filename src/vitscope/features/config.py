@@ -10,7 +10,7 @@ from vitscope.sparse.config import TrainingConfig, check_k_fits
 
 DEFAULT_MAX_FVU = 0.15
 _LAYERS = "The blocks, counted from 0, as in 2,6,10 or 8-11."
-_STEPS = "The number of training steps, of 2,048 tokens each. Default: five passes over the data."
+_STEPS = "The number of training steps, of 2,048 tokens each."
 _LIMIT = "Use a random sample of this many images."
 
 
@@ -22,33 +22,31 @@ class FeatureTrainingConfig(TrainingConfig):
     )
     k: int | None = option(
         None,
-        "The number of active features on each token. Default if nested: at most 32, or two thirds of the width in "
-        "the last block. Otherwise --max-fvu sets it.",
+        "The number of active features on each token. Default: as few as meet --max-fvu.",
         minimum=1,
     )
-    steps: int | None = option(None, _STEPS, minimum=1)
+    steps: int | None = option(None, f"{_STEPS} Default: three passes over the data, or five if not nested.", minimum=1)
     max_fvu: float | None = option(
         None,
-        "Choose each block's k so that at most this fraction of the variance is unexplained. It switches nesting off. "
-        f"Default with --no-nested: {DEFAULT_MAX_FVU}.",
+        "Choose each block's k so that at most this fraction of the variance is unexplained. Giving it switches "
+        f"nesting off, unless you add --nested. Default: {DEFAULT_MAX_FVU}.",
     )
     nested: bool | None = option(
         None,
-        "Train so that a few features alone reconstruct most of each image, which suits circuits. "
-        "Default: on, unless you give "
-        "--k or --max-fvu.",
+        "Train for circuits: a few features alone must reconstruct most of each image, and all blocks must work in a "
+        "row. Default: on, unless you give --k or --max-fvu.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nested and self.max_fvu is not None:
-            raise InputError(
-                "Nested features have a fixed k, so they cannot aim for an FVU. Give either --nested or --max-fvu."
-            )
         if not 0 < self.fvu_limit < 1:
             raise InputError(f"max_fvu is {self.max_fvu}. Give a fraction between 0 and 1, such as 0.15.")
         if self.k and self.features:
             check_k_fits(self.k, self.features)
+
+    @property
+    def is_nested(self) -> bool:
+        return self.k is None and self.max_fvu is None if self.nested is None else self.nested
 
     @property
     def fvu_limit(self) -> float:
@@ -70,7 +68,7 @@ class SweepConfig(TrainingConfig):
         flag_type=str | None,
         parse=parse_numbers,
     )
-    steps: int | None = option(None, _STEPS, minimum=1)
+    steps: int | None = option(None, f"{_STEPS} Default: five passes over the data.", minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

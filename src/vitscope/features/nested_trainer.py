@@ -1,41 +1,49 @@
 """Nested training, our recipe for features that give small circuits: a few features should carry most of an image.
 
-1. As in Matryoshka autoencoders (Bussmann et al., arXiv 2503.17547), a subset of the features must reconstruct the
-   tokens by itself. Here the subset is an image's strongest 16, 64 or 128 features, because a circuit keeps a few
-   features for a whole image.
-2. An image has only one class token, so the autoencoder would memorise them. Each class token is therefore drawn many
+1. All the active features must reconstruct a token, as in plain training.
+2. As in Matryoshka autoencoders (Bussmann et al., arXiv 2503.17547), so must a subset by itself. Here the subset is an
+   image's strongest 16, 64 or 128 features, because a circuit keeps a few features for a whole image.
+3. An image has only one class token, so the autoencoder would memorise them. Each class token is therefore drawn many
    times, and mixed with the class tokens of other images.
-3. The model's last block has no subsets, and a large k, because whatever its error node holds bypasses the circuit.
+4. In the last steps, each autoencoder also follows a gradient from the whole chain of them. See chain.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from vitscope.features.autoencoder import Autoencoder, standardise
-from vitscope.features.autoencoder_trainer import AutoencoderTrainer
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch
 from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.activations import Packed
 from vitscope.sparse.buffer import TokenGroups
 from vitscope.sparse.topk import Codes
 
-K = 32
-SUBSET_SIZES = 16, 128, 64, None  # used in turn; None is all features
-
-
-def nested_k(width: int, features: int, is_last: bool) -> int:
-    """The default k. `is_last` is for the model's last block."""
-    wanted = 2 * width // 3 if is_last else min(K, width // 4)
-    return max(min(wanted, features // 2), 1)
+SUBSET_SIZES = 16, 64, 128  # used in turn
+SUBSET_WEIGHT = 1.0
+CHAIN_WEIGHT = 1.0  # the length of the chain's gradient, relative to the block's own
 
 
 class NestedTrainer(AutoencoderTrainer):
+    """`has_subsets` is off for the model's last block, of which the head reads too few tokens to need them."""
+
     def __init__(
-        self, coder: Autoencoder, steps: int, group: ProcessGroup, layer: int, is_last: bool, groups: TokenGroups
+        self,
+        coder: Autoencoder,
+        steps: int,
+        search: KSearch | None,
+        group: ProcessGroup,
+        layer: int,
+        groups: TokenGroups,
+        has_subsets: bool,
     ) -> None:
-        super().__init__(coder, steps, None, group, layer)
-        self.is_last, self.token_groups = is_last, groups
+        super().__init__(coder, steps, search, group, layer)
+        self.token_groups, self.has_subsets = groups, has_subsets
+        self.chain_gradients: Sequence[Tensor] = ()  # for the next step, one for each of the coder's parameters
+        self.baseline_codes: Tensor | None = None  # (tokens, features), as the chain last measured them
 
     def read(self, batch: Mapping[int, Packed]) -> Tensor:
         """(tokens, width): for each image, its mixed class tokens and then its patches."""
@@ -45,10 +53,13 @@ class NestedTrainer(AutoencoderTrainer):
         weights = torch.randn(count, 1, generator=torch.Generator().manual_seed(self.done)).to(own)
         return torch.cat([standardise(own + weights * others).tokens, patches], dim=1).flatten(0, 1)
 
-    def used(self, codes: Codes) -> Codes:
+    def further_losses(self, tokens: Tensor, codes: Codes) -> list[Tensor]:
+        if not self.has_subsets:
+            return []
+        return [SUBSET_WEIGHT * (self.coder.decode(self.strongest(codes)) - tokens).square().sum() / 2]
+
+    def strongest(self, codes: Codes) -> Codes:
         """Zero all but each image's strongest features, ranked by their squared activations over its tokens."""
-        if self.is_last:
-            return codes
         groups, features = self.token_groups, self.coder.features
         entries = (groups.length - groups.class_tokens) * codes.values.shape[1]
         values, indices = codes.values.detach().view(-1, entries), codes.active.indices.view(-1, entries)
@@ -56,5 +67,22 @@ class NestedTrainer(AutoencoderTrainer):
         ranks = energy.argsort(1, descending=True).argsort(1).gather(1, indices)  # (images, entries)
         # An image's subset size follows from its place in its lane, which does not depend on the number of processes.
         turns = [self.done * groups.per_lane + image % groups.per_lane for image in range(len(values))]
-        sizes = ranks.new_tensor([SUBSET_SIZES[turn % len(SUBSET_SIZES)] or features for turn in turns])
+        sizes = ranks.new_tensor([SUBSET_SIZES[turn % len(SUBSET_SIZES)] for turn in turns])
         return Codes(codes.values * (ranks < sizes[:, None]).view_as(codes.values), codes.active)
+
+    def update(self, fired: Tensor) -> None:
+        if self.chain_gradients:
+            # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
+            own = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
+            scale = CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients).clamp_min(1e-20)
+            for gradient, chained in zip(own, self.chain_gradients, strict=True):
+                gradient.addcmul_(chained, scale)
+        super().update(fired)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"baseline_codes": self.baseline_codes}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if state["baseline_codes"] is not None:
+            self.baseline_codes = state["baseline_codes"].to(self.device)

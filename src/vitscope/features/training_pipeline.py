@@ -1,17 +1,19 @@
 """From a model and images to `Features`: collect activations, train an autoencoder for each block, and score them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from vitscope.data.example import Example
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_scores import measure_features
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k
+from vitscope.features.chain import Chain
 from vitscope.features.collection import Features
 from vitscope.features.config import FeatureTrainingConfig
-from vitscope.features.nested_trainer import NestedTrainer, nested_k
+from vitscope.features.nested_trainer import NestedTrainer
 from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
 from vitscope.runs.run import Run
@@ -23,6 +25,8 @@ from vitscope.tracing.hooks import differentiable
 
 EXPANSION = 4  # features for each channel
 TUNING_TOKENS = 8192
+PLAIN_PASSES, NESTED_PASSES = 5, 3  # over the training tokens
+FIRST_K, LARGEST_K = 0.2, 2 / 3  # of the width, in nested training
 
 
 def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], config: FeatureTrainingConfig) -> Features:
@@ -31,22 +35,26 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
         check_size(activations, config.features or 0)
 
     with differentiable():
-        data = prepare_training_data(run, model, examples, config, layers=config.layers, check=check)
-        steps = config.steps or data.default_steps()
-        plain_key = config.features, config.k, steps, config.fvu_limit
-        nested = config.nested
-        if nested is None:
-            nested = config.k is None and config.max_fvu is None
-        groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0) if nested else None
-        trainers = _make_trainers(data, config, steps, groups)
-        run_trainers(data, trainers, (*plain_key, "nested") if nested else plain_key, groups=groups)
+        data = prepare_training_data(
+            run, model, examples, config, layers=config.layers, check=check, with_views=config.is_nested
+        )
+        steps = config.steps or data.default_steps(NESTED_PASSES if config.is_nested else PLAIN_PASSES)
+        key = config.features, config.k, steps, config.fvu_limit
+        trainers: Sequence[AutoencoderTrainer]
+        if config.is_nested:
+            groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0)
+            trainers = nested = _nested_trainers(data, config, steps, groups)
+            run_trainers(data, nested, (*key, "chained"), groups=groups, before_step=Chain(data, nested).prepare)
+        else:
+            trainers = _plain_trainers(data, config, steps)
+            run_trainers(data, trainers, key)
 
         details = {
             "images": len(data.train),
             "held_out_images": len(data.held_out),
             "steps": steps,
             "seed": data.seed,
-            "nested": nested,
+            "nested": config.is_nested,
         }
         coders = {trainer.layer: trainer.coder for trainer in trainers}
         features = Features(coders, data.model.snapshot(), details=details, model=data.model)
@@ -62,7 +70,7 @@ def check_size(activations: Activations, features: int) -> None:
 
 def warn_if_fvu_is_missed(features: Features, config: FeatureTrainingConfig) -> None:
     """If k was searched for, name the blocks in which no k brought the FVU under the limit."""
-    if config.k is not None or features.details["nested"]:
+    if config.k is not None:
         return
     missed = {layer: scores for layer, scores in sorted(features.scores.items()) if scores["fvu"] >= config.fvu_limit}
     if not missed:
@@ -78,22 +86,35 @@ def warn_if_fvu_is_missed(features: Features, config: FeatureTrainingConfig) -> 
     )
 
 
-def _make_trainers(
-    data: TrainingData, config: FeatureTrainingConfig, steps: int, groups: TokenGroups | None
-) -> list[AutoencoderTrainer]:
-    """A trainer for each block. With `groups` they are nested."""
+def _plain_trainers(data: TrainingData, config: FeatureTrainingConfig, steps: int) -> list[AutoencoderTrainer]:
+    trainers = []
+    for layer, initial, tuning, count in _blocks(data, config):
+        largest = largest_k(initial.shape[1], count)
+        coder = Autoencoder.initial(initial, count, config.k or max(largest // 2, 1), data.seed)
+        search = None if tuning is None else KSearch(tuning, config.fvu_limit, largest)
+        trainers.append(AutoencoderTrainer(coder, steps, search, data.run.group, layer))
+    return trainers
+
+
+def _nested_trainers(
+    data: TrainingData, config: FeatureTrainingConfig, steps: int, groups: TokenGroups
+) -> list[NestedTrainer]:
+    """The model's last block keeps the largest k, because whatever its error node holds bypasses every circuit."""
+    trainers = []
+    for layer, initial, tuning, count in _blocks(data, config):
+        first, largest = (max(min(int(share * initial.shape[1]), count // 2), 1) for share in (FIRST_K, LARGEST_K))
+        is_last = layer == len(data.model.blocks) - 1
+        coder = Autoencoder.initial(initial, count, config.k or (largest if is_last else first), data.seed)
+        search = None if tuning is None or is_last else KSearch(tuning, config.fvu_limit, largest)
+        trainers.append(NestedTrainer(coder, steps, search, data.run.group, layer, groups, has_subsets=not is_last))
+    return trainers
+
+
+def _blocks(data: TrainingData, config: FeatureTrainingConfig) -> Iterator[tuple[int, Tensor, Tensor | None, int]]:
+    """Yield each block, standardised tokens to start from and (unless k is given) to tune on, and its size."""
     initial = data.initial_tokens()
-    tuning = {} if config.k or groups else data.sample_tokens(data.tuning, TUNING_TOKENS)
-    trainers: list[AutoencoderTrainer] = []
+    tuning = {} if config.k else data.sample_tokens(data.tuning, TUNING_TOKENS)
     for layer, (tokens, width) in data.activations.shapes.items():
         most_for_data = len(data.train) * tokens // 512 * 16  # at least 32 tokens for each feature
         count = config.features or max(min(EXPANSION * width, most_for_data), 2 * (config.k or 8))
-        is_last = layer == len(data.model.blocks) - 1
-        default_k = nested_k(width, count, is_last) if groups else max(largest_k(width, count) // 2, 1)
-        coder = Autoencoder.initial(standardise(initial[layer]).tokens, count, config.k or default_k, data.seed)
-        if groups:
-            trainers.append(NestedTrainer(coder, steps, data.run.group, layer, is_last, groups))
-        else:
-            search = None if config.k else KSearch(standardise(tuning[layer]).tokens, config.fvu_limit)
-            trainers.append(AutoencoderTrainer(coder, steps, search, data.run.group, layer))
-    return trainers
+        yield layer, standardise(initial[layer]).tokens, standardise(tuning[layer]).tokens if tuning else None, count

@@ -22,6 +22,7 @@ from vitscope.sparse.activations import Activations, Packed, Reader, StoredActiv
 from vitscope.sparse.base_trainer import BATCH
 from vitscope.sparse.config import TrainingConfig
 from vitscope.sparse.legacy_paths import legacy_activations_folder
+from vitscope.sparse.views import extra_views
 
 MAX_HELD_OUT = 200  # images; the tuning images have the same limit
 INITIAL_IMAGES = 128  # the first weights are drawn from the tokens of this many training images
@@ -39,6 +40,7 @@ class TrainingData:
         held_out: The images that give the reported scores.
         folder: Where the activations are stored. Its name is a key of the model, the blocks and the images.
         seed: The seed of the split, of the first weights and of the order of the tokens.
+        views: Crops and flips of the `train` images, which are trained on too.
     """
 
     run: Run
@@ -48,6 +50,7 @@ class TrainingData:
     held_out: list[int]
     folder: Path
     seed: int
+    views: list[int]
 
     @property
     def model(self) -> Model:
@@ -55,7 +58,7 @@ class TrainingData:
 
     def default_steps(self, passes: float = 5, batch: int = BATCH) -> int:
         """The number of steps for so many passes over the training tokens, from 300 to 30,000."""
-        tokens = len(self.train) * max(tokens for tokens, _ in self.activations.shapes.values())
+        tokens = len(self.train + self.views) * max(tokens for tokens, _ in self.activations.shapes.values())
         return min(max(100 * round(passes * tokens / batch / 100), 300), 30_000)
 
     def initial_tokens(self) -> dict[int, Tensor]:
@@ -82,6 +85,7 @@ def prepare_training_data(
     layers: Layers,
     check: Callable[[Activations], None],
     reader: Reader = Model.hidden_states,
+    with_views: bool = False,
 ) -> TrainingData:
     """Collect the activations of some blocks, and split the images. Call it, and train, inside `differentiable()`.
 
@@ -96,27 +100,30 @@ def prepare_training_data(
     if run.progress:
         model.announce()
     kind = Activations if config.stream else StoredActivations
-    activations = kind(model, examples, blocks, config.batch_size, reader)
+    views = extra_views(examples, model.preprocess) if with_views else []
+    activations = kind(model, [*examples, *views] if views else examples, blocks, config.batch_size, reader)
     check(activations)
     check_files(run.group.share(examples), model.preprocess, masks=False, progress=run.progress)
 
-    folder = _activations_folder(run, activations, config.keep_activations)
+    folder = _activations_folder(run, activations, examples, config.keep_activations)
     if isinstance(activations, StoredActivations):
-        with run.bar("Collecting activations", len(examples)) as advance:
+        with run.bar("Collecting activations", len(activations.examples)) as advance:
             activations.collect(folder, run.group, advance)
 
     order = random.Random(config.seed).sample(range(len(examples)), len(examples))
     count = min(max(len(examples) // 10, 1), MAX_HELD_OUT)
     tuning, held_out, train = order[:count], order[count : 2 * count], order[2 * count :]
-    return TrainingData(run, activations, train, tuning, held_out, folder, config.seed)
+    starts = range(len(examples), len(activations.examples), len(examples))  # of each round of views
+    train_views = [start + image for start in starts for image in train]
+    return TrainingData(run, activations, train, tuning, held_out, folder, config.seed, train_views)
 
 
-def _activations_folder(run: Run, activations: Activations, keep: bool) -> Path:
+def _activations_folder(run: Run, activations: Activations, examples: Sequence[Example], keep: bool) -> Path:
     """Activations that are to be kept lie beside the run's own work folder, which a finished run removes."""
     if run.folder is None:
         return run.scratch()
     model = activations.model
-    stamp = images_stamp(activations.examples, model.preprocess)
+    stamp = images_stamp(examples, model.preprocess)
     key = model.fingerprint(), activations.shapes, stamp
     kept = f"{WORK}/{run.group.broadcast(digest(*key))}"
     legacy = legacy_activations_folder(model, activations.shapes, stamp)

@@ -1,6 +1,6 @@
 """The loop that feeds shuffled batches to one or more trainers, keeps a checkpoint, and resumes from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -24,15 +24,17 @@ def run_trainers(
     key: CheckpointKey,
     class_weight: int = 1,
     groups: TokenGroups | None = None,
+    before_step: Callable[[int], None] = lambda step: None,
 ) -> None:
     """Run all trainers to their last step on the same batches. For `class_weight` and `groups`, see the buffer."""
     run, checkpoint = data.run, _checkpoint(data, key)
     done, steps = _resume(run, trainers, checkpoint), trainers[0].steps
     buffer = ActivationBuffer(
-        data.activations, data.train, data.seed, run.group, class_weight, trainers[0].batch, groups
+        data.activations, data.train + data.views, data.seed, run.group, class_weight, trainers[0].batch, groups
     )
     with run.bar("Training", steps - done, lambda: _status(trainers)) as advance:
         for step, batch in zip(range(done, steps), buffer.batches(done), strict=False):
+            before_step(step)
             for trainer in trainers:
                 with lowered(data.model.precision.product_dtype):
                     trainer.step(trainer.read(batch))
