@@ -131,7 +131,9 @@ def test_a_name_must_fit_most_of_a_concepts_examples(namer, monkeypatch):
         return torch.zeros(len(naming.concepts)).index_put_((torch.tensor(fitting),), torch.arange(5.0, 0, -1))
 
     a, b, c, d = crop(10, 11, 12, 13, 1), crop(20, 21, 22, 1, 23), crop(30, 31, 32, 33, 1), crop(40, 41, 42, 43, 44)
-    assert naming.shared_names([[a, b, c, d], [a, b, d, d], [a], []]) == [naming.concepts[1][1], None, None, None]
+    assert naming.shared_names([[a, b, c, d], [a, b, d, d], [a], []], []) == [naming.concepts[1][1], None, None, None]
+    assert naming.shared_names([[a, a, a, a]] * 7, [d]) == [naming.concepts[10][1]] * 7
+    assert naming.shared_names([[a, a, a, a]], [crop(10, 50, 51, 52, 53)]) == [naming.concepts[11][1]]
 
 
 def test_a_naming_model_names_the_concepts_that_the_user_has_not(tiny, namer, photos, tmp_path, monkeypatch):
@@ -140,7 +142,7 @@ def test_a_naming_model_names_the_concepts_that_the_user_has_not(tiny, namer, ph
     with pytest.raises(vitscope.InputError, match="named from their example images"):
         found.save(tmp_path / "c")
     found.concepts[0] = replace(found.concepts[0], name="mine")
-    monkeypatch.setattr(Namer, "shared_names", lambda _, groups: [f"{len(crops)} crops" for crops in groups])
+    monkeypatch.setattr(Namer, "shared_names", lambda _, groups, others: [f"{len(crops)} crops" for crops in groups])
     assert "4 crops (model-labelled)" in found.save(tmp_path / "c", data=photos).read_text()
     assert [concept.name for concept in found.concepts[:2]] == ["mine", "4 crops (model-labelled)"]
     with pytest.raises(vitscope.InputError, match="Leave out --name-with"):

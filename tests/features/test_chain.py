@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import timm
 import torch
 import zoo
 from helpers import same_weights
 
 import vitscope
+from vitscope.data.dataset import read_data, read_pixels
 from vitscope.features import chain
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.chain import Chain, as_circuit
@@ -39,9 +41,10 @@ def test_the_loss_is_that_of_all_reconstructions_in_a_row(tiny, photos, monkeypa
         tokens, mean, std = standardise(tiny.blocks[layer](x) if layer else x)
         decoded = coder.decode(coder.codes(tokens.flatten(0, 1))).view_as(x)
         error = (decoded - standardise(unchanged[layer]).tokens).square().sum(2).mean(1).sum()
-        x, tokens_loss = std * decoded + mean, tokens_loss + error / own.token_variances[layer]
+        x, tokens_loss = std * decoded + mean, tokens_loss + error / own.spread.token_variances[layer]
     error = (tiny.read_out(x, pixels.shape) - tiny.predict(pixels)).square().sum()
-    outputs_loss = error / own.sample_outputs.var(0, correction=0).sum()
+    trained_on = read_pixels([read_data(photos)[index] for index in own.data.train], tiny.preprocess)
+    outputs_loss = error / tiny.predict(trained_on).var(0, correction=0).sum()
     expected = chain.OUTPUTS_WEIGHT * outputs_loss + chain.TOKENS_WEIGHT * tokens_loss
     assert own.loss(pixels, [None, None]).item() == pytest.approx(expected.item(), rel=1e-3)
 
@@ -76,6 +79,66 @@ def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny
         vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS)
     same_weights(vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS), unbroken)
     assert seen[10:] == [10, 10, 11]
+
+
+def test_streaming_gives_the_same_chain(tiny, photos):
+    options = OPTIONS | {"steps": 4, "batch_size": 1}
+    same_weights(*(vitscope.train_features(tiny, photos, stream=stream, **options) for stream in (False, True)))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        sizes = {"img_size": 32, "patch_size": 8, "num_classes": 5, "embed_dim": 32, "depth": 3, "num_heads": 4}
+        self.vit, self.run = zoo.shaken(timm.models.VisionTransformer(**sizes)), run
+
+    def forward(self, pixels):
+        vit = self.vit
+        return self.run(vit.blocks, vit._pos_embed(vit.patch_embed(pixels)), lambda x: vit.forward_head(vit.norm(x)))
+
+
+def one_image_at_a_time(blocks, x, head):
+    return head(blocks(x)).view(1, 5)
+
+
+def first_block_without_gradients(blocks, x, head):
+    with torch.no_grad():
+        x = blocks[1](blocks[0](x))
+    return head(blocks[2](x))
+
+
+def changing_the_stream_in_place(blocks, x, head):
+    for block in blocks:
+        x[:, :1] += 1
+        x = block(x)
+    return head(x)
+
+
+def almost_constant_outputs(blocks, x, head):
+    return (head(blocks(x)) + 12 * torch.eye(5, dtype=x.dtype)[0]).softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("run", "dtype"),
+    [
+        (one_image_at_a_time, torch.float32),
+        (first_block_without_gradients, torch.float32),
+        (changing_the_stream_in_place, torch.float32),
+        (almost_constant_outputs, torch.float16),
+    ],
+)
+def test_unusual_models_train(run, dtype):
+    model = vitscope.load(Wrapped(run).to(dtype), image_size=32, mean=0.5, std=0.5)
+    features = vitscope.train_features(model, list(zoo.pixels(6)), steps=4, **OPTIONS)
+    assert all(coder.decoder.isfinite().all() for coder in features.values())
+
+
+def test_features_from_another_nested_method_are_not_taken_for_a_repeat(tiny, photos, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("vitscope.api.features.NESTED_METHOD", "True")
+        vitscope.train_features(tiny, photos, tmp_path / "f", steps=1, **OPTIONS)
+    with pytest.raises(vitscope.InputError, match="--overwrite"):
+        vitscope.train_features(tiny, photos, tmp_path / "f", steps=1, **OPTIONS)
 
 
 def test_no_view_of_a_held_out_image_is_trained_on(tiny, monkeypatch):

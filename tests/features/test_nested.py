@@ -48,7 +48,7 @@ def test_k_is_steered_to_the_limit_except_in_the_last_block(tiny):
 
 @pytest.mark.filterwarnings("ignore:The held-out FVU")
 def test_two_processes_nest_as_one_does(torchrun, tiny_folder, photos, tmp_path):
-    options = "--model", tiny_folder, "--layers", 1, "--features", 48, "--steps", 4, "--out", tmp_path / "two"
+    options = "--model", tiny_folder, "--layers", "1,2", "--features", 48, "--steps", 4, "--out", tmp_path / "two"
     torchrun("features", "train", photos, *options)
-    alone = vitscope.train_features(tiny_folder, photos, layers=1, features=48, steps=4, progress=False)
+    alone = vitscope.train_features(tiny_folder, photos, layers=[1, 2], features=48, steps=4, progress=False)
     same_weights(vitscope.load_features(tmp_path / "two"), alone, 0.01)

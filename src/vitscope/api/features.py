@@ -12,7 +12,14 @@ from vitscope.errors import InputError
 from vitscope.features.atlas_pipeline import make_atlas
 from vitscope.features.atlas_result import Atlas
 from vitscope.features.collection import Features
-from vitscope.features.config import AtlasConfig, DetectorsConfig, FeatureTrainingConfig, ImportConfig, SweepConfig
+from vitscope.features.config import (
+    NESTED_METHOD,
+    AtlasConfig,
+    DetectorsConfig,
+    FeatureTrainingConfig,
+    ImportConfig,
+    SweepConfig,
+)
 from vitscope.features.detector_search import search_detectors
 from vitscope.features.detectors_result import Detectors
 from vitscope.features.file_formats import find_files, write_saelens
@@ -106,7 +113,8 @@ def train_features(
         if run.folder:
             Features.check_replaceable(run.folder)
             data_key = images_key(examples, loaded.preprocess)
-            run.will_store(Features.ARTEFACT, base_model=model_key(loaded), data=data_key, **settings_of(config))
+            settings = settings_of(config) | ({"nested": NESTED_METHOD} if config.is_nested else {})
+            run.will_store(Features.ARTEFACT, base_model=model_key(loaded), data=data_key, **settings)
         trained = train_autoencoders(run, loaded, examples, config)
         run.save(trained)
         if run.group.is_main:

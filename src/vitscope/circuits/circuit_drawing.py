@@ -177,4 +177,5 @@ def _spotlight(photo: Image.Image, place: Tensor) -> Image.Image:
 def concept_examples(concept: Concept, pictures: Mapping[str, NodePictures]) -> list[Image.Image]:
     """Return the top example of each of its most effective nodes, and further ones if it has few nodes."""
     by_rank = zip_longest(*(pictures[node].examples for node in concept.nodes))
-    return [crop for crops in by_rank for crop in crops if crop is not None][:CONCEPT_EXAMPLES]
+    distinct = {crop.tobytes(): crop for crops in by_rank for crop in crops if crop is not None}
+    return list(distinct.values())[:CONCEPT_EXAMPLES]

@@ -145,9 +145,10 @@ class Circuit(Report):
         config = BatchConfig(batch_size=batch_size)
         with Run(out, "circuit", progress, reads=self["images"]) as run:
             assert run.folder is not None
-            pictures = self._inspector.pictures(run, self.nodes, data, method, config.batch_size)
+            examples = self._inspector.examples(run, data, config.batch_size)
+            pictures = self._inspector.pictures(run, self.nodes, examples, method, config.batch_size)
             self._measure(run, config.batch_size)
-            self._concepts[:] = self._inspector.named(self._concepts, pictures)
+            self._concepts[:] = self._inspector.named(self._concepts, pictures, examples)
             names = self._inspector.features.names.user_given
             with run.saving():
                 write_json(run.folder / "circuit.json", self)

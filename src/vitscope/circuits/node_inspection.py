@@ -1,5 +1,6 @@
 """Looking at a circuit's nodes on the real model: what removing each one does, where it fires, and its examples."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -35,6 +36,10 @@ from vitscope.sparse.ids import FeatureId
 from vitscope.sparse.names import marked_as_guess
 from vitscope.sparse.passes import feature_stats, grid_of
 from vitscope.targets.resolving import Target, Targets
+
+UNRELATED_CROPS = 24  # top examples of random features, against which a name is judged
+
+ExamplesByLayer = Mapping[int, TopExamples | None]
 
 
 class Measurements(NamedTuple):
@@ -87,10 +92,9 @@ class NodeInspector:
         return Measurements(measured, measured_edges, story)
 
     def pictures(
-        self, run: Run, nodes: Sequence[Node], data: DataLike | None, method: MethodLike, batch_size: int
+        self, run: Run, nodes: Sequence[Node], examples: ExamplesByLayer, method: MethodLike, batch_size: int
     ) -> dict[str, NodePictures]:
         """Return the pictures by id, for all but the error nodes. It resumes after the last finished layer."""
-        examples = self._examples(run, data, batch_size)
         method_name = getattr(method, "name", method)  # a `Method`'s repr differs from one process to the next
         checkpoint = self._checkpoint(run, nodes, "heatmaps", method_name)
         done: dict[int, list[Tensor]] = checkpoint.read() or {}
@@ -104,11 +108,16 @@ class NodeInspector:
                 advance(1)
         return pictures
 
-    def named(self, concepts: Sequence[Concept], pictures: Mapping[str, NodePictures]) -> list[Concept]:
+    def named(
+        self, concepts: Sequence[Concept], pictures: Mapping[str, NodePictures], examples: ExamplesByLayer
+    ) -> list[Concept]:
         """Name each concept that has no name yet, from the examples that its card shows."""
         if self.namer is None:
             return list(concepts)
-        guesses = self.namer.shared_names([concept_examples(concept, pictures) for concept in concepts])
+        generator, others = random.Random(0), []
+        for of_layer in generator.choices(list(filter(None, examples.values())), k=UNRELATED_CROPS):
+            others += of_layer.crops(generator.randrange(len(of_layer.top)), self.model.preprocess)[:1]
+        guesses = self.namer.shared_names([concept_examples(concept, pictures) for concept in concepts], others)
         return [
             replace(concept, name=marked_as_guess(guess)) if guess and not concept.name else concept
             for concept, guess in zip(concepts, guesses, strict=True)
@@ -144,7 +153,7 @@ class NodeInspector:
                 places[node.id] = place_of(change[:prefix], change[prefix:].view(self._grid(layer)), grid)
         return places
 
-    def _examples(self, run: Run, data: DataLike | None, batch_size: int) -> dict[int, TopExamples | None]:
+    def examples(self, run: Run, data: DataLike | None, batch_size: int) -> ExamplesByLayer:
         """Find each layer's top examples in `data`, or with none, use those that were last found for the features."""
         layers = self.images[0].layers
         if data is None:
@@ -159,7 +168,7 @@ class NodeInspector:
         stats, _ = feature_stats(run, self.features, self.model, images, layers, batch_size)
         examples = {layer: TopExamples.of(images, stats[layer]) for layer in layers}
         remember(self.features, examples)
-        return {**examples}
+        return examples
 
     def _pictures(
         self,

@@ -7,15 +7,16 @@ needs no labels. Most images run as a circuit would: only their most important f
 others are held at their baseline.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitscope.data.dataset import read_pixels
+from vitscope.data.dataset import read_batches
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_scores import median_baseline
 from vitscope.features.nested_trainer import NestedTrainer
@@ -30,6 +31,7 @@ IMAGES = 8  # in each step
 CIRCUIT_SIZES = None, 16, 64, None, 8, 32  # features in each block, used in turn; None is all of them
 TOKENS_WEIGHT, OUTPUTS_WEIGHT = 0.5, 3.0
 SAMPLE_IMAGES = 32  # give the baselines, and the outputs' mean and variance
+LEAST_VARIANCE = 1e-4  # of the outputs' mean square
 BASELINES_EVERY = 50  # steps
 
 
@@ -47,40 +49,50 @@ class Unchanged(NamedTuple):
     gradients: dict[int, Tensor]
 
 
+class Spread(NamedTuple):
+    """How the unchanged model varies over some training images. Each variance is summed over the channels."""
+
+    mean_outputs: Tensor
+    outputs_variance: Tensor
+    token_variances: dict[int, Tensor]  # by block, of standardised tokens
+
+
 class Chain:
-    """Before each of the last steps, `prepare` gives every trainer its gradient of the chain's loss."""
+    """Before each of the last steps, `prepare` gives every trainer its gradient of the chain's loss.
+
+    The chain starts at the first block that gradients reach. With only one block there is no chain.
+    """
 
     def __init__(self, data: TrainingData, trainers: Sequence[NestedTrainer]) -> None:
-        self.data, self.model, self.trainers = data, data.model, trainers
-        self.coders = {trainer.layer: trainer.coder for trainer in trainers}
-        share = SHARE if len(trainers) > 1 else 0  # one block makes no chain
-        self.first_step = trainers[0].steps - int(share * trainers[0].steps)
+        self.data, self.model, steps = data, data.model, trainers[0].steps
+        self.trainers = list(dropwhile(lambda trainer: not self._has_gradient(trainer.layer), trainers))
+        self.first_step = steps - int(SHARE * steps) if len(self.trainers) > 1 else steps
+        self.batch_size = data.activations.batch_size if self.model.structure.takes_batches else 1
+        self.sample = sorted(data.train[:SAMPLE_IMAGES])
 
     def prepare(self, step: int) -> None:
         if step < self.first_step:
             return
         if (step - self.first_step) % BASELINES_EVERY == 0:
             self._measure_baselines()
-        weights = [weight for coder in self.coders.values() for weight in coder.parameters()]
-        totals = list(map(torch.zeros_like, weights))
-        places, batch_size = (
-            self.data.run.group.share(range(step * IMAGES, (step + 1) * IMAGES)),
-            self.data.activations.batch_size,
-        )
-        for start in range(0, len(places), batch_size):
-            batch = places[start : start + batch_size]
+        weights = [weight for trainer in self.trainers for weight in trainer.coder.parameters()]
+        totals, group = list(map(torch.zeros_like, weights)), self.data.run.group
+        places = group.share(range(step * IMAGES, (step + 1) * IMAGES))
+        for start in range(0, len(places), self.batch_size):
+            batch = places[start : start + self.batch_size]
             sizes = [CIRCUIT_SIZES[place % len(CIRCUIT_SIZES)] for place in batch]
             loss = self.loss(torch.stack(list(map(self.view, batch))), sizes)
             for total, gradient in zip(totals, torch.autograd.grad(loss, weights), strict=True):
                 total += gradient
-        self.data.run.group.all_reduce(totals)
+        group.all_reduce(totals)
         for trainer in self.trainers:
             count = len(list(trainer.coder.parameters()))
             trainer.chain_gradients, totals = totals[:count], totals[count:]
 
     def loss(self, pixels: Tensor, sizes: Sequence[int | None]) -> Tensor:
         """Return the loss, summed over the images. Each keeps as many features in a block as its size says."""
-        unchanged, (first, *rest), errors = self._unchanged(pixels), self.trainers, []
+        spread, unchanged = self.spread, self._unchanged(pixels)
+        (first, *rest), errors = self.trainers, []
 
         def replaced(trainer: NestedTrainer, x: Tensor) -> Tensor:
             tokens, mean, std = standardise(x.float())
@@ -88,7 +100,7 @@ class Chain:
             gradient = unchanged.gradients[trainer.layer] * std.detach()
             decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, sizes)
             wanted = standardise(unchanged.tokens[trainer.layer]).tokens
-            errors.append((decoded - wanted).square().sum(2).mean(1).sum() / self.token_variances[trainer.layer])
+            errors.append((decoded - wanted).square().sum(2).mean(1).sum() / spread.token_variances[trainer.layer])
             return std * decoded + mean
 
         def replace_output(trainer: NestedTrainer, output: Any) -> Any:
@@ -99,27 +111,37 @@ class Chain:
             for trainer in rest:
                 hooks.after(self.model.blocks[trainer.layer], partial(replace_output, trainer), first=True)
             outputs = self.model.read_out(replaced(first, unchanged.tokens[first.layer]), pixels, after=first.layer)
-        variance = self.sample_outputs.var(0, correction=0).sum().clamp_min(1e-20)
-        outputs_error = (outputs.flatten(1) - unchanged.outputs).square().sum() / variance
+        outputs_error = (outputs.flatten(1) - unchanged.outputs).square().sum() / spread.outputs_variance
         return OUTPUTS_WEIGHT * outputs_error + TOKENS_WEIGHT * torch.stack(errors).sum()
 
     def _unchanged(self, pixels: Tensor) -> Unchanged:
-        model, (first, *rest) = self.model, self.coders
-        with lowered(model.precision.product_dtype):
-            streams = {first: model.hidden_states(pixels, [first])[first].requires_grad_()}
-            with Hooks() as hooks:
-                for layer in rest:
-                    hooks.after(model.blocks[layer], partial(_keep, streams, layer))
-                outputs = model.read_out(streams[first], pixels, LibraGradients(model), after=first).flatten(1)
-        distance = (outputs * (outputs.detach() - self.sample_outputs.mean(0))).sum()
+        model, layers = self.model, [trainer.layer for trainer in self.trainers]
+        with lowered(model.precision.product_dtype), Hooks() as hooks:
+            start = model.hidden_states(pixels, layers[:1])[layers[0]].requires_grad_()
+            streams = {layers[0]: start}
+
+            def keep(layer: int, output: Any) -> Any:
+                streams[layer] = stream_out(output)
+                return with_stream_out(output, streams[layer].clone())  # the model may change it in place
+
+            for layer in layers[1:]:
+                hooks.after(model.blocks[layer], partial(keep, layer))
+            outputs = model.read_out(start.clone(), pixels, LibraGradients(model), after=layers[0]).flatten(1)
+        distance = (outputs * (outputs.detach() - self.spread.mean_outputs)).sum()
         gradients = torch.autograd.grad(distance, list(streams.values()), materialize_grads=True)
 
-        def as_tokens(tensors: Any) -> dict[int, Tensor]:
-            return {
-                layer: model.structure.tokens_of(x.detach()).float() for layer, x in zip(streams, tensors, strict=True)
-            }
+        def as_tokens(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+            by_layer = zip(streams, tensors, strict=True)
+            return {layer: model.structure.tokens_of(x.detach()).float() for layer, x in by_layer}
 
         return Unchanged(outputs.detach(), as_tokens(streams.values()), as_tokens(gradients))
+
+    def _has_gradient(self, layer: int) -> bool:
+        """A model may run its early blocks under no_grad."""
+        pixels = self.view(0)[None]
+        x = self.model.hidden_states(pixels, [layer])[layer].requires_grad_()
+        total = self.model.read_out(x.clone(), pixels, after=layer).sum()
+        return total.requires_grad and torch.autograd.grad(total, x, allow_unused=True)[0] is not None
 
     def view(self, place: int) -> Tensor:
         """The pixels at a place in an endless random sequence, which does not depend on the number of processes."""
@@ -129,30 +151,22 @@ class Chain:
 
     @torch.no_grad()
     def _measure_baselines(self) -> None:
-        packed = self.data.activations.read(self._sample)
+        packed = self.data.activations.read(self.sample)
         for trainer in self.trainers:
             trainer.baseline_codes = median_baseline(trainer.coder, packed[trainer.layer])[0].codes
 
-    @property
-    def _sample(self) -> list[int]:
-        return sorted(self.data.train[:SAMPLE_IMAGES])
-
     @cached_property
-    def sample_outputs(self) -> Tensor:
-        examples = [self.data.activations.examples[index] for index in self._sample]
-        pixels = read_pixels(examples, self.model.preprocess)
-        return self.model.predict(pixels, self.data.activations.batch_size).flatten(1)
-
-    @cached_property
-    def token_variances(self) -> dict[int, Tensor]:
-        return {
-            layer: standardise(x).tokens.var(0).sum().clamp_min(1e-20)
-            for layer, x in self.data.initial_tokens().items()
-        }
-
-
-def _keep(streams: dict[int, Tensor], layer: int, output: Any) -> None:
-    streams[layer] = stream_out(output)
+    def spread(self) -> Spread:
+        examples = [self.data.activations.examples[index] for index in self.sample]
+        batches = read_batches(examples, self.model.preprocess, self.batch_size)
+        total = squares = torch.zeros((), dtype=torch.float64)
+        for _, _, pixels in batches:
+            outputs = self.model.predict(pixels, len(pixels)).flatten(1).cpu().double()
+            total, squares = total + outputs.sum(0), squares + outputs.square().sum()
+        mean, mean_square = total / len(examples), squares / len(examples)
+        variance = (mean_square - mean.square().sum()).clamp_min(LEAST_VARIANCE * mean_square)
+        tokens = {layer: standardise(x).tokens.var(0).sum() for layer, x in self.data.initial_tokens().items()}
+        return Spread(mean.float().to(self.model.device), variance.float().to(self.model.device), tokens)
 
 
 def as_circuit(

@@ -44,26 +44,26 @@ class Namer:
 
     def name(self, embeddings: Sequence[Tensor], position_scores: Sequence[float]) -> list[dict[str, Any]]:
         """Return a name, a kind and a coherence for each unit, given its (crops, width) embeddings."""
-        scores = self._scores(torch.stack([rows.mean(0) for rows in embeddings]))
+        scores = torch.stack([rows.mean(0) for rows in embeddings]) @ self.texts.T
+        # Some prompts match every blurred crop, so subtract each prompt's mean score if there are enough units.
+        if len(scores) >= 16:
+            scores -= scores.mean(0)
         names = []
         for best, rows, position in zip(scores.argmax(1).tolist(), embeddings, position_scores, strict=True):
             kind, name = ("position", "position") if position >= POSITION_SCORE else self.concepts[best]
             names.append({"name": name, "kind": kind, "coherence": coherence(rows), "by": self.model.name})
         return names
 
-    def shared_names(self, groups: Sequence[Sequence[Image.Image]]) -> list[str | None]:
-        """Return for each group of crops the best name that fits most of them, or None if they have none in common."""
-        crops = [crop for group in groups for crop in group]
-        scores = self._scores(self.embed(crops)) if crops else torch.empty(0, len(self.concepts))
-        names = []
-        for of_group in scores.split(list(map(len, groups))):
-            votes = (of_group >= of_group.topk(SHORTLIST).values[:, -1:]).sum(0)
-            is_shared = votes > max(len(of_group) / 2, 1)
-            best = int(of_group.sum(0).where(is_shared, -torch.inf).argmax())
-            names.append(self.concepts[best][1] if is_shared.any() else None)
-        return names
+    def shared_names(self, groups: Sequence[Sequence[Image.Image]], others: Sequence[Image.Image]) -> list[str | None]:
+        """Return for each group of crops the best name that fits most of them, or None if they have none in common.
 
-    def _scores(self, embeddings: Tensor) -> Tensor:
-        """(rows, names). Some prompts match every blurred crop, so given enough rows, each one's mean is subtracted."""
-        scores = embeddings @ self.texts.T
-        return scores - scores.mean(0) if len(scores) >= 16 else scores
+        Some prompts match every blurred crop, so each prompt's mean score on some unrelated `others` is subtracted.
+        """
+        usual = self.embed(others).mean(0) if others else 0
+        return [self._shared_name((self.embed(crops) - usual) @ self.texts.T) if crops else None for crops in groups]
+
+    def _shared_name(self, scores: Tensor) -> str | None:
+        votes = (scores >= scores.topk(SHORTLIST).values[:, -1:]).sum(0)
+        is_shared = votes > max(len(scores) / 2, 1)
+        best = int(scores.sum(0).where(is_shared, -torch.inf).argmax())
+        return self.concepts[best][1] if is_shared.any() else None

@@ -71,10 +71,11 @@ class NestedTrainer(AutoencoderTrainer):
         return Codes(codes.values * (ranks < sizes[:, None]).view_as(codes.values), codes.active)
 
     def update(self, fired: Tensor) -> None:
-        if self.chain_gradients:
-            # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
+        # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
+        # One that has overflowed in a half-precision model is left out.
+        if self.chain_gradients and 0 < (length := get_total_norm(self.chain_gradients)) < torch.inf:
             own = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
-            scale = CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients).clamp_min(1e-20)
+            scale = CHAIN_WEIGHT * get_total_norm(own) / length
             for gradient, chained in zip(own, self.chain_gradients, strict=True):
                 gradient.addcmul_(chained, scale)
         super().update(fired)

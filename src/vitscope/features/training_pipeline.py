@@ -12,7 +12,7 @@ from vitscope.features.autoencoder_scores import measure_features
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k
 from vitscope.features.chain import Chain
 from vitscope.features.collection import Features
-from vitscope.features.config import FeatureTrainingConfig
+from vitscope.features.config import NESTED_METHOD, FeatureTrainingConfig
 from vitscope.features.nested_trainer import NestedTrainer
 from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
@@ -32,7 +32,7 @@ FIRST_K, LARGEST_K = 0.2, 2 / 3  # of the width, in nested training
 def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], config: FeatureTrainingConfig) -> Features:
     def check(activations: Activations) -> None:
         activations.model.network.check_resumable(activations.layers[0])
-        check_size(activations, config.features or 0)
+        check_size(activations, config.features or 0, copies=6 if config.is_nested else 4)
 
     with differentiable():
         data = prepare_training_data(
@@ -44,7 +44,7 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
         if config.is_nested:
             groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0)
             trainers = nested = _nested_trainers(data, config, steps, groups)
-            run_trainers(data, nested, (*key, "chained"), groups=groups, before_step=Chain(data, nested).prepare)
+            run_trainers(data, nested, (*key, NESTED_METHOD), groups=groups, before_step=Chain(data, nested).prepare)
         else:
             trainers = _plain_trainers(data, config, steps)
             run_trainers(data, trainers, key)
@@ -62,10 +62,10 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
     return features
 
 
-def check_size(activations: Activations, features: int) -> None:
-    """Raise unless each block's encoder and decoder fit in memory, with their gradients and Adam's two moments."""
+def check_size(activations: Activations, features: int, copies: int = 4) -> None:
+    """Raise unless the weights fit in memory, with a gradient and Adam's two moments. The chain adds two gradients."""
     weights = sum(2 * features * width for _, width in activations.shapes.values())
-    check_memory(activations.model.device, 4 * weights * torch.float32.itemsize, "Give fewer --features.")
+    check_memory(activations.model.device, copies * weights * torch.float32.itemsize, "Give fewer --features.")
 
 
 def warn_if_fvu_is_missed(features: Features, config: FeatureTrainingConfig) -> None:
