@@ -69,7 +69,7 @@ def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny
 
     def stopping(own, step):
         seen.append(step)
-        if len(seen) == 11:
+        if len(seen) == 2:
             raise KeyboardInterrupt
         prepare(own, step)
 
@@ -78,7 +78,7 @@ def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny
     with pytest.raises(KeyboardInterrupt):
         vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS)
     same_weights(vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS), unbroken)
-    assert seen[10:] == [10, 10, 11]
+    assert seen == [9, 10, 10, 11]
 
 
 def test_streaming_gives_the_same_chain(tiny, photos):
@@ -144,7 +144,7 @@ def test_features_from_another_nested_method_are_not_taken_for_a_repeat(tiny, ph
 def test_no_view_of_a_held_out_image_is_trained_on(tiny, monkeypatch):
     chains, images = [], [torch.full((3, 32, 32), float(number)) for number in range(20)]
     monkeypatch.setattr(Chain, "prepare", lambda own, step: chains.append(own))
-    vitscope.train_features(tiny, images, layers=0, steps=1, **OPTIONS)
+    vitscope.train_features(tiny, images, steps=4, **OPTIONS)
     data = chains[0].data
     stored = [round(data.activations.examples[view].read(tiny.preprocess).pixels.mean().item()) for view in data.views]
     assert sorted(stored) == sorted(3 * data.train)

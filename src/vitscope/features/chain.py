@@ -63,6 +63,8 @@ class Chain:
     The chain starts at the first block that gradients reach. With only one block there is no chain.
     """
 
+    title = "Training the blocks in a row"
+
     def __init__(self, data: TrainingData, trainers: Sequence[NestedTrainer]) -> None:
         self.data, self.model, steps = data, data.model, trainers[0].steps
         self.trainers = list(dropwhile(lambda trainer: not self._has_gradient(trainer.layer), trainers))
@@ -71,8 +73,6 @@ class Chain:
         self.sample = sorted(data.train[:SAMPLE_IMAGES])
 
     def prepare(self, step: int) -> None:
-        if step < self.first_step:
-            return
         if (step - self.first_step) % BASELINES_EVERY == 0:
             self._measure_baselines()
         weights = [weight for trainer in self.trainers for weight in trainer.coder.parameters()]

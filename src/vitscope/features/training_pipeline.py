@@ -44,7 +44,7 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
         if config.is_nested:
             groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0)
             trainers = nested = _nested_trainers(data, config, steps, groups)
-            run_trainers(data, nested, (*key, NESTED_METHOD), groups=groups, before_step=Chain(data, nested).prepare)
+            run_trainers(data, nested, (*key, NESTED_METHOD), groups=groups, closing=Chain(data, nested))
         else:
             trainers = _plain_trainers(data, config, steps)
             run_trainers(data, trainers, key)

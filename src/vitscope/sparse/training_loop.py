@@ -1,8 +1,8 @@
 """The loop that feeds shuffled batches to one or more trainers, keeps a checkpoint, and resumes from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from vitscope.errors import InputError
 from vitscope.models.precision import lowered
@@ -18,13 +18,22 @@ from vitscope.sparse.training_data import TrainingData
 CheckpointKey = tuple[object, ...]
 
 
+class ClosingPhase(Protocol):
+    """More work before each of the last steps. They are slower, so they have a progress bar of their own."""
+
+    title: str
+    first_step: int
+
+    def prepare(self, step: int) -> None: ...
+
+
 def run_trainers(
     data: TrainingData,
     trainers: Sequence[Trainer[Any]],
     key: CheckpointKey,
     class_weight: int = 1,
     groups: TokenGroups | None = None,
-    before_step: Callable[[int], None] = lambda step: None,
+    closing: ClosingPhase | None = None,
 ) -> None:
     """Run all trainers to their last step on the same batches. For `class_weight` and `groups`, see the buffer."""
     run, checkpoint = data.run, _checkpoint(data, key)
@@ -32,15 +41,25 @@ def run_trainers(
     buffer = ActivationBuffer(
         data.activations, data.train + data.views, data.seed, run.group, class_weight, trainers[0].batch, groups
     )
-    with run.bar("Training", steps - done, lambda: _status(trainers)) as advance:
-        for step, batch in zip(range(done, steps), buffer.batches(done), strict=False):
-            before_step(step)
-            for trainer in trainers:
-                with lowered(data.model.precision.product_dtype):
-                    trainer.step(trainer.read(batch))
-            if run.group.is_main:
-                checkpoint.keep(lambda: [trainer.state() for trainer in trainers], now=step + 1 == steps)
-            advance(1)
+    batches = buffer.batches(done)
+
+    def train(title: str, numbers: range, phase: ClosingPhase | None) -> None:
+        with run.bar(title, len(numbers), lambda: _status(trainers)) as advance:
+            for step, batch in zip(numbers, batches, strict=False):
+                if phase:
+                    phase.prepare(step)
+                for trainer in trainers:
+                    with lowered(data.model.precision.product_dtype):
+                        trainer.step(trainer.read(batch))
+                if run.group.is_main:
+                    checkpoint.keep(lambda: [trainer.state() for trainer in trainers], now=step + 1 == steps)
+                advance(1)
+
+    turn = max(closing.first_step, done) if closing else steps
+    if done < turn:
+        train("Training", range(done, turn), None)
+    if closing and turn < steps:
+        train(closing.title, range(turn, steps), closing)
     for trainer in trainers:
         trainer.coder.requires_grad_(False)
 
