@@ -52,3 +52,14 @@ def test_two_processes_nest_as_one_does(torchrun, tiny_folder, photos, tmp_path)
     torchrun("features", "train", photos, *options)
     alone = vitscope.train_features(tiny_folder, photos, layers=[1, 2], features=48, steps=4, progress=False)
     same_weights(vitscope.load_features(tmp_path / "two"), alone, 0.01)
+
+
+def test_a_chain_gradient_that_overflowed_is_left_out():
+    tokens, decoders = torch.randn(4 * 50, 24, generator=torch.Generator().manual_seed(0)), []
+    for overflowed in (False, True):
+        coder = Autoencoder.initial(tokens, 200, 12, 0)
+        trainer = NestedTrainer(coder, 9, None, ProcessGroup(), 0, TokenGroups(50, 2, 0), has_subsets=True)
+        trainer.chain_gradients = [torch.full_like(weight, torch.inf) for weight in coder.parameters() if overflowed]
+        trainer.step(tokens)
+        decoders.append(coder.decoder)
+    assert torch.equal(*decoders)

@@ -71,7 +71,7 @@ def train_features(
         k: The number of active features on each token. By default `max_fvu` sets it.
         steps: The number of training steps, of 2,048 tokens each. By default, three passes over the data, or five if
             not nested.
-        max_fvu: Choose each block's k so that the fraction of variance unexplained (FVU) ends just under this, which
+        max_fvu: Choose each block's k so that the fraction of variance unexplained (FVU) ends under this, which
             is 0.15 by default. A tenth of the images are used for that choice, and another tenth give the scores.
         stream: Store no activations, and run the model again on each pass over the images. The result is the same.
         keep_activations: Leave the stored activations in `out`, so that another run there can reuse them.
