@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from zoo import assert_same
 
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
-from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, unexplained
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k, unexplained
 from vitscope.features.clip_naming import coherence
 from vitscope.features.scaling_law import fit_law
 from vitscope.sparse import topk
@@ -81,7 +81,9 @@ def test_a_looser_limit_gives_a_sparser_code():
     for limit in (0.1, 0.3):
         batches = [planted(256, seed, width=48, atoms=96, active=12)[0] for seed in range(303)]
         trainer = AutoencoderTrainer(
-            Autoencoder.initial(batches[0], 128, 10, 0), 300, KSearch(torch.cat(batches[-3:]), limit)
+            Autoencoder.initial(batches[0], 128, 10, 0),
+            300,
+            KSearch(torch.cat(batches[-3:]), limit, largest_k(batches[0].shape[1], 128)),
         )
         for batch in batches[:300]:
             trainer.step(batch)
