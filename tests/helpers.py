@@ -7,12 +7,14 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import typer
 from PIL import Image
 from zoo import assert_same
 
 import vitscope
 from vitscope.cli import app
+from vitscope.sparse.base_trainer import Trainer
 
 
 def draw_photos(tmp_path):
@@ -53,6 +55,35 @@ def wrapped_functions(wrapper):
             for module in (vitscope, inspect.getmodule(function)):
                 patches.enter_context(mock.patch.object(module, name, wraps(function)(partial(wrapper, function))))
         yield
+
+
+@contextmanager
+def stopped_at_step(number):
+    """Stop the training inside this block as Ctrl-C would, with a checkpoint of the steps before this one."""
+    take_step = Trainer.step
+
+    def stopping(trainer, tokens):
+        if trainer.done == number:
+            raise KeyboardInterrupt
+        take_step(trainer, tokens)
+
+    with (
+        mock.patch("vitscope.runs.checkpoints.SAVE_EVERY", -1),
+        mock.patch.object(Trainer, "step", stopping),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        yield
+
+
+def check_resuming(train, out, step):
+    """`train(out)`, stopped at this step, must go on from it and end as an unbroken run does."""
+    unbroken = train(None)
+    with stopped_at_step(step):
+        train(out)
+    take_step, taken = Trainer.step, []
+    with mock.patch.object(Trainer, "step", lambda own, tokens: taken.append(own.done) or take_step(own, tokens)):
+        same_weights(train(out), unbroken)
+    assert taken[0] == step
 
 
 def same_weights(first, second, tolerance=0.0):

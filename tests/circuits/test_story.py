@@ -141,9 +141,15 @@ def test_a_naming_model_names_the_concepts_that_the_user_has_not(tiny, namer, ph
     found = vitscope.circuit(features, PIXELS[0], nodes=4, name_with=namer)
     with pytest.raises(vitscope.InputError, match="named from their example images"):
         found.save(tmp_path / "c")
-    found.concepts[0] = replace(found.concepts[0], name="mine")
-    monkeypatch.setattr(Namer, "shared_names", lambda _, groups, others: [f"{len(crops)} crops" for crops in groups])
-    assert "4 crops (model-labelled)" in found.save(tmp_path / "c", data=photos).read_text()
-    assert [concept.name for concept in found.concepts[:2]] == ["mine", "4 crops (model-labelled)"]
+    mine = found.concepts[0].nodes
+    found.nodes[:] = [replace(node, name="mine") if node.id in mine else node for node in found.nodes]
+    for word in ("crops", "patches"):
+
+        def guesses(namer, groups, others, word=word):
+            return [f"{len(crops)} {word}" if crops else None for crops in groups]
+
+        monkeypatch.setattr(Namer, "shared_names", guesses)
+        assert f"4 {word} (model-labelled)" in found.save(tmp_path / "c", data=photos).read_text()
+        assert [concept.name for concept in found.concepts[:2]] == ["mine", f"4 {word} (model-labelled)"]
     with pytest.raises(vitscope.InputError, match="Leave out --name-with"):
         vitscope.circuit(features, PIXELS[0], units="neurons", name_with=namer)

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import zoo
-from helpers import same_weights
+from helpers import check_resuming, same_weights
 
 import vitscope
 from vitscope.data.dataset import read_data, read_pixels
@@ -64,21 +64,8 @@ def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch
     assert 1 - chained < 0.9 * (1 - cosine())
 
 
-def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
-    unbroken, prepare, seen = vitscope.train_features(tiny, photos, steps=12, **OPTIONS), Chain.prepare, []
-
-    def stopping(own, step):
-        seen.append(step)
-        if len(seen) == 2:
-            raise KeyboardInterrupt
-        prepare(own, step)
-
-    monkeypatch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
-    monkeypatch.setattr(Chain, "prepare", stopping)
-    with pytest.raises(KeyboardInterrupt):
-        vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS)
-    same_weights(vitscope.train_features(tiny, photos, tmp_path, steps=12, **OPTIONS), unbroken)
-    assert seen == [9, 10, 10, 11]
+def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path):
+    check_resuming(lambda out: vitscope.train_features(tiny, photos, out, steps=12, **OPTIONS), tmp_path, step=10)
 
 
 def test_streaming_gives_the_same_chain(tiny, photos):

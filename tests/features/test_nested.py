@@ -12,18 +12,19 @@ from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.buffer import TokenGroups
 
 
-@pytest.mark.parametrize("step", [0, 1])
-def test_an_image_is_reconstructed_from_its_strongest_features(step):
+@pytest.mark.parametrize(("step", "features"), [(0, 200), (1, 200), (1, 40)])
+def test_an_image_is_reconstructed_from_its_strongest_features(step, features):
     tokens = torch.randn(4 * 50, 24, generator=torch.Generator().manual_seed(0))
-    coder = Autoencoder.initial(tokens, 200, 12, 0)
+    coder = Autoencoder.initial(tokens, features, 12, 0)
     trainer = NestedTrainer(coder, 9, None, ProcessGroup(), 0, TokenGroups(50, 2, 0), has_subsets=True)
     trainer.done, codes = step, coder.codes(tokens)
-    whole, subsets = codes.dense().view(4, 50, 200), []
+    whole, subsets = codes.dense().view(4, 50, features), []
     for image in range(4):
-        strongest = whole[image].norm(dim=0).topk(SUBSET_SIZES[(2 * step + image % 2) % 3]).indices
+        strongest = whole[image].norm(dim=0).argsort(descending=True)[: SUBSET_SIZES[(2 * step + image % 2) % 3]]
         subsets.append(whole[image][:, strongest] @ coder.decoder[strongest] + coder.decoder_bias)
-    (loss,) = trainer.further_losses(tokens, codes)
-    assert loss.item() == pytest.approx((torch.cat(subsets) - tokens).square().sum().item() / 2, rel=1e-4)
+    (loss,), expected = trainer.further_losses(tokens, codes), (torch.cat(subsets) - tokens).square().sum() / 2
+    ours, theirs = (torch.autograd.grad(each, list(coder.parameters()), retain_graph=True) for each in (loss, expected))
+    torch.testing.assert_close((loss, *ours), (expected, *theirs), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:The held-out FVU")

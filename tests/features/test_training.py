@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from helpers import same_weights
+from helpers import check_resuming, same_weights, stopped_at_step
 from zoo import assert_same
 
 import vitscope
@@ -40,38 +40,9 @@ def test_streaming_equals_the_store(tiny, photos, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The held-out FVU")
-def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
+def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path):
     options = {"features": 48, "steps": 12, "max_fvu": 0.5, "progress": False}
-    unbroken = vitscope.train_features(tiny, photos, **options)
-    step, steps = Trainer.step, []
-
-    def counted(trainer, tokens):
-        steps.append(trainer.done)
-        if len(steps) == 20:
-            raise KeyboardInterrupt
-        step(trainer, tokens)
-
-    monkeypatch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
-    monkeypatch.setattr(Trainer, "step", counted)
-    with pytest.raises(KeyboardInterrupt):
-        vitscope.train_features(tiny, photos, tmp_path, **options)
-    same_weights(vitscope.train_features(tiny, photos, tmp_path, **options), unbroken)
-    assert steps[20] == 6
-
-
-def stop_at_step(step, monkeypatch, *args, **options):
-    """Leave a run unfinished, with a checkpoint."""
-    take_step = Trainer.step
-
-    def stopping(trainer, tokens):
-        if trainer.done == step:
-            raise KeyboardInterrupt
-        take_step(trainer, tokens)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
-        patch.setattr(Trainer, "step", stopping)
-        vitscope.train_features(*args, **options)
+    check_resuming(lambda out: vitscope.train_features(tiny, photos, out, **options), tmp_path, step=6)
 
 
 def forbid_collecting(monkeypatch):
@@ -85,7 +56,8 @@ def forbid_collecting(monkeypatch):
 
 
 def test_the_shards_of_a_stopped_run_on_other_images_are_removed(tiny, photos, tmp_path, monkeypatch):
-    stop_at_step(3, monkeypatch, tiny, photos, tmp_path / "f", **SMALL)
+    with stopped_at_step(3):
+        vitscope.train_features(tiny, photos, tmp_path / "f", **SMALL)
     assert list((tmp_path / "f").rglob("*.npy"))
     (photos / "teapot/0.png").unlink()
     vitscope.train_features(tiny, photos, tmp_path / "f", **SMALL)
@@ -129,7 +101,8 @@ def test_a_run_that_an_older_version_left_unfinished_resumes(tmp_path, monkeypat
 
 def test_a_stopped_plain_run_does_not_change_the_default(tiny, photos, tmp_path, monkeypatch):
     options = {"layers": 1, "features": 48, "steps": 4, "progress": False}
-    stop_at_step(2, monkeypatch, tiny, photos, tmp_path / "f", nested=False, **options)
+    with stopped_at_step(2):
+        vitscope.train_features(tiny, photos, tmp_path / "f", nested=False, **options)
     trained = vitscope.train_features(tiny, photos, tmp_path / "f", **options)
     assert trained.details["nested"]
     same_weights(trained, vitscope.train_features(tiny, photos, **options))

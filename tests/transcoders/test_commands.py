@@ -4,14 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from helpers import draw_photos, same_weights
+from helpers import check_resuming, draw_photos, same_weights
 from matplotlib.figure import Figure
 
 import vitscope
 from vitscope.cli import app
 from vitscope.data.dataset import read_data
 from vitscope.models.mlps import mlp_pairs, mlps_of
-from vitscope.sparse.base_trainer import Trainer
 from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import evaluation_result
 
@@ -78,22 +77,9 @@ def test_on_rank_zero_of_a_users_own_process_group_it_runs_alone(two_processes, 
     same_weights(vitscope.load_transcoder(home / "alone"), alone, 1e-3)
 
 
-def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
-    options, step, steps = SMALL | {"activation": "jumprelu"}, Trainer.step, []
-    unbroken = vitscope.train_transcoder(tiny, photos, **options)
-
-    def counted(trainer, tokens):
-        steps.append(trainer.done)
-        if len(steps) == 6:
-            raise KeyboardInterrupt
-        step(trainer, tokens)
-
-    monkeypatch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
-    monkeypatch.setattr(Trainer, "step", counted)
-    with pytest.raises(KeyboardInterrupt):
-        vitscope.train_transcoder(tiny, photos, tmp_path, **options)
-    same_weights(vitscope.train_transcoder(tiny, photos, tmp_path, **options), unbroken)
-    assert steps[6] == 5
+def test_a_run_that_is_stopped_ends_as_an_unbroken_one(tiny, photos, tmp_path):
+    options = SMALL | {"activation": "jumprelu"}
+    check_resuming(lambda out: vitscope.train_transcoder(tiny, photos, out, **options), tmp_path, step=5)
 
 
 def test_the_report_agrees_with_the_replacement_models_and_resumes(

@@ -148,7 +148,7 @@ class Circuit(Report):
             examples = self._inspector.examples(run, data, config.batch_size)
             pictures = self._inspector.pictures(run, self.nodes, examples, method, config.batch_size)
             self._measure(run, config.batch_size)
-            self._concepts[:] = self._inspector.named(self._concepts, pictures, examples)
+            self._concepts[:] = self._inspector.named(self._concepts, self.nodes, pictures, examples)
             names = self._inspector.features.names.user_given
             with run.saving():
                 write_json(run.folder / "circuit.json", self)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import MethodLike, choose_method
 from vitscope.circuits.circuit_drawing import NodePictures, concept_examples
-from vitscope.circuits.concepts import Concept, place_of
+from vitscope.circuits.concepts import Concept, name_of, place_of
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Edge, Node, with_measurements
 from vitscope.circuits.runner import Effects, ImageGraph
@@ -109,18 +109,24 @@ class NodeInspector:
         return pictures
 
     def named(
-        self, concepts: Sequence[Concept], pictures: Mapping[str, NodePictures], examples: ExamplesByLayer
+        self,
+        concepts: Sequence[Concept],
+        nodes: Sequence[Node],
+        pictures: Mapping[str, NodePictures],
+        examples: ExamplesByLayer,
     ) -> list[Concept]:
-        """Name each concept that has no name yet, from the examples that its card shows."""
+        """Name each concept that takes no name from one of its nodes, from the examples that its card shows."""
         if self.namer is None:
             return list(concepts)
-        generator, others = random.Random(0), []
+        generator, others = random.Random(0), list[Image.Image]()
         for of_layer in generator.choices(list(filter(None, examples.values())), k=UNRELATED_CROPS):
-            others += of_layer.crops(generator.randrange(len(of_layer.top)), self.model.preprocess)[:1]
-        guesses = self.namer.shared_names([concept_examples(concept, pictures) for concept in concepts], others)
+            others += islice(of_layer.crops(generator.randrange(len(of_layer.top)), self.model.preprocess), 1)
+        by_id = {node.id: node for node in nodes}
+        names = [name_of([by_id[each] for each in concept.nodes]) for concept in concepts]
+        shown = [[] if name else concept_examples(each, pictures) for each, name in zip(concepts, names, strict=True)]
         return [
-            replace(concept, name=marked_as_guess(guess)) if guess and not concept.name else concept
-            for concept, guess in zip(concepts, guesses, strict=True)
+            replace(concept, name=marked_as_guess(guess) if guess else name)
+            for concept, name, guess in zip(concepts, names, self.namer.shared_names(shown, others), strict=True)
         ]
 
     @cached_property
@@ -185,7 +191,7 @@ class NodeInspector:
         for node, number, peak, heatmap in zip(nodes[:-1], numbers, peaks, heatmaps, strict=True):
             crops = examples.crops(number, self.model.preprocess) if examples and self.units == "features" else []
             caption = _caption(peak, is_on_grid=heatmap.shape == grid)
-            pictures[node.id] = NodePictures(crop(photo, peak, grid), crops, heatmap.numpy(), caption)
+            pictures[node.id] = NodePictures(crop(photo, peak, grid), list(crops), heatmap.numpy(), caption)
         return pictures
 
     def _grid(self, layer: int) -> Size:

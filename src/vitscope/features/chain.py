@@ -1,4 +1,4 @@
-"""The chained phase of nested training: autoencoders that are each good alone must also work in a row.
+"""The chained phase of nested training: autoencoders that are each good alone must also work together.
 
 It is our own recipe, after the end-to-end training of Braun et al. (arXiv 2405.12241) and Karvonen (arXiv 2503.17272).
 The frozen model runs on random views of the images, with every chosen block's output replaced by its reconstruction.
@@ -63,11 +63,12 @@ class Chain:
     The chain starts at the first block that gradients reach. With only one block there is no chain.
     """
 
-    title = "Training the blocks in a row"
+    title = "Training the blocks together"
 
     def __init__(self, data: TrainingData, trainers: Sequence[NestedTrainer]) -> None:
         self.data, self.model, steps = data, data.model, trainers[0].steps
-        self.trainers = list(dropwhile(lambda trainer: not self._has_gradient(trainer.layer), trainers))
+        *earlier, last = trainers
+        self.trainers = [*dropwhile(lambda trainer: not self._has_gradient(trainer.layer), earlier), last]
         self.first_step = steps - int(SHARE * steps) if len(self.trainers) > 1 else steps
         self.batch_size = data.activations.batch_size if self.model.structure.takes_batches else 1
         self.sample = sorted(data.train[:SAMPLE_IMAGES])

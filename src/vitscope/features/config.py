@@ -23,7 +23,8 @@ class FeatureTrainingConfig(TrainingConfig):
     )
     k: int | None = option(
         None,
-        "The number of active features on each token. Default: as few as meet --max-fvu.",
+        "The number of active features on each token. Default: as few as meet --max-fvu, except that nested training "
+        "gives the model's last block two thirds of its width.",
         minimum=1,
     )
     steps: int | None = option(None, f"{_STEPS} Default: three passes over the data, or five if not nested.", minimum=1)
@@ -34,8 +35,8 @@ class FeatureTrainingConfig(TrainingConfig):
     )
     nested: bool | None = option(
         None,
-        "Train for circuits: a few features alone must reconstruct most of each image, and all blocks must work in a "
-        "row. Default: on, unless you give --k or --max-fvu.",
+        "Train for circuits: a few features alone must reconstruct most of each image, and the model must keep its "
+        "outputs with all blocks replaced at once. Default: on, unless you give --k or --max-fvu.",
     )
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
@@ -56,19 +57,24 @@ class NestedTrainer(AutoencoderTrainer):
     def further_losses(self, tokens: Tensor, codes: Codes) -> list[Tensor]:
         if not self.has_subsets:
             return []
-        return [SUBSET_WEIGHT * (self.coder.decode(self.strongest(codes)) - tokens).square().sum() / 2]
+        return [SUBSET_WEIGHT * (self.from_strongest(codes) - tokens).square().sum() / 2]
 
-    def strongest(self, codes: Codes) -> Codes:
-        """Zero all but each image's strongest features, ranked by their squared activations over its tokens."""
-        groups, features = self.token_groups, self.coder.features
-        entries = (groups.length - groups.class_tokens) * codes.values.shape[1]
-        values, indices = codes.values.detach().view(-1, entries), codes.active.indices.view(-1, entries)
-        energy = values.new_zeros(len(values), features).scatter_add_(1, indices, values.square())  # (images, features)
-        ranks = energy.argsort(1, descending=True).argsort(1).gather(1, indices)  # (images, entries)
+    def from_strongest(self, codes: Codes) -> Tensor:
+        """Decode each image from its strongest features alone, ranked by their squared activations over its tokens."""
+        groups, coder = self.token_groups, self.coder
+        values = codes.values.unflatten(0, (-1, groups.length - groups.class_tokens))  # (images, tokens, k)
+        indices = codes.active.indices.view(len(values), -1)
+        energy = values.new_zeros(len(values), coder.features)
+        order = energy.scatter_add_(1, indices, values.detach().flatten(1).square()).argsort(1, descending=True)
+        ranks = order.argsort(1).gather(1, indices).view_as(values)
         # An image's subset size follows from its place in its lane, which does not depend on the number of processes.
         turns = [self.done * groups.per_lane + image % groups.per_lane for image in range(len(values))]
         sizes = ranks.new_tensor([SUBSET_SIZES[turn % len(SUBSET_SIZES)] for turn in turns])
-        return Codes(codes.values * (ranks < sizes[:, None]).view_as(codes.values), codes.active)
+        # An image's tokens share their few features, so a small dense product is faster than a sparse one.
+        rows = F.embedding(order[:, : max(SUBSET_SIZES)], coder.decoder)  # (images, ranks, width)
+        kept = ranks < sizes[:, None, None]
+        by_rank = values.new_zeros(*values.shape[:2], rows.shape[1]).scatter_add(2, ranks * kept, values * kept)
+        return (by_rank @ rows).flatten(0, 1) + coder.decoder_bias
 
     def update(self, fired: Tensor) -> None:
         # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.

@@ -1,7 +1,7 @@
 """Each feature's top examples. They are stored beside the features, as paths and patches, for other pages to show."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,12 +36,10 @@ class TopExamples:
         top = [[(peak.image, peak.patch) for peak in stats.top(unit, CROPS)] for unit in range(stats.units)]
         return cls(examples, stats.grid, top)
 
-    def crops(self, unit: int, preprocess: Preprocess) -> list[Image.Image]:
-        crops = []
+    def crops(self, unit: int, preprocess: Preprocess) -> Iterator[Image.Image]:
         for image, patch in self.top[unit]:
             with suppress(InputError):  # the image file has been moved or deleted
-                crops.append(crop(preprocess.restore(self.examples[image].read(preprocess).pixels), patch, self.grid))
-        return crops
+                yield crop(preprocess.restore(self.examples[image].read(preprocess).pixels), patch, self.grid)
 
 
 def remember(features: Dictionary, by_layer: Mapping[int, TopExamples]) -> None:
