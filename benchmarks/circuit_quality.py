@@ -79,9 +79,7 @@ def main() -> None:
     for part in args.part or PARTS:
         features = trained(part, args.data, args.out / "circuits")
         if part == "vit":
-            model = vitscope.load(MODELS["vit"])
-            print_agreement(features, model, args.data / "imagenette/val")
-            print_stories(features, model, args.data)
+            print_stories(features, vitscope.load(MODELS["vit"]), args.data)
         else:
             model = probed(args.data, args.out, "imagenette")
             print_agreement(features, model, args.data / "imagenette/val")

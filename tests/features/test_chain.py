@@ -22,7 +22,7 @@ def test_an_image_keeps_its_most_important_features_and_the_others_are_at_their_
     tokens, gradient = torch.randn(2, 3, 10, 16)
     coder = Autoencoder.initial(tokens.flatten(0, 1), 60, 6, 0)
     baseline = torch.rand(10, 60) * (torch.arange(60) % 4 == 0)
-    decoded = as_circuit(coder, tokens, baseline, gradient, [3, None, 12])
+    decoded = as_circuit(coder, tokens, baseline, gradient, [3, 64, 12])
     for image, size in enumerate([3, 60, 12]):
         change = coder.codes(tokens[image]).dense() - baseline
         kept = (gradient[image] @ coder.decoder.T * change).sum(0).topk(size).indices
@@ -46,7 +46,8 @@ def test_the_loss_is_that_of_all_reconstructions_in_a_row(tiny, photos, monkeypa
     trained_on = read_pixels([read_data(photos)[index] for index in own.data.train], tiny.preprocess)
     outputs_loss = error / tiny.predict(trained_on).var(0, correction=0).sum()
     expected = chain.OUTPUTS_WEIGHT * outputs_loss + chain.TOKENS_WEIGHT * tokens_loss
-    assert own.loss(pixels, [None, None]).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert own.loss(pixels).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert own.loss(pixels, [64, 64]).item() == pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch):

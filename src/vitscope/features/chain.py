@@ -7,13 +7,14 @@ needs no labels. Most images run as a circuit would: only their most important f
 others are held at their baseline.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.data.dataset import read_batches
@@ -41,7 +42,7 @@ class Unchanged(NamedTuple):
     Attributes:
         outputs: (images, outputs).
         tokens: By block, (images, tokens, width).
-        gradients: On those tokens, of the outputs' distance from their mean.
+        gradients: On those tokens, of the outputs' distance from their mean, if they were asked for.
     """
 
     outputs: Tensor
@@ -78,11 +79,8 @@ class Chain:
             self._measure_baselines()
         weights = [weight for trainer in self.trainers for weight in trainer.coder.parameters()]
         totals, group = list(map(torch.zeros_like, weights)), self.data.run.group
-        places = group.share(range(step * IMAGES, (step + 1) * IMAGES))
-        for start in range(0, len(places), self.batch_size):
-            batch = places[start : start + self.batch_size]
-            sizes = [CIRCUIT_SIZES[place % len(CIRCUIT_SIZES)] for place in batch]
-            loss = self.loss(torch.stack(list(map(self.view, batch))), sizes)
+        for batch in self._batches(group.share(range(step * IMAGES, (step + 1) * IMAGES))):
+            loss = self.loss(torch.stack(list(map(self.view, batch))), list(filter(None, map(_size_at, batch))))
             for total, gradient in zip(totals, torch.autograd.grad(loss, weights), strict=True):
                 total += gradient
         group.all_reduce(totals)
@@ -90,16 +88,25 @@ class Chain:
             count = len(list(trainer.coder.parameters()))
             trainer.chain_gradients, totals = totals[:count], totals[count:]
 
-    def loss(self, pixels: Tensor, sizes: Sequence[int | None]) -> Tensor:
-        """Return the loss, summed over the images. Each keeps as many features in a block as its size says."""
-        spread, unchanged = self.spread, self._unchanged(pixels)
+    def _batches(self, places: Sequence[int]) -> Iterator[list[int]]:
+        """Images that keep all their features are batched apart, since they need no gradient to rank them."""
+        for is_whole in (False, True):
+            alike = [place for place in places if (_size_at(place) is None) == is_whole]
+            yield from (alike[start : start + self.batch_size] for start in range(0, len(alike), self.batch_size))
+
+    def loss(self, pixels: Tensor, sizes: Sequence[int] = ()) -> Tensor:
+        """Return the loss, summed over the images. With `sizes`, each keeps only so many features in a block."""
+        spread, unchanged = self.spread, self._unchanged(pixels, with_gradients=bool(sizes))
         (first, *rest), errors = self.trainers, []
 
         def replaced(trainer: NestedTrainer, x: Tensor) -> Tensor:
             tokens, mean, std = standardise(x.float())
-            assert trainer.baseline_codes is not None
-            gradient = unchanged.gradients[trainer.layer] * std.detach()
-            decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, sizes)
+            if sizes:
+                assert trainer.baseline_codes is not None
+                gradient = unchanged.gradients[trainer.layer] * std.detach()
+                decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, sizes)
+            else:
+                decoded = trainer.coder.decode(trainer.coder.codes(tokens.flatten(0, 1))).view_as(tokens)
             wanted = standardise(unchanged.tokens[trainer.layer]).tokens
             errors.append((decoded - wanted).square().sum(2).mean(1).sum() / spread.token_variances[trainer.layer])
             return std * decoded + mean
@@ -115,10 +122,10 @@ class Chain:
         outputs_error = (outputs.flatten(1) - unchanged.outputs).square().sum() / spread.outputs_variance
         return OUTPUTS_WEIGHT * outputs_error + TOKENS_WEIGHT * torch.stack(errors).sum()
 
-    def _unchanged(self, pixels: Tensor) -> Unchanged:
+    def _unchanged(self, pixels: Tensor, with_gradients: bool) -> Unchanged:
         model, layers = self.model, [trainer.layer for trainer in self.trainers]
         with lowered(model.precision.product_dtype), Hooks() as hooks:
-            start = model.hidden_states(pixels, layers[:1])[layers[0]].requires_grad_()
+            start = model.hidden_states(pixels, layers[:1])[layers[0]].requires_grad_(with_gradients)
             streams = {layers[0]: start}
 
             def keep(layer: int, output: Any) -> Any:
@@ -128,14 +135,16 @@ class Chain:
             for layer in layers[1:]:
                 hooks.after(model.blocks[layer], partial(keep, layer))
             outputs = model.read_out(start.clone(), pixels, LibraGradients(model), after=layers[0]).flatten(1)
-        distance = (outputs * (outputs.detach() - self.spread.mean_outputs)).sum()
-        gradients = torch.autograd.grad(distance, list(streams.values()), materialize_grads=True)
 
         def as_tokens(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
             by_layer = zip(streams, tensors, strict=True)
             return {layer: model.structure.tokens_of(x.detach()).float() for layer, x in by_layer}
 
-        return Unchanged(outputs.detach(), as_tokens(streams.values()), as_tokens(gradients))
+        gradients = {}
+        if with_gradients:
+            distance = (outputs * (outputs.detach() - self.spread.mean_outputs)).sum()
+            gradients = as_tokens(torch.autograd.grad(distance, list(streams.values()), materialize_grads=True))
+        return Unchanged(outputs.detach(), as_tokens(streams.values()), gradients)
 
     def _has_gradient(self, layer: int) -> bool:
         """A model may run its early blocks under no_grad."""
@@ -170,18 +179,16 @@ class Chain:
         return Spread(mean.float().to(self.model.device), variance.float().to(self.model.device), tokens)
 
 
-def as_circuit(
-    coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: Tensor, sizes: Sequence[int | None]
-) -> Tensor:
+def _size_at(place: int) -> int | None:
+    return CIRCUIT_SIZES[place % len(CIRCUIT_SIZES)]
+
+
+def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: Tensor, sizes: Sequence[int]) -> Tensor:
     """Reconstruct (images, tokens, width) from each image's most important features, and the others' baselines."""
-    values, active = codes = coder.codes(tokens.flatten(0, 1))
-    images, common = len(tokens), baseline.any(0).nonzero()[:, 0]
-    indices, typical, rows = active.indices.view(images, -1), baseline[:, common], coder.decoder[common]
+    change = coder.codes(tokens.flatten(0, 1)).dense().unflatten(0, tokens.shape[:2]) - baseline
     with torch.no_grad():
-        effects = values * active.dots(gradient.flatten(0, 1), coder.decoder)
-        importance = effects.new_zeros(images, coder.features).scatter_add_(1, indices, effects.view(images, -1))
-        importance[:, common] -= ((gradient @ rows.T) * typical).sum(1)
-        ranks = importance.argsort(1, descending=True).argsort(1)
-        kept = ranks < ranks.new_tensor([size or coder.features for size in sizes])[:, None]
-    decoded = coder.decode(codes._replace(values=values * kept.gather(1, indices).view_as(values)))
-    return decoded.view_as(tokens) + (typical * ~kept[:, None, common]) @ rows
+        importance = F.linear(gradient, coder.decoder).mul_(change).sum(1)
+        best = importance.topk(min(max(sizes), coder.features)).indices  # (images, ranks)
+    kept = torch.arange(best.shape[1], device=best.device) < best.new_tensor(sizes)[:, None]
+    changes = change.take_along_dim(best[:, None], dim=2) * kept[:, None]
+    return changes @ F.embedding(best, coder.decoder) + baseline @ coder.decoder + coder.decoder_bias
