@@ -88,10 +88,13 @@ class FeatureNodes:
 
     def through(self, h: Tensor, chosen: Tensor | None = None) -> Tensor:
         """Return the gradient on x of Σ G·z over the `chosen` features, or all. G = s·h·W_decᵀ is held constant."""
-        active = self.codes.active
-        weights = active.dots(self.std * h, self.coder.decoder) * (self.codes.values > 0)
-        on_tokens = active.mix(weights if chosen is None else weights * chosen[active.indices], self.coder.encoder)
-        if not self.coder.standardises:
+        (values, active), coder = self.codes, self.coder
+        if chosen is None:
+            on_tokens = active.mix(active.dots(self.std * h, coder.decoder) * (values > 0), coder.encoder)
+        else:  # usually far fewer than a token's k
+            fires = self.codes.dense()[:, chosen] > 0
+            on_tokens = ((self.std * h) @ coder.decoder[chosen].T * fires) @ coder.encoder[chosen]
+        if not coder.standardises:
             return on_tokens
         return (on_tokens - on_tokens.mean(-1, keepdim=True)) / (self.std + EPSILON)
 

@@ -45,22 +45,24 @@ def progress_bar(
     """Yield a function to call with the number of items just finished. `status` returns text to show by the title."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    started = logged = time.monotonic()
-    done, watcher = 0, _watcher.get()
+    logged, done, watcher = time.monotonic(), 0, _watcher.get()
+    first: tuple[float, int] | None = None  # the pace is measured from the first report, which may be of resumed work
     watcher(title, done, total)
     bar = Progress(*columns, console=console, transient=True)
     with bar if show and console.is_terminal else nullcontext():
         task = bar.add_task(title, total=total)
 
         def advance(count: int) -> None:
-            nonlocal done, logged
+            nonlocal done, logged, first
             done += count
             text = f"{title} ({status()})" if status else title
             bar.update(task, advance=count, description=text)
             watcher(text, done, total)
             now = time.monotonic()
+            started, before = first = first or (now, done)
             if show and not console.is_terminal and now - logged > LOG_EVERY and 0 < done < total:
-                logged = now
-                say(f"{text}: {done}/{total}, {duration((now - started) / done * (total - done))} left")
+                logged, timed = now, done - before
+                left = f", {duration((now - started) / timed * (total - done))} left" if timed else ""
+                say(f"{text}: {done}/{total}{left}")
 
         yield advance
