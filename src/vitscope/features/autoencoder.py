@@ -88,7 +88,7 @@ class Autoencoder(nn.Module):
         self.baseline: Baseline | None = None
 
     @classmethod
-    def initial(cls, tokens: Tensor, features: int, k: int, seed: int) -> "Autoencoder":
+    def initial(cls, tokens: Tensor, features: int, k: int, seed: int, with_basis: bool = False) -> "Autoencoder":
         """Return an untrained autoencoder, in which each feature points roughly towards one of the given tokens.
 
         Args:
@@ -96,13 +96,20 @@ class Autoencoder(nn.Module):
             features: The number of features.
             k: The number of active features on each token.
             seed: The seed for the choice of tokens, and for the noise that is added to them.
+            with_basis: Make each run of `width` features orthonormal, and the second run the negative of the first.
+                Those two can describe any token, but they are harder to name. It needs twice `width` features.
         """
         generator = torch.Generator().manual_seed(seed)
         centre = geometric_median(tokens)
         chosen = torch.randperm(max(len(tokens), features), generator=generator)[:features] % len(tokens)
         noise = torch.randn(features, tokens.shape[1], generator=generator).to(tokens)
         rows = F.normalize(3 * F.normalize(tokens[chosen] - centre) + F.normalize(noise))
-        coder = cls(rows.clone(), rows.new_zeros(features), rows, centre, k)
+        width, gains = tokens.shape[1], rows.new_ones(features, 1)
+        if with_basis:
+            rows = torch.cat(list(map(nearest_orthonormal, rows.split(width))))
+            rows[width : 2 * width] = -rows[:width]
+            gains[2 * width :] = 0.5  # so that the basis wins most of the k places at first
+        coder = cls(gains * rows, rows.new_zeros(features), rows, centre, k)
         # k overlapping features overshoot, so shrink the encoder by the factor that fits best.
         reconstruction = topk.decode(coder.codes(tokens), rows)
         coder.encoder.mul_((reconstruction * (tokens - centre)).sum() / reconstruction.square().sum().clamp_min(1e-12))
@@ -171,6 +178,11 @@ class Autoencoder(nn.Module):
             codes: The result of `codes`.
         """
         return topk.decode(codes, self.decoder) + self.decoder_bias
+
+
+def nearest_orthonormal(rows: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(rows.cpu(), full_matrices=False)
+    return torch.mm(left, right).to(rows)
 
 
 def geometric_median(points: Tensor, rounds: int = 20) -> Tensor:

@@ -1,6 +1,6 @@
 """Measuring trained autoencoders: their error, dead features, baselines, and effect on the model's outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -47,11 +47,12 @@ def measure_features(
             if original is None:
                 original = _outputs_from(model, layer, effect_tokens, inputs, None)
             changed = _outputs_from(model, layer, effect_tokens, inputs, coder)
+            prepared = _prepared(coder, train_tokens), _prepared(coder, test_tokens)
             features.scores[layer] = {
                 "fvu": fvu,
                 "train_fvu": train_fvu,
                 "dead": 1 - torch.mean((fired_in_train | fired_in_test).float()).item(),
-                **({"pca_fvu": pca_fvu(coder, train_tokens, test_tokens, coder.k)} if coder.k else {}),
+                **({"pca_fvu": pca_fvu(*prepared, coder.k)} if coder.k else {}),
                 **_effect_scores(model, original, changed, classes),
             }
             advance(1)
@@ -90,23 +91,26 @@ def _inputs(activations: Activations, images: Sequence[int]) -> torch.Size | Ten
     return read_pixels([activations.examples[index] for index in images], activations.model.preprocess)
 
 
-def pca_fvu(coder: Autoencoder, train: Packed, test: Packed, components: int) -> float:
-    """The FVU on `test` of the first principal components of `train`. An autoencoder with that k should beat it."""
-    (mean, covariance), (test_mean, test_covariance) = _moments(coder, train), _moments(coder, test)
-    left_out = torch.linalg.eigh(covariance).eigenvectors[:, : max(coder.width - components, 0)]
+def pca_fvu(train: Iterable[Tensor], test: Iterable[Tensor], components: int) -> float:
+    """The FVU on `test` of the first principal components of `train`. Both come in parts of (tokens, width)."""
+    (mean, covariance), (test_mean, test_covariance) = _moments(train), _moments(test)
+    left_out = torch.linalg.eigh(covariance).eigenvectors[:, : max(len(mean) - components, 0)]
     error = (left_out * (test_covariance @ left_out)).sum() + ((test_mean - mean) @ left_out).square().sum()
     return float(error / test_covariance.trace().clamp_min(1e-30))
 
 
-def _moments(coder: Autoencoder, packed: Packed) -> tuple[Tensor, Tensor]:
-    """The mean and the covariance of the prepared tokens."""
-    total, products = torch.zeros(coder.width).double(), torch.zeros(coder.width, coder.width).double()
-    for x in _unpacked(packed, coder.decoder.device):
-        tokens = coder.prepare(x).tokens
-        total += tokens.sum(0).cpu()
-        products += (tokens.T @ tokens).cpu()
-    mean = total / packed.scales.numel()
-    return mean, products / packed.scales.numel() - mean.outer(mean)
+def _moments(parts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance of the tokens."""
+    count, total, products = 0, torch.zeros(()).double(), torch.zeros(()).double()
+    for tokens in parts:
+        count += len(tokens)
+        total, products = total + tokens.sum(0).cpu().double(), products + (tokens.T @ tokens).cpu().double()
+    mean = total / count
+    return mean, products / count - mean.outer(mean)
+
+
+def _prepared(coder: Autoencoder, packed: Packed) -> Iterator[Tensor]:
+    return (coder.prepare(x).tokens for x in _unpacked(packed, coder.decoder.device))
 
 
 def _unpacked(packed: Packed, device: torch.device) -> Iterator[Tensor]:
@@ -120,8 +124,7 @@ def fvu_and_fired(coder: Autoencoder, packed: Packed) -> tuple[float, Tensor]:
     device = coder.decoder.device
     error = squares = 0.0
     total, fired = torch.zeros(coder.width, dtype=torch.float64), torch.zeros(coder.features, device=device)
-    for x in _unpacked(packed, device):
-        tokens = coder.prepare(x).tokens
+    for tokens in _prepared(coder, packed):
         codes = coder.codes(tokens)
         error += (coder.decode(codes) - tokens).square().sum().item()
         squares += tokens.cpu().double().square().sum().item()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitscope.data.example import Example
 from vitscope.features.autoencoder import Autoencoder, standardise
-from vitscope.features.autoencoder_scores import measure_features
+from vitscope.features.autoencoder_scores import measure_features, pca_fvu
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k
 from vitscope.features.chain import Chain
 from vitscope.features.collection import Features
@@ -27,6 +27,7 @@ EXPANSION = 4  # features for each channel
 TUNING_TOKENS = 8192
 PLAIN_PASSES, NESTED_PASSES = 5, 3  # over the training tokens
 FIRST_K, LARGEST_K = 0.2, 2 / 3  # of the width, in nested training
+CLEAR_MISS = 1.1  # times the FVU limit
 
 
 def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], config: FeatureTrainingConfig) -> Features:
@@ -104,10 +105,22 @@ def _nested_trainers(
     for layer, initial, tuning, count in _blocks(data, config):
         first, largest = (max(min(int(share * initial.shape[1]), count // 2), 1) for share in (FIRST_K, LARGEST_K))
         is_last = layer == len(data.model.blocks) - 1
-        coder = Autoencoder.initial(initial, count, config.k or (largest if is_last else first), data.seed)
+        k = config.k or (largest if is_last else first)
+        with_basis = tuning is not None and needs_basis(initial, tuning, count, config.fvu_limit)
+        coder = Autoencoder.initial(initial, count, k, data.seed, with_basis)
         search = None if tuning is None or is_last else KSearch(tuning, config.fvu_limit, largest)
         trainers.append(NestedTrainer(coder, steps, search, data.run.group, layer, groups, has_subsets=not is_last))
     return trainers
+
+
+def needs_basis(initial: Tensor, tuning: Tensor, features: int, fvu_limit: float) -> bool:
+    """Whether the tokens spread over so many directions that PCA clearly misses the limit, even at the largest k.
+
+    Features that start at single tokens then miss it too, as in the late blocks of ViT-B/16. A basis may take up
+    only half of the features.
+    """
+    width = initial.shape[1]
+    return features >= 4 * width and pca_fvu([initial], [tuning], int(LARGEST_K * width)) > CLEAR_MISS * fvu_limit
 
 
 def _blocks(data: TrainingData, config: FeatureTrainingConfig) -> Iterator[tuple[int, Tensor, Tensor | None, int]]:
