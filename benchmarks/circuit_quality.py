@@ -24,11 +24,11 @@ from vitscope.sparse.activations import Activations
 PARTS = {"dinov2": ("dinov2", None), "last-four": ("dinov2", "8-11"), "vit": ("vit", None)}
 
 
-def trained(part: str, data: Path, out: Path) -> Features:
+def trained(part: str, data: Path, out: Path, steps: int | None) -> Features:
     key, layers = PARTS[part]
     if not Features.index_path(out / part).exists():
         started = time.perf_counter()
-        vitscope.train_features(MODELS[key], data / "photos", out / part, layers=layers)
+        vitscope.train_features(MODELS[key], data / "photos", out / part, layers=layers, steps=steps)
         print(f"Trained in {(time.perf_counter() - started) / 60:.1f} minutes.")
     features = vitscope.load_features(out / part)
     print("| Block | k | FVU | PCA's FVU | Dead |\n|---|---|---|---|---|")
@@ -75,9 +75,10 @@ def main() -> None:
     parser = arguments(__doc__, models=False)
     parser.add_argument("--part", choices=PARTS, action="append", help="all by default")
     parser.add_argument("--photos", type=int, default=30, help="on which circuits of DINOv2-S are scored")
+    parser.add_argument("--steps", type=int, help="of training, in place of the default")
     args = parser.parse_args()
     for part in args.part or PARTS:
-        features = trained(part, args.data, args.out / "circuits")
+        features = trained(part, args.data, args.out / "circuits", args.steps)
         if part == "vit":
             print_stories(features, vitscope.load(MODELS["vit"]), args.data)
         else:
