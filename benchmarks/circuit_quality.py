@@ -31,6 +31,7 @@ def trained(part: str, data: Path, out: Path, steps: int | None) -> Features:
         vitscope.train_features(MODELS[key], data / "photos", out / part, layers=layers, steps=steps)
         print(f"Trained in {(time.perf_counter() - started) / 60:.1f} minutes.")
     features = vitscope.load_features(out / part)
+    print(f"The features were trained for {features.details['steps']} steps.")
     print("| Block | k | FVU | PCA's FVU | Dead |\n|---|---|---|---|---|")
     for layer, scores in features.scores.items():
         cells = " | ".join(f"{scores[name]:.3f}" for name in ("fvu", "pca_fvu", "dead"))

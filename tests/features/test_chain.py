@@ -30,7 +30,7 @@ def test_an_image_keeps_its_most_important_features_and_the_others_are_at_their_
         torch.testing.assert_close(decoded[image], expected)
 
 
-def test_the_loss_is_that_of_all_reconstructions_in_a_row(tiny, photos, monkeypatch):
+def test_the_loss_is_that_of_all_reconstructions_together(tiny, photos, monkeypatch):
     chains, prepare = [], Chain.prepare
     monkeypatch.setattr(Chain, "prepare", lambda own, step: chains.append(own) or prepare(own, step))
     features, pixels = vitscope.train_features(tiny, photos, steps=4, **OPTIONS), zoo.pixels(2)
@@ -67,6 +67,19 @@ def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch
 
 def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path):
     check_resuming(lambda out: vitscope.train_features(tiny, photos, out, steps=12, **OPTIONS), tmp_path, step=10)
+
+
+def test_each_image_of_the_last_quarter_runs_once_at_its_own_size(tiny, photos, monkeypatch):
+    seen, loss = [], Chain.loss
+
+    def recorded(own, pixels, sizes):
+        seen.extend(zip(pixels[:, 0, 0, 0].tolist(), sizes or [None] * len(pixels), strict=True))
+        return loss(own, pixels, sizes)
+
+    monkeypatch.setattr(Chain, "view", lambda own, place: zoo.pixels(1)[0].index_fill(2, torch.tensor(0), place))
+    monkeypatch.setattr(Chain, "loss", recorded)
+    vitscope.train_features(tiny, photos, steps=8, batch_size=2, **OPTIONS)
+    assert sorted(seen) == [(place, chain.CIRCUIT_SIZES[place % 6]) for place in range(6 * 8, 8 * 8)]
 
 
 def test_streaming_gives_the_same_chain(tiny, photos):

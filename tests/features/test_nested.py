@@ -7,7 +7,9 @@ from helpers import same_weights
 
 import vitscope
 from vitscope.features.autoencoder import Autoencoder
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, unexplained
 from vitscope.features.nested_trainer import SUBSET_SIZES, NestedTrainer
+from vitscope.features.training_pipeline import needs_basis
 from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.buffer import TokenGroups
 
@@ -64,3 +66,43 @@ def test_a_chain_gradient_that_overflowed_is_left_out():
         trainer.step(tokens)
         decoders.append(coder.decoder)
     assert torch.equal(*decoders)
+
+
+def spread_tokens(directions, width=48):
+    """Two samples of Gaussian tokens that vary equally along so many directions."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.linalg.qr(torch.randn(width, directions, generator=generator)).Q.T
+    return torch.randn(2, 2000, directions, generator=generator) @ rows
+
+
+def test_only_widely_spread_tokens_with_features_to_spare_need_a_basis():
+    assert needs_basis(*spread_tokens(48), features=192, fvu_limit=0.15)  # PCA leaves a third
+    assert not needs_basis(*spread_tokens(48), features=192, fvu_limit=0.35)
+    assert not needs_basis(*spread_tokens(48), features=191, fvu_limit=0.15)
+    assert not needs_basis(*spread_tokens(34), features=192, fvu_limit=0.15)
+
+
+def test_a_basis_and_its_negative_reconstruct_any_token_from_the_start():
+    initial, unseen = spread_tokens(48)
+    exact = Autoencoder.initial(initial, 96, 48, 0, with_basis=True)
+    torch.testing.assert_close(exact.decode(exact.codes(unseen)), unseen, atol=1e-4, rtol=0)
+    plain, with_basis = (Autoencoder.initial(initial, 200, 20, 0, with_basis) for with_basis in (False, True))
+    torch.testing.assert_close(with_basis.decoder.norm(dim=1), torch.ones(200))
+    assert unexplained(with_basis, unseen) < 0.6 * unexplained(plain, unseen)
+
+
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
+def test_a_block_that_pca_cannot_fit_is_trained_from_a_basis(tiny):
+    def pairing(max_fvu):
+        options = {"features": 128, "steps": 1, "layers": [1], "nested": True, "progress": False}
+        rows = vitscope.train_features(tiny, list(zoo.pixels(20)), max_fvu=max_fvu, **options)[1].decoder
+        return (rows[:32] * rows[32:64]).sum(1).mean()
+
+    assert pairing(0.01) < -0.9 and pairing(0.9) > -0.5
+
+
+@pytest.mark.parametrize(("width", "share"), [(96, 1), (384, 1), (1536, 1 / 8)])
+def test_wide_blocks_learn_at_a_lower_rate_than_in_plain_training(width, share):
+    coder = Autoencoder.initial(torch.randn(20, width), 8, 2, 0)
+    nested = NestedTrainer(coder, 9, None, ProcessGroup(), 0, TokenGroups(50, 2, 0), has_subsets=True)
+    assert nested.peak_rates == pytest.approx([share * rate for rate in AutoencoderTrainer(coder, 9).peak_rates])

@@ -80,7 +80,8 @@ class Chain:
         weights = [weight for trainer in self.trainers for weight in trainer.coder.parameters()]
         totals, group = list(map(torch.zeros_like, weights)), self.data.run.group
         for batch in self._batches(group.share(range(step * IMAGES, (step + 1) * IMAGES))):
-            loss = self.loss(torch.stack(list(map(self.view, batch))), list(filter(None, map(_size_at, batch))))
+            sizes = [size for size in map(_size_at, batch) if size is not None]  # of all its images, or of none
+            loss = self.loss(torch.stack(list(map(self.view, batch))), sizes)
             for total, gradient in zip(totals, torch.autograd.grad(loss, weights), strict=True):
                 total += gradient
         group.all_reduce(totals)
@@ -190,5 +191,6 @@ def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: T
         importance = F.linear(gradient, coder.decoder).mul_(change).sum(1)
         best = importance.topk(min(max(sizes), coder.features)).indices  # (images, ranks)
     kept = torch.arange(best.shape[1], device=best.device) < best.new_tensor(sizes)[:, None]
-    changes = change.take_along_dim(best[:, None], dim=2) * kept[:, None]
+    # Unlike `gather`, indexing does not keep all of `change` for the backward pass.
+    changes = change[torch.arange(len(best))[:, None], :, best].mT * kept[:, None]  # (images, tokens, ranks)
     return changes @ F.embedding(best, coder.decoder) + baseline @ coder.decoder + coder.decoder_bias

@@ -9,7 +9,7 @@ from vitscope.runs.config import SampleConfig, option
 from vitscope.sparse.config import TrainingConfig, check_k_fits
 
 DEFAULT_MAX_FVU = 0.15
-NESTED_METHOD = "chained"  # in keys, so that work from another kind of nested training is never taken for this one
+NESTED_METHOD = "chained-2"  # in keys, so that work from another kind of nested training is never taken for this one
 _LAYERS = "The blocks, counted from 0, as in 2,6,10 or 8-11."
 _STEPS = "The number of training steps, of 2,048 tokens each."
 _LIMIT = "Use a random sample of this many images."

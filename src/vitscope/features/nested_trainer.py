@@ -26,7 +26,7 @@ from vitscope.sparse.topk import Codes
 SUBSET_SIZES = 16, 64, 128  # used in turn
 SUBSET_WEIGHT = 1.0
 CHAIN_WEIGHT = 1.0  # the length of the chain's gradient, relative to the block's own
-FULL_RATE_WIDTH = 384  # a wider block has a larger k, and so many features overshoot when they all move at that rate
+FULL_RATE_WIDTH, RATE_POWER = 384, 1.5  # wider blocks learn more slowly; on ViT-B/16, a third of the rate did better
 
 
 class NestedTrainer(AutoencoderTrainer):
@@ -43,7 +43,7 @@ class NestedTrainer(AutoencoderTrainer):
         has_subsets: bool,
     ) -> None:
         super().__init__(coder, steps, search, group, layer)
-        self.peak_rates = [rate * min(FULL_RATE_WIDTH / coder.width, 1) ** 1.5 for rate in self.peak_rates]
+        self.peak_rates = [rate * min(FULL_RATE_WIDTH / coder.width, 1) ** RATE_POWER for rate in self.peak_rates]
         self.token_groups, self.has_subsets = groups, has_subsets
         self.chain_gradients: Sequence[Tensor] = ()  # for the next step, one for each of the coder's parameters
         self.baseline_codes: Tensor | None = None  # (tokens, features), as the chain last measured them

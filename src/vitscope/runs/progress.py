@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 LOG_EVERY = 30.0  # seconds between lines when stderr is a file and cannot show a bar
+RESUMING = 3.0  # seconds. Items that are reported so soon may come from an earlier run, so they do not set the pace.
 Watcher = Callable[[str, int, int], None]  # takes a bar's title, the items done, and their total
 _watcher: ContextVar[Watcher] = ContextVar("watcher", default=lambda title, done, total: None)
 
@@ -45,24 +46,25 @@ def progress_bar(
     """Yield a function to call with the number of items just finished. `status` returns text to show by the title."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    logged, done, watcher = time.monotonic(), 0, _watcher.get()
-    first: tuple[float, int] | None = None  # the pace is measured from the first report, which may be of resumed work
+    opened = logged = time.monotonic()
+    done, watcher = 0, _watcher.get()
+    timed_from = opened, done
     watcher(title, done, total)
     bar = Progress(*columns, console=console, transient=True)
     with bar if show and console.is_terminal else nullcontext():
         task = bar.add_task(title, total=total)
 
         def advance(count: int) -> None:
-            nonlocal done, logged, first
+            nonlocal done, logged, timed_from
             done += count
             text = f"{title} ({status()})" if status else title
             bar.update(task, advance=count, description=text)
             watcher(text, done, total)
             now = time.monotonic()
-            started, before = first = first or (now, done)
-            if show and not console.is_terminal and now - logged > LOG_EVERY and 0 < done < total:
-                logged, timed = now, done - before
-                left = f", {duration((now - started) / timed * (total - done))} left" if timed else ""
-                say(f"{text}: {done}/{total}{left}")
+            if now - opened < RESUMING:
+                timed_from = now, done
+            if show and not console.is_terminal and now - logged > LOG_EVERY and timed_from[1] < done < total:
+                logged, pace = now, (now - timed_from[0]) / (done - timed_from[1])
+                say(f"{text}: {done}/{total}, {duration(pace * (total - done))} left")
 
         yield advance
