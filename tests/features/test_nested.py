@@ -80,6 +80,7 @@ def test_only_widely_spread_tokens_with_features_to_spare_need_a_basis():
     assert not needs_basis(*spread_tokens(48), features=192, fvu_limit=0.35)
     assert not needs_basis(*spread_tokens(48), features=191, fvu_limit=0.15)
     assert not needs_basis(*spread_tokens(34), features=192, fvu_limit=0.15)
+    assert needs_basis(*spread_tokens(400, width=600), features=2400, fvu_limit=0.15)  # 256 components are too few
 
 
 def test_a_basis_and_its_negative_reconstruct_any_token_from_the_start():

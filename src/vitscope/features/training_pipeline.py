@@ -27,7 +27,7 @@ EXPANSION = 4  # features for each channel
 TUNING_TOKENS = 8192
 PLAIN_PASSES, NESTED_PASSES = 5, 3  # over the training tokens
 FIRST_K, LARGEST_K = 0.2, 2 / 3  # of the width, in nested training
-CLEAR_MISS = 1.1  # times the FVU limit
+MOST_COMPONENTS, CLEAR_MISS = 256, 1.1  # for `needs_basis`; found on DINOv2-S, which needs none, and on ViT-B/16
 
 
 def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], config: FeatureTrainingConfig) -> Features:
@@ -114,13 +114,14 @@ def _nested_trainers(
 
 
 def needs_basis(initial: Tensor, tuning: Tensor, features: int, fvu_limit: float) -> bool:
-    """Whether the tokens spread over so many directions that PCA clearly misses the limit, even at the largest k.
+    """Whether the tokens spread over so many directions that PCA clearly misses the limit, even at a large k.
 
-    Features that start at single tokens then miss it too, as in the late blocks of ViT-B/16. A basis may take up
-    only half of the features.
+    Features that start at single tokens gain little from a larger k still, and would end worse than PCA. A basis may
+    take up only half of the features.
     """
     width = initial.shape[1]
-    return features >= 4 * width and pca_fvu([initial], [tuning], int(LARGEST_K * width)) > CLEAR_MISS * fvu_limit
+    components = min(int(LARGEST_K * width), MOST_COMPONENTS)
+    return features >= 4 * width and pca_fvu([initial], [tuning], components) > CLEAR_MISS * fvu_limit
 
 
 def _blocks(data: TrainingData, config: FeatureTrainingConfig) -> Iterator[tuple[int, Tensor, Tensor | None, int]]:
