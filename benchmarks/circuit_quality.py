@@ -8,6 +8,7 @@ Features that are already in --out are used as they are.
 """
 
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
 
@@ -56,12 +57,14 @@ def print_circuit_scores(features: Features, model: vitscope.Model, photos: Path
 
 
 def print_stories(features: Features, model: vitscope.Model, data: Path) -> None:
-    shares, changed = [], {"concepts": 0, "others": 0}
+    shares, faithfulness, first_places, changed = [], [], Counter[str](), {"concepts": 0, "others": 0}
     photos = [*read_data(data / "circuit-photos"), *read_data(data / "imagenette/val", limit=20)]
     for photo in photos:
         circuit = vitscope.circuit(features, photo.source, model=model)
         circuit.measure(progress=False)
         shares.append(circuit.empty_value / circuit.value)
+        faithfulness.append(circuit.faithfulness)
+        first_places[circuit.concepts[0].place] += 1
         for name, removal in circuit.removals.items():
             changed[name] += removal.prediction.label != circuit.prediction.label
         after = ", ".join(f"{removal.value:.1f} without {name}" for name, removal in circuit.removals.items())
@@ -69,6 +72,7 @@ def print_stories(features: Features, model: vitscope.Model, data: Path) -> None
             f"{Path(photo.name).name}: {circuit.value:.1f}, {circuit.empty_value:.1f} from errors, {after}", flush=True
         )
     print(f"The errors alone give a median of {median(map(abs, shares)):.0%} of the value.")
+    print(f"The median faithfulness is {median(faithfulness):.2f}. The first concepts lie: {dict(first_places)}")
     print(f"Of {len(photos)} predictions, removing these changes: {changed}")
 
 
