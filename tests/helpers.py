@@ -59,13 +59,13 @@ def wrapped_functions(wrapper):
 
 @contextmanager
 def stopped_at_step(number):
-    """Stop the training inside this block as Ctrl-C would, with a checkpoint of the steps before this one."""
+    """Stop the training in this block as Ctrl-C would, in the middle of this step, with a checkpoint before it."""
     take_step = Trainer.step
 
     def stopping(trainer, tokens):
-        if trainer.done == number:
-            raise KeyboardInterrupt
         take_step(trainer, tokens)
+        if trainer.done > number:  # the first trainer has moved, and any others have not
+            raise KeyboardInterrupt
 
     with (
         mock.patch("vitscope.runs.checkpoints.SAVE_EVERY", -1),

@@ -65,8 +65,11 @@ def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch
     assert 1 - chained < 0.9 * (1 - cosine())
 
 
-def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path):
+def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):
+    seen, prepare = [], Chain.prepare
+    monkeypatch.setattr(Chain, "prepare", lambda own, step: seen.append(step) or prepare(own, step))
     check_resuming(lambda out: vitscope.train_features(tiny, photos, out, steps=12, **OPTIONS), tmp_path, step=10)
+    assert seen == [9, 10, 11, 9, 10, 10, 11]  # unbroken, stopped, and resumed
 
 
 def test_each_image_of_the_last_quarter_runs_once_at_its_own_size(tiny, photos, monkeypatch):

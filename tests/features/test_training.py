@@ -55,7 +55,7 @@ def forbid_collecting(monkeypatch):
     monkeypatch.setattr(activations.StoredActivations, "compute", only_for_shapes)
 
 
-def test_the_shards_of_a_stopped_run_on_other_images_are_removed(tiny, photos, tmp_path, monkeypatch):
+def test_the_shards_of_a_stopped_run_on_other_images_are_removed(tiny, photos, tmp_path):
     with stopped_at_step(3):
         vitscope.train_features(tiny, photos, tmp_path / "f", **SMALL)
     assert list((tmp_path / "f").rglob("*.npy"))
@@ -99,7 +99,7 @@ def test_a_run_that_an_older_version_left_unfinished_resumes(tmp_path, monkeypat
     assert state["k"] == stored["k"]
 
 
-def test_a_stopped_plain_run_does_not_change_the_default(tiny, photos, tmp_path, monkeypatch):
+def test_a_stopped_plain_run_does_not_change_the_default(tiny, photos, tmp_path):
     options = {"layers": 1, "features": 48, "steps": 4, "progress": False}
     with stopped_at_step(2):
         vitscope.train_features(tiny, photos, tmp_path / "f", nested=False, **options)
