@@ -228,3 +228,8 @@ def test_a_failed_repair_shows_the_fall_and_the_worst_class_and_no_command(repai
     assert 'id="test"' in page and "which was not kept" in words and "<code>" not in page
     worst = "On the test images, the new head is least accurate on “red”, with 20.0%, where the original has 100.0%."
     assert worst in words and worst in failed.view()
+
+
+def test_the_headline_says_what_a_mark_looks_like_and_where_it_lies(audited):
+    assert "a small green mark in a corner that goes with “red”" in audited.verdict
+    assert "a small yellow mark in a corner that goes with “blue”" in audited.verdict
