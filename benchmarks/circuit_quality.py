@@ -57,7 +57,7 @@ def print_circuit_scores(features: Features, model: vitscope.Model, photos: Path
 
 
 def print_stories(features: Features, model: vitscope.Model, data: Path) -> None:
-    shares, faithfulness, first_places, changed = [], [], Counter[str](), {"concepts": 0, "others": 0}
+    shares, faithfulness, first_places, changed = [], [], Counter[str](), Counter[str]()
     photos = [*read_data(data / "circuit-photos"), *read_data(data / "imagenette/val", limit=20)]
     for photo in photos:
         circuit = vitscope.circuit(features, photo.source, model=model)
@@ -73,7 +73,7 @@ def print_stories(features: Features, model: vitscope.Model, data: Path) -> None
         )
     print(f"The errors alone give a median of {median(map(abs, shares)):.0%} of the value.")
     print(f"The median faithfulness is {median(faithfulness):.2f}. The first concepts lie: {dict(first_places)}")
-    print(f"Of {len(photos)} predictions, removing these changes: {changed}")
+    print(f"Of {len(photos)} predictions, removing these changes: {dict(changed)}")
 
 
 def main() -> None:

@@ -7,11 +7,11 @@ import torch
 import zoo
 
 import vitscope
-from vitscope.circuits.concepts import MOST_CONCEPTS, describe_place, group_nodes, name_of, other_active_units
+from vitscope.circuits.concepts import MOST_CONCEPTS, Concept, Removal, control_units, group_nodes, name_of
 from vitscope.circuits.graph import Node
 from vitscope.circuits.node_inspection import _mean_losses
 from vitscope.circuits.runner import Effects
-from vitscope.circuits.story import errors_warning, paragraph
+from vitscope.circuits.story import ABOUT_SINKS, errors_warning, paragraph, stance
 from vitscope.features.clip_naming import Namer
 
 PIXELS = zoo.pixels()
@@ -70,35 +70,66 @@ def test_reading_the_concepts_measures_the_circuit(tiny_features):
     assert found["concepts"] == [] and found.concepts and found.nodes[0].measured is not None
 
 
-def test_the_control_is_as_many_units_that_fire_and_are_not_in_the_circuit(circuit):
+def test_the_controls_are_as_many_units_that_fire_and_are_not_in_the_circuit(circuit, tiny, tiny_features):
     image, like = circuit._inspector.images[0], circuit.nodes[:3]
-    (drawn,) = other_active_units(image, like, circuit.nodes).values()
-    assert len(drawn) == 3 and (image.change(0)[:, drawn] > 0).any(0).all()
-    assert not set(drawn) & {node.number for node in circuit.nodes if node.layer == 0}
+    drawn, strongest = control_units(image, like, circuit.nodes)
+    coder = tiny_features[0]
+    change = coder.encode(tiny.hidden_states(PIXELS, [0])[0][0]) - coder.baseline.codes
+    pool = set((change > 0).any(0).nonzero().flatten().tolist()) - {node.number for node in circuit.nodes[:8]}
+    assert len(set(drawn[0])) == 3 and set(drawn[0]) < pool
+    assert strongest == {0: sorted(pool, key=lambda number: -change[:, number].square().sum())[:3]}
 
 
-def test_nodes_are_grouped_by_place_and_by_sign(monkeypatch):
-    monkeypatch.setattr("vitscope.circuits.concepts.MOST_CONCEPTS", 3)
-    nodes = [Node(f"L0#{number}", 0, number, None, 0, 1 + number) for number in range(9)]
-    nodes[-1] = replace(nodes[-1], measured=-2)
-    places = {node.id: torch.eye(2)[node.number % 2] + 0.01 * node.number for node in nodes}
-    groups = [[node.number for node in group] for group in group_nodes(nodes, [], places)]
-    assert sorted(groups) == [[6, 4, 2, 0], [7, 5, 3, 1], [8]]
+def test_each_control_has_the_effect_of_editing_its_units_out(circuit, tiny_features):
+    members = {node for concept in circuit.concepts if concept.effect > 0 for node in concept.nodes}
+    controls = control_units(circuit._inspector.images[0], [n for n in circuit.nodes if n.id in members], circuit.nodes)
+    for name, units in zip(("others", "strongest_others"), controls, strict=True):
+        edited = vitscope.edit(tiny_features, [f"L{layer}#{number}" for layer in units for number in units[layer]])
+        assert circuit.removals[name].value == pytest.approx(value(edited), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("cells", "words"),
-    [
-        ([0], "at the top left"),
-        ([14, 15], "in the middle"),
-        ([17], "at the right"),
-        ([0, 35], "on a few scattered patches"),
-        (range(36), "across the image"),
-        ([36], "on the class token"),
-    ],
-)
-def test_a_place_is_put_in_words(cells, words):
-    assert describe_place(torch.zeros(37).index_fill(0, torch.tensor(cells), 1), (6, 6)) == words
+@pytest.mark.parametrize(("without_strongest", "is_said"), [(9.0, False), (3.0, True)])
+def test_the_story_says_so_if_other_features_matter_as_much(circuit, without_strongest, is_said):
+    values = {"concepts": 1.0, "others": 10.0, "strongest_others": without_strongest}
+    story = paragraph({**circuit, "value": 10.0, "removals": {k: Removal(5, v, None) for k, v in values.items()}})
+    assert f"strongest other nodes, the value is {without_strongest:g}." in story
+    assert ("only a part of what this value depends on" in story) == is_said
+
+
+def nodes_at(places):
+    """Nodes of falling strength. Places 0 to 3 are patches, 4 is the class token, and 5 is the sinks."""
+    nodes = [Node(f"L0#{number}", 0, number, None, 0, 100 - number) for number in range(len(places))]
+    return nodes, {node.id: torch.eye(6)[at] + 1e-4 * node.number for node, at in zip(nodes, places, strict=True)}
+
+
+def grouped(nodes, shares):
+    return sorted([node.number for node in group] for group in group_nodes(nodes, [], shares))
+
+
+def test_nodes_are_grouped_by_place_by_kind_of_token_and_by_sign(monkeypatch):
+    monkeypatch.setattr("vitscope.circuits.concepts.MOST_CONCEPTS", 5)
+    nodes, shares = nodes_at([0, 1, 0, 1, 0, 1, 4, 4, 5, 5, 0])
+    nodes[9:] = [replace(node, measured=-20) for node in nodes[9:]]
+    assert grouped(nodes, shares) == [[0, 2, 4], [1, 3, 5], [6, 7], [8, 9], [10]]
+
+
+def test_weak_nodes_join_the_groups_that_the_strong_ones_form(monkeypatch):
+    monkeypatch.setattr("vitscope.circuits.concepts.MOST_CONCEPTS", 2)
+    nodes, shares = nodes_at([0, 1] * 5 + [2] * 30)
+    shares |= {node.id: torch.tensor([0, 0.1, 0.9, 0, 0, 0]) for node in nodes[10:]}
+    shares |= {node.id: shares[node.id] + torch.eye(6)[3] for node in nodes[:10]}
+    assert grouped(nodes, shares) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9, *range(10, 40)]]
+
+
+def test_a_slight_effect_is_neither_for_nor_against():
+    concepts = [Concept([], None, "patches", "", effect) for effect in (2, 0.1, 0, -0.1, -2)]
+    assert [stance(concept, -15) for concept in concepts] == ["for", "slight", "slight", "slight", "against"]
+
+
+def test_the_story_explains_sinks_if_it_mentions_them(circuit):
+    concepts = [Concept([], None, tokens, "", 5) for tokens in ("patches", "attention sinks")]
+    assert ABOUT_SINKS in paragraph({**circuit, "concepts": concepts})
+    assert ABOUT_SINKS not in paragraph({**circuit, "concepts": [concepts[0], replace(concepts[1], effect=0.1)]})
 
 
 def test_a_circuit_that_the_errors_carry_says_so_first(circuit):

@@ -52,6 +52,20 @@ def test_measured_drops_and_importances(tiny, transcoder):
         assert node.importance == pytest.approx((more - less) / (2 * STEP), abs=1e-3)
 
 
+def test_a_nodes_gradient_is_on_the_magnitude_that_its_heatmap_explains(tiny):
+    images = list(zoo.pixels(8, seed=2))
+    signed = vitscope.train_transcoder(tiny, images, features=24, k=4, steps=10, activation="abs-topk", progress=False)
+    circuit = vitscope.circuit(signed, PIXELS[0], 3, nodes=3, layers="1", plain_gradients=True)
+    codes = signed[1].encode(mlp_pairs(tiny, PIXELS, BLOCKS)[1][0, :, :32])
+    assert (codes[:, [node.number for node in circuit.nodes[:-1]]] < 0).any()
+    for node in circuit.nodes[:-1]:
+        on_tokens, code = circuit._inspector.on_tokens[node.id], codes[:, node.number]
+        written = [0, *(code[:, None] * signed[j].decoders[1][node.number] for j in (1, 2))]
+        less, more = (with_outputs(tiny, lambda j, y, by=by, w=written: y + by * w[j])[0] for by in (-STEP, STEP))
+        assert (on_tokens.gradient @ code.abs()).item() == pytest.approx((more - less) / (2 * STEP), abs=1e-3)
+        assert on_tokens.importance.sum().item() == pytest.approx(node.importance, abs=1e-5)
+
+
 def test_edges_and_concepts_are_measured_on_the_real_model(tiny, transcoder):
     circuit = vitscope.circuit(transcoder, PIXELS[0], 3, nodes=2)
     concept, nodes = circuit.concepts[0], {node.id: node for node in circuit.nodes}

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from vitscope.circuits.concepts import Concept
-from vitscope.circuits.story import errors_warning, paragraph
+from vitscope.circuits.story import ABOUT_SINKS, errors_warning, paragraph, stance
 from vitscope.drawing.figures import COLOURS, INK, MUTED, data_uri, save_figure
 from vitscope.drawing.heatmaps import overlay
 from vitscope.drawing.pages import render
@@ -49,7 +49,7 @@ class NodePictures(NamedTuple):
 class Pictures(NamedTuple):
     photo: Image.Image
     nodes: Mapping[str, NodePictures]  # by id, for all but the error nodes
-    places: Sequence[Tensor]  # of each concept, as (rows, columns) from 0 to 1
+    places: Sequence[Tensor]  # of each concept, as (rows, columns)
 
 
 def write_drawings(folder: Path, circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[str, str]) -> Path:
@@ -154,7 +154,12 @@ def circuit_page(circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[
         names=dict(names),
         warning=errors_warning(circuit),
         paragraph=paragraph(circuit),
-        places=[data_uri(_spotlight(small, place)) for place in pictures.places],
+        places=[
+            data_uri(overlay(small, place.numpy() * (-1 if concept.effect < 0 else 1)))
+            for concept, place in zip(circuit["concepts"], pictures.places, strict=True)
+        ],
+        stances=[stance(concept, circuit["value"]) for concept in circuit["concepts"]],
+        about_sinks=ABOUT_SINKS,
         examples=[_thumbnails(concept_examples(concept, pictures.nodes)) for concept in circuit["concepts"]],
         photo=data_uri(small),
         pictures=shown,
@@ -168,14 +173,13 @@ def _thumbnails(crops: Sequence[Image.Image]) -> list[str]:
     return [data_uri(crop.resize((72, 72))) for crop in crops]
 
 
-def _spotlight(photo: Image.Image, place: Tensor) -> Image.Image:
-    """Darken the photo outside a place."""
-    mask = Image.fromarray((255 * (0.15 + 0.85 * place)).byte().numpy()).resize(photo.size, Image.Resampling.BILINEAR)
-    return Image.composite(photo.convert("RGB"), Image.new("RGB", photo.size), mask)
-
-
 def concept_examples(concept: Concept, pictures: Mapping[str, NodePictures]) -> list[Image.Image]:
-    """Return the top example of each of its most effective nodes, and further ones if it has few nodes."""
+    """Return the top example of each of its most effective nodes, and further ones if it has few nodes.
+
+    Sinks have none, because their crops would suggest that the model saw something there.
+    """
+    if concept.tokens == "attention sinks":
+        return []
     by_rank = zip_longest(*(pictures[node].examples for node in concept.nodes))
     distinct = {crop.tobytes(): crop for crops in by_rank for crop in crops if crop is not None}
     return list(distinct.values())[:CONCEPT_EXAMPLES]

@@ -66,8 +66,8 @@ class Circuit(Report):
             that the features do not reconstruct.
         edges: Dicts with "from", "to" and "weight", which is a gradient estimate. The last block's lead to "target".
             Measuring adds "measured": the share of the receiver that is lost when the sender is removed.
-        removals: Once measured, the real model without all the "concepts" that speak for the target, and without as
-            many "others" that fire on the image.
+        removals: Once measured, the real model without all the "concepts" that speak for the target, and as controls,
+            without as many "others" that fire on the image, and without as many of the "strongest_others".
         settings: The model, features, images and options. In the JSON, these keys are at the top level.
     """
 
@@ -158,5 +158,5 @@ class Circuit(Report):
         """An attribute and its key, such as `self.nodes` and `self["nodes"]`, are one object, so both are filled in."""
         if not self._concepts:
             self.nodes[:], self.edges[:], story = self._inspector.measure(run, self.nodes, self.edges, batch_size)
-            self._concepts[:], self._places[:] = story.concepts, story.places
+            self._concepts[:], self._places[:] = story.concepts, story.heatmaps
             self.removals.update(story.removals)

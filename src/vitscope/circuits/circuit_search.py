@@ -1,6 +1,6 @@
 """Finding a circuit of a given size or faithfulness, through autoencoders or through a transcoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from vitscope.circuits.graph import TARGET, Edge, Graph, edges_into, error_share
 from vitscope.circuits.node_inspection import NodeInspector
 from vitscope.circuits.nodes import follows_position, with_flat_baselines
 from vitscope.circuits.objective import Objective, find_objective
+from vitscope.circuits.places import NodeOnTokens
 from vitscope.circuits.replacement_graph import ReplacementGraph
 from vitscope.circuits.runner import CircuitRunner, ImageGraph, Kept
 from vitscope.circuits.smallest_circuit import RUNS_PER_LAYER, smallest_circuit
@@ -73,6 +74,8 @@ def find_circuit(
         integrated=config.integrated,
         explain=config.explain,
     )
+    units = [node.id for node in graph.nodes if node.number is not None]
+    on_tokens = dict(zip(units, finder.on_tokens(kept), strict=True))
     return Circuit(
         target=objective.label,
         value=extremes.full,
@@ -85,7 +88,7 @@ def find_circuit(
         edges=graph.edges,
         settings=settings,
         _inspector=NodeInspector(
-            model, features, config.units, finder.images, inputs[0], (objective.label, settings), namer
+            model, features, config.units, finder.images, inputs[0], on_tokens, (objective.label, settings), namer
         ),
     )
 
@@ -108,6 +111,9 @@ class _Finder(Protocol):
 
     def graph(self, kept: Mapping[int, Tensor]) -> Graph: ...
 
+    def on_tokens(self, kept: Kept) -> Iterator[NodeOnTokens]:
+        """Yield what each kept unit does on the first image, in the order of the graph's nodes."""
+
 
 class _ThroughAutoencoders:
     def __init__(
@@ -127,6 +133,11 @@ class _ThroughAutoencoders:
         if config.explain is not None:
             discovered = discover(self.images, [config.nodes], config, edges=True, given=kept)
         return named_graph(discovered, config.nodes, self.features, config.units)
+
+    def on_tokens(self, kept: Kept) -> Iterator[NodeOnTokens]:
+        for layer, nodes in self.images[0].nodes.items():
+            gradients = nodes.gradients(self.discovered.gradients[layer], kept[layer])
+            yield from map(NodeOnTokens, (gradients * nodes.change[:, kept[layer]]).T, gradients.T)
 
 
 class _ThroughTranscoder:
@@ -164,3 +175,10 @@ class _ThroughTranscoder:
             for layer, weights in mean_by_layer([of_image[receiver] for of_image in by_image]).items():
                 edges += edges_into(name, by_layer[layer], weights)
         return Graph(list(chain(*by_layer.values())), edges, error_shares(self.importance))
+
+    def on_tokens(self, kept: Kept) -> Iterator[NodeOnTokens]:
+        """An Abs-TopK feature is read by its magnitude, so its gradient takes the feature's sign."""
+        image = self.images[0]
+        for layer, gradients in sorted(image.gradients(kept, self.config.plain_gradients).items()):
+            change, signs = image.change(layer)[:, kept[layer]], image.codes[layer].dense()[:, kept[layer]].sign()
+            yield from map(NodeOnTokens, (gradients * change).T, (gradients * signs).T)

@@ -35,12 +35,14 @@ class DiscoveredCircuits:
         kept: By circuit size and then by layer, the numbers of the kept units.
         ranking: By layer, the scores by which the nodes of the first size were chosen.
         edges: By layer, the weights as (the next layer's kept units and its error, all nodes of this layer).
+        gradients: By layer, the gradient on the first image's tokens, from which its importance comes.
     """
 
     importance: dict[int, Tensor] = field(default_factory=dict)
     kept: dict[int, dict[int, Tensor]] = field(default_factory=dict)
     ranking: dict[int, Tensor] = field(default_factory=dict)
     edges: dict[int, Tensor] = field(default_factory=dict)
+    gradients: dict[int, Tensor] = field(default_factory=dict)
 
 
 def discover(
@@ -76,8 +78,10 @@ def discover(
             groups += list(F.one_hot(kept[sizes[0]], count).bool()) if edges else []
         rows = []
         for position, image in enumerate(images):
-            gradients[position], scores = _scores(image, layer, gradients[position], groups, config, edges)
+            gradient, scores = _scores(image, layer, gradients[position], groups, config, edges)
+            gradients[position] = gradient
             rows.append(scores)
+            circuits.gradients.setdefault(layer, gradient)
         importance, *into = torch.stack(rows).mean(0)
         circuits.importance[layer] = importance
         if edges and later is not None:

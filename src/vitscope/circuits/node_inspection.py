@@ -16,9 +16,10 @@ from torch import Tensor
 from vitscope.attribution.base import Request
 from vitscope.attribution.registry import MethodLike, choose_method
 from vitscope.circuits.circuit_drawing import NodePictures, concept_examples
-from vitscope.circuits.concepts import Concept, name_of, place_of
+from vitscope.circuits.concepts import Concept, name_of
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Edge, Node, with_measurements
+from vitscope.circuits.places import NodeOnTokens, Places
 from vitscope.circuits.runner import Effects, ImageGraph
 from vitscope.circuits.story import Story, find_story
 from vitscope.data.aliases import DataLike
@@ -54,6 +55,7 @@ class NodeInspector:
 
     Attributes:
         pixels: The first image, preprocessed.
+        on_tokens: By id, what each node does on each of its tokens.
         key: What identifies the circuit besides the model, the pixels and the nodes, so that a run can resume.
         namer: What names the concepts, if anything does.
     """
@@ -63,6 +65,7 @@ class NodeInspector:
     units: Units
     images: Sequence[ImageGraph]
     pixels: Tensor
+    on_tokens: Mapping[str, NodeOnTokens]
     key: object
     namer: Namer | None = None
 
@@ -87,9 +90,8 @@ class NodeInspector:
         ]
         losses = {layer: of_later for layer, (_, of_later) in done.items()}
         measured_edges = with_measurements(edges, measured, losses, fmean(image.value for image in self.images))
-        grid = self._grid(min(by_layer))
-        story = find_story(self.images, measured, measured_edges, self._places(by_layer, grid), grid)
-        return Measurements(measured, measured_edges, story)
+        places = Places(self.model, self.features, self.units, self.pixels, self.on_tokens)
+        return Measurements(measured, measured_edges, find_story(self.images, measured, measured_edges, places))
 
     def pictures(
         self, run: Run, nodes: Sequence[Node], examples: ExamplesByLayer, method: MethodLike, batch_size: int
@@ -151,13 +153,6 @@ class NodeInspector:
             return Checkpoint(None)
         importance = [(node.id, node.importance) for node in nodes]
         return run.checkpoint(self.model.fingerprint(), self.pixels, self.key, importance, *settings)
-
-    def _places(self, by_layer: Mapping[int, Sequence[Node]], grid: Size) -> dict[str, Tensor]:
-        prefix, places = self.model.num_prefix_tokens, {}
-        for layer, nodes in by_layer.items():
-            for node, change in zip(nodes[:-1], self._change(layer, _numbers(nodes)).T, strict=True):
-                places[node.id] = place_of(change[:prefix], change[prefix:].view(self._grid(layer)), grid)
-        return places
 
     def examples(self, run: Run, data: DataLike | None, batch_size: int) -> ExamplesByLayer:
         """Find each layer's top examples in `data`, or with none, use those that were last found for the features."""

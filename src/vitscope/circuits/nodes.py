@@ -75,9 +75,17 @@ class FeatureNodes:
         return self.x - self.std * self.coder.decode(self.codes) - self.mean
 
     @cached_property
+    def fires(self) -> Tensor:
+        return self.codes.dense() > 0
+
+    @cached_property
     def change(self) -> Tensor:
         """z − z̄, as (tokens, features)."""
         return self.codes.dense() - self.baseline.codes
+
+    def gradients(self, c: Tensor, numbers: Tensor) -> Tensor:
+        """Return the gradient on these features, as (tokens, features), given c on x."""
+        return (self.std * c) @ self.coder.decoder[numbers].T
 
     def by_token(self, c: Tensor) -> Tensor:
         """Return the terms of P(c) for the features, before they are summed over the tokens."""
@@ -92,8 +100,7 @@ class FeatureNodes:
         if chosen is None:
             on_tokens = active.mix(active.dots(self.std * h, coder.decoder) * (values > 0), coder.encoder)
         else:  # usually far fewer than a token's k
-            fires = self.codes.dense()[:, chosen] > 0
-            on_tokens = ((self.std * h) @ coder.decoder[chosen].T * fires) @ coder.encoder[chosen]
+            on_tokens = (self.gradients(h, chosen) * self.fires[:, chosen]) @ coder.encoder[chosen]
         if not coder.standardises:
             return on_tokens
         return (on_tokens - on_tokens.mean(-1, keepdim=True)) / (self.std + EPSILON)
@@ -127,6 +134,9 @@ class NeuronNodes:
     def __init__(self, coder: Autoencoder, x: Tensor) -> None:
         self.x, self.baseline = x.detach().float(), baseline_for(coder, len(x)).stream
         self.count, self.change, self.error = x.shape[1], self.x - self.baseline, torch.zeros_like(self.x)
+
+    def gradients(self, c: Tensor, numbers: Tensor) -> Tensor:
+        return c[:, numbers]
 
     def by_token(self, c: Tensor) -> Tensor:
         return c * self.change

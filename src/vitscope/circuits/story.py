@@ -2,28 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from vitscope.circuits.concepts import (
-    Concept,
-    Removal,
-    describe_place,
-    group_nodes,
-    joint_place,
-    name_of,
-    numbers_by_layer,
-    other_active_units,
-    remove,
-)
+from vitscope.circuits.concepts import Concept, Removal, control_units, group_nodes, name_of, numbers_by_layer, remove
 from vitscope.circuits.graph import Edge, Node
 from vitscope.circuits.objective import Prediction
+from vitscope.circuits.places import Places
 from vitscope.circuits.runner import ImageGraph
 from vitscope.data.listing import counted
 from vitscope.data.synsets import short
 
 LEAST_FROM_FEATURES = 0.5  # of the target's value
+SLIGHT = 0.02  # of the target's value
+ABOUT_SINKS = (
+    "Attention sinks are patches that the model uses as working memory, so their position does not show what it saw."
+)
+_COMPARABLE = 0.5  # of the concepts' joint effect
 _MOST_NAMED = 3
 _WORTH_NAMING = 0.2  # of the largest effect of any concept
 
@@ -33,36 +29,39 @@ class Story(NamedTuple):
 
     Attributes:
         concepts: Those that speak most for the target come first.
-        places: Each concept's place on the first image, as (rows, columns).
-        removals: The real model without the "concepts" that speak for the target, and without "others" as a control.
+        heatmaps: Each concept's place on the first image, as (rows, columns).
+        removals: The real model without the "concepts" that speak for the target. As controls, it is also run without
+            as many random "others", and without as many of the "strongest_others".
     """
 
     concepts: list[Concept]
-    places: list[Tensor]
+    heatmaps: list[Tensor]
     removals: dict[str, Removal]
 
 
-def find_story(
-    images: Sequence[ImageGraph],
-    nodes: Sequence[Node],
-    edges: Sequence[Edge],
-    places: Mapping[str, Tensor],
-    grid: Sequence[int],
-) -> Story:
+def find_story(images: Sequence[ImageGraph], nodes: Sequence[Node], edges: Sequence[Edge], places: Places) -> Story:
     """`nodes` and `edges` have been measured."""
-    value, groups = fmean(image.value for image in images), group_nodes(nodes, edges, places)
+    value, groups = fmean(image.value for image in images), group_nodes(nodes, edges, places.shares)
     effects = [value - remove(images, numbers_by_layer(group)).value for group in groups]
     ranked = sorted(zip(effects, groups, strict=True), key=lambda pair: -pair[0])
-    concepts, maps = [], []
+    concepts, heatmaps = [], []
     for effect, group in ranked:
-        place = joint_place(group, places)
-        concepts.append(Concept([node.id for node in group], name_of(group), describe_place(place, grid), effect))
-        maps.append(place[:-1].view(*grid) / place.max().clamp_min(1e-12))
+        place = places.of_group(group)
+        concepts.append(Concept([node.id for node in group], name_of(group), place.tokens, place.words, effect))
+        heatmaps.append(place.heatmap)
     removals = {}
     if supporting := [node for effect, group in ranked if effect > 0 for node in group]:
         removals["concepts"] = remove(images, numbers_by_layer(supporting))
-        removals["others"] = remove(images, other_active_units(images[0], supporting, nodes))
-    return Story(concepts, maps, removals)
+        drawn, strongest = control_units(images[0], supporting, nodes)
+        removals["others"], removals["strongest_others"] = remove(images, drawn), remove(images, strongest)
+    return Story(concepts, heatmaps, removals)
+
+
+def stance(concept: Concept, value: float) -> Literal["for", "against", "slight"]:
+    """Whether a concept speaks for the target or against it, unless its effect on the target's `value` is slight."""
+    if abs(concept.effect) <= SLIGHT * abs(value):
+        return "slight"
+    return "for" if concept.effect > 0 else "against"
 
 
 def errors_warning(circuit: Mapping[str, Any]) -> str | None:
@@ -88,22 +87,35 @@ def paragraph(circuit: Mapping[str, Any]) -> str:
     sentences.append(f"The {'mean ' * is_shared}value of “{target}” is {circuit['value']:.3g}.")
     least = _WORTH_NAMING * max((abs(each.effect) for each in circuit["concepts"]), default=0)
     numbered = [(number, each) for number, each in enumerate(circuit["concepts"], 1) if abs(each.effect) >= least]
-    if supporting := [_effect(number, each) for number, each in numbered if each.effect > 0]:
-        sentences.append(f"It drops {_listed(supporting[:_MOST_NAMED])}.")
-    if opposing := [_effect(number, each) for number, each in reversed(numbered) if each.effect < 0]:
-        sentences.append(f"It rises {_listed(opposing[:_MOST_NAMED])}.")
+    supporting = [(number, each) for number, each in numbered if each.effect > 0][:_MOST_NAMED]
+    opposing = [(number, each) for number, each in reversed(numbered) if each.effect < 0][:_MOST_NAMED]
+    for verb, named in (("drops", supporting), ("rises", opposing)):
+        if named:
+            sentences.append(f"It {verb} {_listed([_effect(number, each) for number, each in named])}.")
+    if any(each.tokens == "attention sinks" for _, each in supporting + opposing):
+        sentences.append(ABOUT_SINKS)
     if removals := circuit["removals"]:
-        ours, others = removals["concepts"], removals["others"]
-        sentences.append(
-            f"Without all the concepts that speak for it ({counted(ours.features, 'node')}), "
-            f"{_outcome(ours, said, is_shared)}."
-        )
-        if others.features:
-            sentences.append(
-                f"Without {counted(others.features, 'other active node')}, drawn at random, "
-                f"{_outcome(others, said, is_shared)}."
-            )
+        sentences += _about_removals(removals, circuit["value"], said, is_shared)
     return " ".join(sentences)
+
+
+def _about_removals(
+    removals: Mapping[str, Removal], value: float, said: Prediction | None, is_shared: bool
+) -> list[str]:
+    ours, drawn, strongest = removals["concepts"], removals["others"], removals["strongest_others"]
+    sentences = [
+        f"Without all the concepts that speak for it ({counted(ours.features, 'node')}), "
+        f"{_outcome(ours, said, is_shared)}."
+    ]
+    if drawn.features:
+        sentences += [
+            f"Without {counted(drawn.features, 'other active node')}, drawn at random, "
+            f"{_outcome(drawn, said, is_shared)}.",
+            f"Without as many of the strongest other nodes, {_outcome(strongest, said, is_shared)}.",
+        ]
+        if value - strongest.value > _COMPARABLE * (value - ours.value) > 0:
+            sentences.append("So the concepts are only a part of what this value depends on.")
+    return sentences
 
 
 def _percent(probability: float) -> str:

@@ -67,6 +67,11 @@ class TranscoderGraph:
         gradients = self._gradients(plain_gradients)
         return {layer: self._scores(gradients, layer, slice(None)) for layer in self.layers}
 
+    def gradients(self, kept: Kept, plain_gradients: bool) -> ByBlock:
+        """Return the gradient on each layer's `kept` features, as (tokens, features)."""
+        gradients = self._gradients(plain_gradients)
+        return {layer: self._on_features(gradients, layer, numbers) for layer, numbers in kept.items()}
+
     def edges(
         self, kept: Mapping[int, Tensor], plain_gradients: bool
     ) -> Iterator[tuple[tuple[int, int] | None, ByBlock]]:
