@@ -6,10 +6,18 @@ import torch.nn.functional as F
 import zoo
 
 import vitscope
+from vitscope.circuits import circuit_drawing
 from vitscope.circuits.graph import Node
+from vitscope.circuits.objective import class_objective
 from vitscope.circuits.places import NodeOnTokens, Places, describe
 
 PIXELS = zoo.pixels()
+
+
+def places_of(model, features, on_tokens):
+    objective = class_objective(model, 0)
+    value = objective(model.predict(PIXELS)).item()
+    return Places(model, features, "features", objective, PIXELS[0], value, on_tokens)
 
 
 @pytest.mark.parametrize("options", [{}, {"units": "neurons"}, {"explain": 0.5}, {"discovery": "random"}])
@@ -28,23 +36,85 @@ def test_the_last_block_acts_on_the_class_token_wherever_it_fires(tiny_features,
     assert circuit.concepts[0].place == f"on the class token, from evidence {describe(circuit._places[0])}"
 
 
-def test_a_place_is_where_a_node_acts_in_its_overall_direction(tiny, tiny_features):
-    importance = torch.zeros(17).index_put_((torch.tensor([0, 1, 16]),), torch.tensor([-1.0, -3.0, 2.0]))
-    places = Places(tiny, tiny_features, "features", PIXELS[0], {"L0#1": NodeOnTokens(importance, importance)})
+def test_several_images_take_their_places_from_the_first(tiny_features):
+    first, second = zoo.pixels(2)
+    shared = vitscope.circuit(tiny_features, [first, second], 3, nodes=48, layers="2")
+    alone = vitscope.circuit(tiny_features, first, 3, nodes=48, layers="2")
+    for name, node in alone._inspector.on_tokens.items():
+        torch.testing.assert_close(shared._inspector.on_tokens[name].importance, node.importance)
+    idle = {node.id for node in alone.nodes[:-1] if not node.importance}
+    assert [set(each.nodes) for each in shared.concepts if each.tokens == "none"] == [idle]
+    assert "The places are those in the first image." in shared.view()[-3]
+
+
+def test_a_place_is_where_the_nodes_act_in_their_overall_direction_and_by_their_effect(tiny, tiny_features):
+    mixed, last = (
+        torch.zeros(17).index_put_((torch.tensor([0, 1, 16]),), torch.tensor([-1.0, -3, 2])),
+        torch.eye(17)[16],
+    )
+    places = places_of(tiny, tiny_features, {"L0#1": NodeOnTokens(mixed, mixed), "L0#2": NodeOnTokens(last, last)})
     assert places.shares["L0#1"].tolist() == [0.75, *[0] * 15, 0.25, 0]
-    assert places.of_group([Node("L0#1", 0, 1, None, 0, -1)])[:2] == ("patches", "at the top left")
+    place = places.of_group([Node("L0#1", 0, 1, None, 0, -4), Node("L0#2", 0, 2, None, 0, 0.5)])
+    assert place[:2] == ("patches", "at the top left")
+    assert place.heatmap.flatten().tolist() == pytest.approx([3, *[0] * 14, 0.5])
+
+
+def test_a_coarser_grid_keeps_its_share_of_a_node():
+    model = zoo.model("timm-swin")
+    fine, coarse = (x[0, :, 0].abs() for x in model.hidden_states(PIXELS, [0, len(model.blocks) - 1]).values())
+    assert len(coarse) < len(fine)
+    first_cell = torch.eye(len(coarse))[0]
+    places = places_of(model, None, {"fine": NodeOnTokens(fine, fine), "coarse": NodeOnTokens(first_cell, first_cell)})
+    side = round((len(fine) / len(coarse)) ** 0.5)
+    assert places.shares["coarse"][:-2].view(places.sinks.shape)[:side, :side].sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("gradient", "direction"), [(1, 1), (-1, -1), (-1, 1)])
 def test_the_class_token_is_traced_back_with_the_default_heatmap(tiny, tiny_features, gradient, direction):
-    number = tiny_features[1].encode(tiny.hidden_states(PIXELS, [1])[1][0]).sum(0).argmax().item()
-    node = Node(f"L1#{number}", 1, number, None, 0, 1)
+    activity = tiny_features[1].encode(tiny.hidden_states(PIXELS, [1])[1][0]).sum(0)
+    idle, active = (Node(f"L1#{n}", 1, n, None, 0, 1) for n in (activity.argmin().item(), activity.argmax().item()))
     on_tokens = NodeOnTokens(direction * torch.eye(17)[0], gradient * torch.ones(17))
-    place = Places(tiny, tiny_features, "features", PIXELS[0], {node.id: on_tokens}).of_group([node])
-    relevance = vitscope.explain(tiny, PIXELS[0], node.id, features=tiny_features).relevance
-    expected = F.avg_pool2d(gradient * direction * torch.as_tensor(relevance)[None], 8)[0]
+    places = places_of(tiny, tiny_features, {idle.id: on_tokens, active.id: on_tokens})
+    relevance = vitscope.explain(tiny, PIXELS[0], active.id, features=tiny_features).relevance
+    expected = F.avg_pool2d(gradient * direction * relevance[None], 8)[0]
     assert expected.max() > 0
-    zoo.assert_same(place.heatmap, expected.clamp_min(0))
+    zoo.assert_same(places.of_group([idle, active]).heatmap, expected.clamp_min(0))
+    assert places.of_group([idle]).words == "on the class token"
+
+
+def test_a_decisive_mark_with_a_token_as_large_as_a_sinks_is_shown():
+    torch.manual_seed(0)
+    mark, marked = 2 * torch.randn(3, 8, 8).sign(), torch.arange(16) % 2
+
+    def images():
+        pixels = 0.2 * torch.randn(16, 3, 32, 32)
+        pixels[marked.bool(), :, 24:, 24:] = mark
+        return pixels
+
+    module = zoo.timm_vit(num_classes=2)
+    optimiser = torch.optim.AdamW(module.parameters(), 1e-3)
+    for _ in range(60):
+        optimiser.zero_grad()
+        F.cross_entropy(module(images()), marked).backward()
+        optimiser.step()
+    model, photos = vitscope.load(module.eval()), [*images(), *0.2 * torch.randn(16, 3, 32, 32)]
+    norms = model.hidden_states(photos[1][None], [1])[1][0, 1:].norm(dim=-1)
+    assert norms[-1] > 3 * norms.median()
+    features = vitscope.train_features(model, photos, features=48, k=6, steps=40, progress=False)
+    circuit = vitscope.circuit(features, photos[1], 1, nodes=4)
+    assert circuit.concepts[0].place == "on the class token, from evidence at the bottom right"
+    assert "attention sinks" not in [concept.tokens for concept in circuit.concepts]
+
+
+def test_a_concept_against_the_target_is_drawn_in_the_other_colour(tiny_features, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(circuit_drawing, "overlay", lambda photo, heatmap: drawn.append(heatmap) or photo)
+    circuit = vitscope.circuit(tiny_features, PIXELS[0], "teapot", nodes=8)
+    circuit.save(tmp_path, progress=False)
+    sides = [
+        (c.effect > 0, place.sum() > 0) for c, place in zip(circuit.concepts, drawn[24:], strict=True) if place.any()
+    ]
+    assert set(sides) == {(True, True), (False, False)}
 
 
 def test_nodes_that_act_in_a_sink_are_one_concept_without_examples(photos, tmp_path):
@@ -63,7 +133,7 @@ def test_nodes_that_act_in_a_sink_are_one_concept_without_examples(photos, tmp_p
     assert circuit._places[position].nonzero().tolist() == [[1, 2]]
     cards = [card.split("</button>")[0] for card in page.split('<button class="concept')[1:]]
     assert ["An example" in card for card in cards] == [each is not concept for each in circuit.concepts]
-    assert "does not show what it saw" in cards[position]
+    assert "Hiding their pixels" in cards[position]
 
 
 @pytest.mark.parametrize("family", ["timm-swin", "timm-registers"])
@@ -83,7 +153,7 @@ def test_places_lie_on_the_first_grid_of_any_model(family):
         ([17], "at the right"),
         ([0, 35], "on a few scattered patches"),
         (range(36), "across the image"),
-        ([], "nowhere on this image"),
+        ([], "with no place on this image"),
     ],
 )
 def test_a_place_is_put_in_words(cells, words):

@@ -72,27 +72,33 @@ def test_reading_the_concepts_measures_the_circuit(tiny_features):
 
 def test_the_controls_are_as_many_units_that_fire_and_are_not_in_the_circuit(circuit, tiny, tiny_features):
     image, like = circuit._inspector.images[0], circuit.nodes[:3]
-    drawn, strongest = control_units(image, like, circuit.nodes)
+    drawn, most_active = control_units(image, like, circuit.nodes)
     coder = tiny_features[0]
     change = coder.encode(tiny.hidden_states(PIXELS, [0])[0][0]) - coder.baseline.codes
     pool = set((change > 0).any(0).nonzero().flatten().tolist()) - {node.number for node in circuit.nodes[:8]}
     assert len(set(drawn[0])) == 3 and set(drawn[0]) < pool
-    assert strongest == {0: sorted(pool, key=lambda number: -change[:, number].square().sum())[:3]}
+    assert most_active == {0: sorted(pool, key=lambda number: -change[:, number].square().sum())[:3]}
+
+
+def test_the_last_blocks_controls_fire_where_the_head_reads(circuit):
+    image = circuit._inspector.images[0]
+    for units in control_units(image, circuit.nodes[-3:], circuit.nodes[-3:]):
+        assert len(units[2]) == 2 and (image.change(2)[0, units[2]] > 0).all()
 
 
 def test_each_control_has_the_effect_of_editing_its_units_out(circuit, tiny_features):
     members = {node for concept in circuit.concepts if concept.effect > 0 for node in concept.nodes}
     controls = control_units(circuit._inspector.images[0], [n for n in circuit.nodes if n.id in members], circuit.nodes)
-    for name, units in zip(("others", "strongest_others"), controls, strict=True):
+    for name, units in zip(("others", "most_active_others"), controls, strict=True):
         edited = vitscope.edit(tiny_features, [f"L{layer}#{number}" for layer in units for number in units[layer]])
         assert circuit.removals[name].value == pytest.approx(value(edited), abs=1e-4)
 
 
-@pytest.mark.parametrize(("without_strongest", "is_said"), [(9.0, False), (3.0, True)])
-def test_the_story_says_so_if_other_features_matter_as_much(circuit, without_strongest, is_said):
-    values = {"concepts": 1.0, "others": 10.0, "strongest_others": without_strongest}
+@pytest.mark.parametrize(("without_most_active", "is_said"), [(9.0, False), (3.0, True)])
+def test_the_story_says_so_if_other_features_matter_as_much(circuit, without_most_active, is_said):
+    values = {"concepts": 1.0, "others": 10.0, "most_active_others": without_most_active}
     story = paragraph({**circuit, "value": 10.0, "removals": {k: Removal(5, v, None) for k, v in values.items()}})
-    assert f"strongest other nodes, the value is {without_strongest:g}." in story
+    assert f"most active other nodes, the value is {without_most_active:g}." in story
     assert ("only a part of what this value depends on" in story) == is_said
 
 

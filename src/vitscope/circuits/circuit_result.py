@@ -66,8 +66,8 @@ class Circuit(Report):
             that the features do not reconstruct.
         edges: Dicts with "from", "to" and "weight", which is a gradient estimate. The last block's lead to "target".
             Measuring adds "measured": the share of the receiver that is lost when the sender is removed.
-        removals: Once measured, the real model without all the "concepts" that speak for the target, and as controls,
-            without as many "others" that fire on the image, and without as many of the "strongest_others".
+        removals: Once measured, the real model without all the "concepts" that raise the value, and as controls,
+            without as many "others" that fire on the image, and without as many of the "most_active_others".
         settings: The model, features, images and options. In the JSON, these keys are at the top level.
     """
 

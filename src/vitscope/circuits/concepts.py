@@ -1,13 +1,15 @@
 """A circuit's story: a few groups of its features, each with its effect as a group on the real model.
 
-The grouping is our own. Nodes that act in attention sinks form one group, and so do those that act on the class token.
-Nodes that clearly speak against the target are grouped apart. Each other node is described by its place and by which
-nodes it feeds. Ward's method joins the strongest ones that are alike, and each weaker one joins the nearest group.
+The grouping is our own. Nodes that act in attention sinks form one group, and so do those that act on the class token,
+and those with no place. Nodes that clearly speak against the target are grouped apart. Each other node is described by
+its place and by which nodes it feeds. Ward's method joins the strongest ones that are alike, and each weaker one joins
+the nearest group.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +38,7 @@ class Concept(Record):
         nodes: Their ids, the most effective first.
         name: The name of one that has a quarter or more of their single effects, if such a one has a name. Otherwise
             it is the name, if any, that the model of `name_with` gives to most of their top examples.
-        tokens: The kind of token on which they mostly act: "patches", "class token" or "attention sinks".
+        tokens: The kind of token on which they mostly act: "patches", "class token", "attention sinks" or "none".
         place: Where they act on the first image, in a few words.
         effect: How far the real model's value drops when all of them are at their baseline. It is negative if the
             concept speaks against the target.
@@ -68,11 +70,11 @@ def group_nodes(nodes: Sequence[Node], edges: Sequence[Edge], shares: Mapping[st
     """`shares` are those of `Places`. Error nodes are in no group, and each group begins with its strongest node."""
     units = sorted((node for node in nodes if node.number is not None), key=lambda node: -abs(node.measured or 0))
     limit = -CLEARLY_AGAINST * abs(units[0].measured or 0)
-    by_tokens: dict[Tokens, list[Node]] = {"patches": [], "class token": [], "attention sinks": []}
+    by_tokens: dict[Tokens, list[Node]] = {tokens: [] for tokens in get_args(Tokens)}
     against: list[Node] = []
     for node in units:
         tokens = tokens_of(shares[node.id])
-        is_against = (node.measured or 0) < limit and tokens != "attention sinks"
+        is_against = (node.measured or 0) < limit and tokens in ("patches", "class token")
         (against if is_against else by_tokens[tokens]).append(node)
 
     vectors = _descriptions(units, edges, shares)
@@ -137,12 +139,14 @@ def control_units(
     Returns:
         By layer, a random choice, and the units that are furthest from their baseline.
     """
-    generator, taken, drawn, strongest = torch.Generator().manual_seed(0), numbers_by_layer(circuit), {}, {}
+    generator, taken, drawn, most_active = torch.Generator().manual_seed(0), numbers_by_layer(circuit), {}, {}
     for layer, numbers in numbers_by_layer(like).items():
-        change = image.change(layer)
+        change, model = image.change(layer), image.model
+        if layer == len(model.blocks) - 1 and model.pooling == "class":
+            change = change[: model.num_prefix_tokens]  # the head reads no other token
         fires = (change > 0).any(0).cpu()
         fires[taken[layer]] = False
         pool = fires.nonzero()[:, 0]
         drawn[layer] = pool[torch.randperm(len(pool), generator=generator)[: len(numbers)]].tolist()
-        strongest[layer] = pool[change.norm(dim=0).cpu()[pool].argsort(descending=True)[: len(numbers)]].tolist()
-    return drawn, strongest
+        most_active[layer] = pool[change.norm(dim=0).cpu()[pool].argsort(descending=True)[: len(numbers)]].tolist()
+    return drawn, most_active

@@ -90,7 +90,10 @@ class NodeInspector:
         ]
         losses = {layer: of_later for layer, (_, of_later) in done.items()}
         measured_edges = with_measurements(edges, measured, losses, fmean(image.value for image in self.images))
-        places = Places(self.model, self.features, self.units, self.pixels, self.on_tokens)
+        first = self.images[0]
+        places = Places(
+            self.model, self.features, self.units, first.objective, self.pixels, first.value, self.on_tokens
+        )
         return Measurements(measured, measured_edges, find_story(self.images, measured, measured_edges, places))
 
     def pictures(

@@ -3,9 +3,10 @@
 Where a feature fires can mislead: the last block's features fire on patches that the head never reads. So a node's
 place is its importance, token by token. Two kinds of token have no place of their own. The class token gathers evidence
 from the patches, so a heatmap traces it back to them. An attention sink is a patch that the model has taken over for
-other work, so it is not traced at all.
+other work, so it is not traced at all. A decisive cue can have as large a token as a sink, so their pixels are tested.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,10 +18,12 @@ from torch import Tensor
 
 from vitscope.attribution.base import Request
 from vitscope.attribution.contrastive import ContrastiveResLRP
-from vitscope.attribution.registry import choose_method
+from vitscope.attribution.registry import Method
 from vitscope.attribution.smoothing import find_sinks
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Node
+from vitscope.circuits.objective import Objective
+from vitscope.metrics.occlusion import Hider
 from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
 from vitscope.sparse.dictionary import Dictionary
@@ -28,8 +31,9 @@ from vitscope.sparse.ids import FeatureId
 from vitscope.targets.resolving import Target, Targets
 from vitscope.tracing.trace import Trace
 
-Tokens = Literal["patches", "class token", "attention sinks"]
+Tokens = Literal["patches", "class token", "attention sinks", "none"]
 
+SINKS_EFFECT = 0.1  # of the target's value: the most by which hiding the pixels of sinks may change it
 _FEW = 0.1  # of the patches
 _WIDESPREAD = 0.3  # of a heatmap's standard deviation, in sides of the image. An even spread has 0.41.
 
@@ -56,12 +60,19 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Places:
-    """The places of a circuit's nodes on one image. `on_tokens` is by id, and begins with a node of the first layer."""
+    """The places of a circuit's nodes on one image.
+
+    Attributes:
+        value: The objective's value on these pixels.
+        on_tokens: By id. It begins with a node of the first layer, whose grid all places share.
+    """
 
     model: Model
     features: Dictionary
     units: Units
+    objective: Objective
     pixels: Tensor
+    value: float
     on_tokens: Mapping[str, NodeOnTokens]
 
     @cached_property
@@ -83,10 +94,13 @@ class Places:
     @cached_property
     @torch.no_grad()
     def sinks(self) -> Tensor:
-        """(rows, columns) on the first layer's grid, true for the sinks of the default heatmap."""
+        """A mask of the default heatmap's sinks on the first layer's grid. It is empty if their pixels matter."""
         pixels, trace = self.pixels[None].to(self.model.device, self.model.dtype), Trace(self.model.network)
         self.model(pixels, trace)
         sinks = find_sinks(trace, pixels.shape, ContrastiveResLRP.sink_norm)
+        if sinks.any():
+            hidden = self.objective(Hider(self.objective.model, self.pixels).without_patches(sinks.cpu())).item()
+            sinks &= abs(hidden - self.value) <= SINKS_EFFECT * abs(self.value)
         grid = self._on_grid(next(iter(self.on_tokens.values())).importance).shape
         return F.interpolate(sinks[None].float(), grid)[0, 0].bool()
 
@@ -99,12 +113,16 @@ class Places:
             return Place(tokens, "in attention sinks", self.sinks.float().cpu())
         if tokens == "class token":
             heatmap = self._traced(next(node for node in group if tokens_of(self.shares[node.id]) == tokens), group)
-            return Place(tokens, f"on the class token, from evidence {describe(heatmap)}", heatmap)
+            source = f", from evidence {describe(heatmap)}" if heatmap.any() else ""
+            return Place(tokens, f"on the class token{source}", heatmap)
         heatmap = shares[:-2].view(self.sinks.shape)
         return Place(tokens, describe(heatmap), heatmap)
 
     def _traced(self, leader: Node, group: Sequence[Node]) -> Tensor:
-        """Return the default heatmap of what the group's nodes in the leader's block do to the target."""
+        """Return the default heatmap of what the group's nodes in the leader's block do to the target.
+
+        A feature that acts by being absent leaves no trace.
+        """
         nodes = [node for node in group if node.layer == leader.layer]
         acts = [self.on_tokens[node.id] for node in nodes]
         weights = torch.stack([each.gradient * each.importance.sum().sign() for each in acts], dim=1)
@@ -112,7 +130,9 @@ class Places:
         weighted = replace(
             reader, read=lambda x: (reader.read(x) * weights).sum(-1, keepdim=True), labels=[leader.id], num_outputs=1
         )
-        relevance = choose_method(weighted, None)(Request(weighted, self.pixels[None], Targets([Target(0)]))).relevance
+        default = ContrastiveResLRP() if self.sinks.any() else ContrastiveResLRP(sink_norm=math.inf)
+        request = Request(weighted, self.pixels[None], Targets([Target(0)]))
+        relevance = Method("Tracing the class token", default)(request).relevance
         rows, columns = self.sinks.shape
         return F.adaptive_avg_pool2d(relevance, (rows, columns))[0].clamp_min(0).cpu()
 
@@ -132,13 +152,13 @@ def tokens_of(shares: Tensor) -> Tokens:
         "class token": shares[-2],
         "attention sinks": shares[-1],
     }
-    return max(parts, key=lambda tokens: parts[tokens].item())
+    return max(parts, key=lambda tokens: parts[tokens].item()) if shares.any() else "none"
 
 
 def describe(heatmap: Tensor) -> str:
     """Say in a few words where a heatmap is strong."""
     if not heatmap.any():
-        return "nowhere on this image"
+        return "with no place on this image"
     weights = F.normalize((heatmap / heatmap.max()).flatten().square(), p=1, dim=0)
     points = torch.cartesian_prod(*((torch.arange(side) + 0.5) / side for side in heatmap.shape))
     centre = weights @ points

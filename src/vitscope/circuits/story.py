@@ -9,7 +9,7 @@ from torch import Tensor
 from vitscope.circuits.concepts import Concept, Removal, control_units, group_nodes, name_of, numbers_by_layer, remove
 from vitscope.circuits.graph import Edge, Node
 from vitscope.circuits.objective import Prediction
-from vitscope.circuits.places import Places
+from vitscope.circuits.places import SINKS_EFFECT, Places
 from vitscope.circuits.runner import ImageGraph
 from vitscope.data.listing import counted
 from vitscope.data.synsets import short
@@ -17,7 +17,8 @@ from vitscope.data.synsets import short
 LEAST_FROM_FEATURES = 0.5  # of the target's value
 SLIGHT = 0.02  # of the target's value
 ABOUT_SINKS = (
-    "Attention sinks are patches that the model uses as working memory, so their position does not show what it saw."
+    "Attention sinks are patches that models use as working memory. "
+    f"Hiding their pixels in this image changes the value by {SINKS_EFFECT:.0%} at most."
 )
 _COMPARABLE = 0.5  # of the concepts' joint effect
 _MOST_NAMED = 3
@@ -30,8 +31,8 @@ class Story(NamedTuple):
     Attributes:
         concepts: Those that speak most for the target come first.
         heatmaps: Each concept's place on the first image, as (rows, columns).
-        removals: The real model without the "concepts" that speak for the target. As controls, it is also run without
-            as many random "others", and without as many of the "strongest_others".
+        removals: The real model without the "concepts" that raise the value. As controls, it is also run without
+            as many random "others", and without as many of the "most_active_others".
     """
 
     concepts: list[Concept]
@@ -52,8 +53,8 @@ def find_story(images: Sequence[ImageGraph], nodes: Sequence[Node], edges: Seque
     removals = {}
     if supporting := [node for effect, group in ranked if effect > 0 for node in group]:
         removals["concepts"] = remove(images, numbers_by_layer(supporting))
-        drawn, strongest = control_units(images[0], supporting, nodes)
-        removals["others"], removals["strongest_others"] = remove(images, drawn), remove(images, strongest)
+        drawn, most_active = control_units(images[0], supporting, nodes)
+        removals["others"], removals["most_active_others"] = remove(images, drawn), remove(images, most_active)
     return Story(concepts, heatmaps, removals)
 
 
@@ -92,6 +93,8 @@ def paragraph(circuit: Mapping[str, Any]) -> str:
     for verb, named in (("drops", supporting), ("rises", opposing)):
         if named:
             sentences.append(f"It {verb} {_listed([_effect(number, each) for number, each in named])}.")
+    if is_shared and supporting + opposing:
+        sentences.append("The places are those in the first image.")
     if any(each.tokens == "attention sinks" for _, each in supporting + opposing):
         sentences.append(ABOUT_SINKS)
     if removals := circuit["removals"]:
@@ -102,18 +105,17 @@ def paragraph(circuit: Mapping[str, Any]) -> str:
 def _about_removals(
     removals: Mapping[str, Removal], value: float, said: Prediction | None, is_shared: bool
 ) -> list[str]:
-    ours, drawn, strongest = removals["concepts"], removals["others"], removals["strongest_others"]
+    ours, drawn, most_active = removals["concepts"], removals["others"], removals["most_active_others"]
     sentences = [
-        f"Without all the concepts that speak for it ({counted(ours.features, 'node')}), "
-        f"{_outcome(ours, said, is_shared)}."
+        f"Without all the concepts that raise it ({counted(ours.features, 'node')}), {_outcome(ours, said, is_shared)}."
     ]
     if drawn.features:
         sentences += [
             f"Without {counted(drawn.features, 'other active node')}, drawn at random, "
             f"{_outcome(drawn, said, is_shared)}.",
-            f"Without as many of the strongest other nodes, {_outcome(strongest, said, is_shared)}.",
+            f"Without as many of the most active other nodes, {_outcome(most_active, said, is_shared)}.",
         ]
-        if value - strongest.value > _COMPARABLE * (value - ours.value) > 0:
+        if value - most_active.value > _COMPARABLE * (value - ours.value) > 0:
             sentences.append("So the concepts are only a part of what this value depends on.")
     return sentences
 

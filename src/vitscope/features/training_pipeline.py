@@ -114,7 +114,7 @@ def _nested_trainers(
 
 
 def needs_basis(initial: Tensor, tuning: Tensor, features: int, fvu_limit: float) -> bool:
-    """Whether the tokens spread over so many directions that PCA clearly misses the limit, even at a large k.
+    """Whether the tokens spread over so many directions that PCA clearly misses the limit with up to 256 of them.
 
     Features that start at single tokens gain little from a larger k still, and would end worse than PCA. A basis may
     take up only half of the features.
