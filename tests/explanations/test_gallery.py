@@ -90,6 +90,8 @@ def test_the_index_sorts_by_class_confidence_and_correctness(browser, colours, m
         and drawn == [True] * 8
         and "6 of 8 predictions are correct" in summary
     )
+    outcomes = [entry["explanations"][0]["check"]["outcome"] for entry in gallery.written]
+    assert f"The check supports {outcomes.count('supported')} of them, contradicts" in summary
     confidences = sorted(entry["confidence"] for entry in gallery.written)
     assert rising == falling[::-1] == [f"{confidence:.1%}" for confidence in confidences]
     assert correct == ["wrong"] * 2 + ["correct"] * 6 and sorted(names[:2]) == MISTAKES

@@ -120,7 +120,7 @@ def explain(
             By default it does if the pass would keep over 4 GB.
         features: The result of `train_features`, or its folder. A target such as "L6#123" then means that feature's
             activation, summed over the tokens.
-        check: Test each heatmap by hiding its top tenth of the patches, and random tenths. This takes five more forward
+        check: Test each heatmap by hiding its most relevant half, and other halves. This takes five more forward
             passes, and fills in `Explanation.check`. By default a single image is checked, and a list is not.
 
     Returns:

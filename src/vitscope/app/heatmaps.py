@@ -117,7 +117,7 @@ def check(bench: Workbench, question: MapQuestion) -> Reply:
     view, _, target = read_target(model, bench.images.source(question.image), question.target, bench.features, asked)
     checker = StepwiseChecker(view.model, view.pixels, view.images_per_pass(step_size(model)), bench.seed)
     checked = checker(shown.relevance, target, shown.score)
-    return {"figures": checked.figures, "verdict": checked.verdict, "passed": checked.beats_chance}
+    return {"figures": checked.figures, "verdict": checked.verdict, "warns": checked.is_warning}
 
 
 def class_word(model: Model, index: int) -> str:

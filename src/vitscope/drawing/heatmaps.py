@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # that module imports torch, and `compact predict` must run w
 
 # The layout, in pixels: a picture's width, the gap between two, and the heights of the bands of text.
 _SIDE, _GAP = 416, 16
-_TITLE, _FOOT, _CAPTION, _CHECK = 80, 47, 39, 52
+_TITLE, _FOOT, _CAPTION, _CHECK = 80, 47, 39, 72
 _LEVELS = np.linspace(-1, 1, 255)  # the value that each entry of a palette shows
 _DIMMING = (0.35, 0.15, 0.15, 0, 0.15, 0.35, 0.15, 0, 0.15, 0.15, 0.35, 0)  # darker and greyer, as a colour matrix
 
@@ -140,9 +140,10 @@ def heatmap_figure(photo: Image.Image, rows: Sequence[Sequence[Panel]], caption:
             plate.write(left, top - 9, title if len(title) < 44 else f"{title[:41]}...", 9, MUTED)
         for column, panel in enumerate(panels, start=1):
             if check := panel.check:
-                left, failed = _GAP + column * (_SIDE + _GAP), not check.beats_chance
-                plate.write(left, top + height + 22, check.figures, 8, MUTED)
-                plate.write(left, top + height + 44, check.verdict, 9, WARNING if failed else MUTED, bold=failed)
+                left, failed = _GAP + column * (_SIDE + _GAP), check.is_warning
+                for line, figures in enumerate(check.lines, start=1):
+                    plate.write(left, top + height + 2 + 20 * line, figures, 8, MUTED)
+                plate.write(left, top + height + 64, check.verdict, 9, WARNING if failed else MUTED, bold=failed)
     legend = "Red and yellow are evidence for the target, blue against it. Each heatmap has its own scale."
     plate.write(_GAP, plate.height - 17, legend, 8, MUTED)
     return plate

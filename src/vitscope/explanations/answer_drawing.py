@@ -53,8 +53,8 @@ def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Wor
             axes.text(0, 1.02, note, transform=axes.transAxes, size=8, color=MUTED, parse_math=False)
         for axes, word in zip(cells[start * columns + 1 :], group, strict=False):
             if check := word.check:
-                colour = MUTED if check.beats_chance else WARNING
-                lines = "\n".join(textwrap.fill(line, 36) for line in (check.figures, check.verdict))
+                colour = WARNING if check.is_warning else MUTED
+                lines = "\n".join(textwrap.fill(line, 44) for line in (*check.lines, check.verdict))
                 axes.text(0, -0.02, lines, transform=axes.transAxes, size=8, color=colour, va="top")
     return figure
 

@@ -16,7 +16,7 @@ from vitscope.data.outputs import index_path, picture_key, picture_paths, remove
 from vitscope.drawing.heatmaps import save_picture
 from vitscope.errors import InputError
 from vitscope.explanations.config import GalleryConfig
-from vitscope.explanations.explaining import PRESENTERS, Batch, Grid, checkers_for, explain_batch, targets_by_reader
+from vitscope.explanations.explaining import PRESENTERS, Batch, Grid, explain_batch, targets_by_reader
 from vitscope.explanations.explanation import save_arrays
 from vitscope.explanations.gallery import Gallery, Picture, Skipped, index_page
 from vitscope.metrics.predictions import KEPT, Grader, Outcome
@@ -199,12 +199,11 @@ class BatchExplainer:
                 view if reader is self.model else viewer_of(reader).view(view.image, self.config.question)
                 for view in model_views
             ]
-            checkers = checkers_for(views, self.config)
             cells = [((i, row), view) for row in targets for i, view in enumerate(views)]
             at_once = len(cells) if all(method.shares_pass for method in self._columns[reader]) else len(views)
             for items in passes(cells, at_once):
                 located = Targets(view.locate(targets[row]) for (_, row), view in items)
-                batch = Batch([view for _, view in items], located, checkers)
+                batch = Batch([view for _, view in items], located)
                 for method in self._columns[reader]:
                     explained = explain_batch(batch, method, self.config, progress)
                     for ((i, row), _), explanation in zip(items, explained.explanations, strict=True):

@@ -15,7 +15,7 @@ class ExplainConfig(QuestionConfig, BatchConfig):
     seed: int = option(0, "The seed for methods and checks that draw at random, and for ties.", minimum=0)
     layer: int | None = option(None, "Map the relevance of the tokens after this block, counted from 0.")
     check: bool | None = option(
-        None, "Test each heatmap by hiding its top tenth of the patches, and random tenths. Default: for one image."
+        None, "Test each heatmap by hiding its most relevant half, and other halves. Default: for one image."
     )
 
 

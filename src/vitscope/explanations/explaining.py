@@ -1,7 +1,7 @@
 """Makes `Explanation`s from images and targets. `PRESENTERS` holds all that differs between scores and answers."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -39,7 +39,6 @@ class Batch(NamedTuple):
 
     views: Sequence[View]
     targets: Targets
-    checkers: Mapping[View, Checker]
 
 
 class Explained(NamedTuple):
@@ -81,14 +80,10 @@ def targets_by_reader(
     return readers
 
 
-def checkers_for(views: Sequence[View], config: ExplainConfig) -> dict[View, Checker]:
-    """A checker for each distinct view, or none if the heatmaps are not to be checked."""
+def _checker(view: View, config: ExplainConfig) -> Checker | None:
     if not config.check:
-        return {}
-    return {
-        view: Checker(view.model, view.pixels, view.images_per_pass(config.batch_size), config.seed)
-        for view in dict.fromkeys(views)
-    }
+        return None
+    return Checker(view.model, view.pixels, view.images_per_pass(config.batch_size), config.seed)
 
 
 def explain_images(
@@ -112,7 +107,7 @@ def explain_images(
                 if progress and views[0].image.photo and reader.preprocess.origin.startswith("assumed"):
                     reader.announce()
                 located = Targets(view.locate(targets[position]) for position, view in items)
-                explained = explain_batch(Batch(views, located, checkers_for(views, config)), chosen, config, progress)
+                explained = explain_batch(Batch(views, located), chosen, config, progress)
                 explanations.update(zip(positions, explained.explanations, strict=True))
                 advance(len(items))
     return [explanations[position] for position in range(len(images))]
@@ -144,7 +139,7 @@ def _explain_scores(batch: Batch, method: Method, config: ExplainConfig, progres
 def _explain_other(view: View, target: SimilarTarget, method: Method, config: ExplainConfig) -> Explanation:
     """Explain the same cosine similarity on the other image, with the first image held fixed."""
     views = [viewer_of(view.model).view(target.other)]
-    batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]), checkers_for(views, config))
+    batch = Batch(views, Targets([SimilarTarget.to(view.image, view.model)]))
     (explanation,) = _explain_views(batch, method, config).explanations
     return replace(explanation, label=f"{target.name}, similar to the first image")
 
@@ -167,6 +162,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
         image = model.preprocess.restore(view.pixels)
         box = model.preprocess.box(photo) if photo else (0, 0, *image.size)
         score, outline = target(outputs[i]).item(), target.outline(model, view.pixels)
+        checker = _checker(view, config)
         explanations.append(
             Explanation(
                 relevance=view.image.by_frame(relevance),
@@ -181,7 +177,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
                 photo=seen_part(photo, box) if photo else image,
                 layer=layer,
                 tokens=None if tokens is None else tokens[i].to("cpu", copy=True),
-                check=batch.checkers[view](relevance, target, score) if batch.checkers else None,
+                check=checker(relevance, target, score) if checker else None,
                 outline=None if outline is None else view.image.by_frame(outline),
             )
         )
@@ -196,7 +192,7 @@ def _draw_scores(grid: Grid, caption: str) -> Drawing:
 
 def _explain_answer(batch: Batch, method: Method, config: ExplainConfig, progress: bool) -> Explained:
     view: Any = batch.views[0]
-    return Explained(explain_answer(view.model, batch.targets, method, progress, batch.checkers.get(view)), None)
+    return Explained(explain_answer(view.model, batch.targets, method, progress, _checker(view, config)), None)
 
 
 def _draw_answer(grid: Grid, caption: str) -> Drawing:

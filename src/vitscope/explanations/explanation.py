@@ -44,7 +44,7 @@ class Explanation(Record):
         photo: That part of the photo in its original proportions, for drawing.
         layer: The block whose tokens are mapped, or None if the pixels are.
         tokens: With `layer=`, the relevance of every token after that block. Class and register tokens come first.
-        check: The score with the heatmap's top tenth hidden, and with random tenths hidden. None if it was not checked.
+        check: The score with the most relevant half hidden, and with other halves. None if it was not checked.
         outline: The region or the detected box that was explained, as a mask of the shape of `relevance`.
         other: With a `Similar` target, the explanation of the other image.
     """

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from vitscope.data.synsets import short
 from vitscope.drawing.pages import render
-from vitscope.metrics.check import Check
+from vitscope.metrics.check import VERDICTS, Check
 from vitscope.runs.records import Record, optional
 from vitscope.runs.results import Table, Viewable
 
@@ -107,7 +107,7 @@ def _lines(entry: Picture) -> Iterator[str]:
 
 def _row(entry: Picture) -> dict[str, Any]:
     first = entry.explanations[0]
-    checks = [explanation["check"]["beats_chance"] for explanation in entry.explanations if explanation["check"]]
+    outcomes = [explanation["check"]["outcome"] for explanation in entry.explanations if explanation["check"]]
     return {
         "image": entry.image,
         "picture": _link(entry.picture),
@@ -116,7 +116,7 @@ def _row(entry: Picture) -> dict[str, Any]:
         "prediction": first["label"] if entry.prediction is None else short(entry.prediction),
         "confidence": first["probability"] if entry.prediction is None else entry.confidence,
         "correct": entry.correct,
-        "beats_chance": all(checks) if checks else None,
+        "check": max(outcomes, key=list(VERDICTS).index, default=None),  # the worst of its heatmaps
     }
 
 

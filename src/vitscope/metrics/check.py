@@ -1,74 +1,123 @@
-"""The check under each picture: does hiding the heatmap's top tenth lower the score more than a random tenth?"""
+"""The check under each picture, which is our own. It hides half of the patches, in five ways.
+
+The halves are the most relevant (top) half, the least relevant (bottom) half, and three shifted copies of the top half.
+A shifted copy has the heatmap's own shape, because a blob hides more of an object than as many scattered patches do.
+"""
 
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean, stdev
+from typing import Literal
 
 import torch
-from scipy.stats import t
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.metrics.occlusion import Hider
 from vitscope.runs.records import Record
 from vitscope.targets.resolving import Target, Targets
+from vitscope.tracing.geometry import patch_sums
 
-HIDDEN = 0.1  # of the patches
-DRAWS = 4  # random tenths
-LEVEL = 0.05  # about how often a heatmap of noise passes
+Outcome = Literal["supported", "inconclusive", "contradicted"]
+
+SHIFTS = 3
+CLEARLY = 2  # times as large a drop; chosen with benchmarks/check_quality.py --half tuning
+VERDICTS: dict[Outcome, str] = {
+    "supported": "Supported: the relevant half matters most.",
+    "inconclusive": "Inconclusive: no half clearly matters most.",
+    "contradicted": "Contradicted: the other half matters more.",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Check(Record):
-    """The target's raw score with a tenth of the patches hidden.
+    """The target's raw score with half of the patches hidden.
 
     Attributes:
         score: The score with nothing hidden.
-        top_hidden: The score with the most relevant tenth hidden.
-        random_hidden: The mean score over four random tenths.
-        random_deviation: The standard deviation of those four scores.
-        beats_chance: Whether `top_hidden` is below `score`, and below the score that 95% of random tenths would leave.
+        top_hidden: The score with the most relevant half hidden.
+        bottom_hidden: The score with the least relevant half hidden.
+        random_hidden: The chance level: the mean score with the top half's shape hidden in three other places.
+        random_deviation: The standard deviation of those three scores.
+        lowest_shifted: The lowest of them.
+        outcome: "supported" if hiding the top half lowers the score over twice as much as each of the other four does.
+            "contradicted" if hiding the bottom half lowers it over twice as much as the top half does, and at least
+            to the chance level. Otherwise it is "inconclusive".
+        beats_chance: Whether the outcome is "supported".
     """
 
     score: float
     top_hidden: float
+    bottom_hidden: float
     random_hidden: float
     random_deviation: float
+    lowest_shifted: float
+    outcome: Outcome
     beats_chance: bool
 
     @property
+    def lines(self) -> tuple[str, str]:
+        """The scores, as two lines that fit under a panel. Of the shifted copies, they give the lowest."""
+        return (
+            f"Score {self.score:.3g}. Relevant half hidden: {self.top_hidden:.3g}.",
+            f"Other half: {self.bottom_hidden:.3g}. Shifted half: {self.lowest_shifted:.3g}.",
+        )
+
+    @property
     def figures(self) -> str:
-        """The three scores, as one line that fits under a panel."""
-        return f"Score {self.score:.3g}. Top 10% hidden: {self.top_hidden:.3g}. Random 10%: {self.random_hidden:.3g}."
+        """The scores, as one line."""
+        return " ".join(self.lines)
 
     @property
     def verdict(self) -> str:
-        """Whether the heatmap passed, as one sentence."""
-        return "The heatmap beats chance." if self.beats_chance else "The heatmap did not clearly beat chance."
+        """The outcome, as one sentence."""
+        return VERDICTS[self.outcome]
+
+    @property
+    def is_warning(self) -> bool:
+        """Whether the heatmap is contradicted. An inconclusive check says nothing against it."""
+        return self.outcome == "contradicted"
 
     def __str__(self) -> str:
         return f"{self.figures} {self.verdict}"
 
 
 class Checker(Hider):
-    """Checks heatmaps of one image. The passes with random tenths are made once, for all heatmaps and targets."""
+    """Checks heatmaps of one image."""
 
     def __call__(self, relevance: Tensor, target: Target, score: float) -> Check:
-        top_hidden = target(self._without_top([self.patch_ranks(relevance)])[0]).item()
-        draws = Targets([target])(self._random_outputs).tolist()
-        mean, deviation = fmean(draws), stdev(draws)
-        # The lower end of Student's prediction interval for one more random tenth.
-        limit = mean - t.ppf(1 - LEVEL, DRAWS - 1) * deviation * (1 + 1 / DRAWS) ** 0.5
-        rounding = 10 * torch.finfo(torch.float32).eps * abs(score)
-        return Check(score, top_hidden, mean, deviation, bool(top_hidden < min(limit, score) - rounding))
-
-    @cached_property
-    def _random_outputs(self) -> Tensor:
-        grid = self.model.grid(self.pixels.shape)
-        generator = torch.Generator().manual_seed(self.seed + 1)  # `seed` itself breaks ties in the heatmap
-        return self._without_top(
-            [torch.randperm(grid[0] * grid[1], generator=generator).view(grid) for _ in range(DRAWS)]
+        patches = patch_sums(relevance, self.model.structure.patch)
+        ranks, half = self.ranks(patches), patches.numel() // 2
+        top, bottom = ranks < half, ranks >= patches.numel() - half
+        outputs = self.without_patches(torch.stack([top, bottom, *shifted_copies(top, patches)]))
+        top_hidden, bottom_hidden, *controls = scores = Targets([target])(outputs).tolist()
+        outcome = outcome_of(score, scores)
+        chance, deviation = fmean(controls), stdev(controls)
+        return Check(
+            score, top_hidden, bottom_hidden, chance, deviation, min(controls), outcome, outcome == "supported"
         )
 
-    def _without_top(self, rankings: list[Tensor]) -> Tensor:
-        count = max(round(HIDDEN * rankings[0].numel()), 1)
-        return self.without_patches(torch.stack(rankings) < count)
+
+def outcome_of(score: float, hidden: list[float]) -> Outcome:
+    """`hidden` has the scores without the top half, without the bottom half, and without each shifted copy."""
+    top, bottom, *shifted = (score - each for each in hidden)
+    rounding = 10 * torch.finfo(torch.float32).eps * abs(score)
+    if top > CLEARLY * max(bottom, *shifted, rounding):
+        return "supported"
+    if bottom > CLEARLY * max(top, rounding) and bottom >= fmean(shifted) - rounding:
+        return "contradicted"
+    return "inconclusive"
+
+
+def shifted_copies(mask: Tensor, relevance: Tensor) -> list[Tensor]:
+    """Shift a mask around the grid, wrapping at its edges, to where it overlaps least with itself and earlier copies.
+
+    The copies also avoid the peaks of `relevance`. A small cue would otherwise be hidden by some of them too.
+    """
+    peaks = F.normalize(relevance.double().clamp_min(0).square(), p=1, dim=(0, 1))
+    avoided, spectrum = mask + mask.sum() * peaks, torch.fft.fft2(mask.double()).conj()
+    copies = []
+    for _ in range(SHIFTS):
+        overlaps = torch.fft.ifft2(torch.fft.fft2(avoided) * spectrum).real.round(decimals=6)  # for every shift
+        copies.append(mask.roll(divmod(int(overlaps.argmin()), mask.shape[1]), (0, 1)))
+        avoided += copies[-1]
+    return copies

@@ -25,7 +25,7 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
   ];
 }
 
-const drawCheck = ({ verdict, figures, passed }) => [make("p", {}, make("b", { className: passed ? "" : "warning" }, verdict), " ", figures)];
+const drawCheck = ({ verdict, figures, warns }) => [make("p", {}, make("b", { className: warns ? "warning" : "" }, verdict), " ", figures)];
 
 async function showSide(side, question) {
   const key = JSON.stringify(question);
