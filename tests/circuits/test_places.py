@@ -17,13 +17,13 @@ PIXELS = zoo.pixels()
 def places_of(model, features, on_tokens):
     objective = class_objective(model, 0)
     value = objective(model.predict(PIXELS)).item()
-    return Places(model, features, "features", objective, PIXELS[0], value, on_tokens)
+    return Places(model, features, "features", objective, PIXELS[0], value, value, on_tokens)
 
 
 @pytest.mark.parametrize("options", [{}, {"units": "neurons"}, {"explain": 0.5}, {"discovery": "random"}])
 def test_a_nodes_importance_is_the_sum_over_its_tokens(tiny_features, options):
     circuit = vitscope.circuit(tiny_features, PIXELS[0], nodes=3, progress=False, **options)
-    by_tokens = {name: node.importance.sum().item() for name, node in circuit._inspector.on_tokens.items()}
+    by_tokens = {name: node.importance.sum().item() for name, node in circuit._inspector.places.on_tokens.items()}
     units = {node.id: node.importance for node in circuit.nodes if node.number is not None}
     assert by_tokens == pytest.approx(units, abs=1e-5)
 
@@ -40,8 +40,8 @@ def test_several_images_take_their_places_from_the_first(tiny_features):
     first, second = zoo.pixels(2)
     shared = vitscope.circuit(tiny_features, [first, second], 3, nodes=48, layers="2")
     alone = vitscope.circuit(tiny_features, first, 3, nodes=48, layers="2")
-    for name, node in alone._inspector.on_tokens.items():
-        torch.testing.assert_close(shared._inspector.on_tokens[name].importance, node.importance)
+    for name, node in alone._inspector.places.on_tokens.items():
+        torch.testing.assert_close(shared._inspector.places.on_tokens[name].importance, node.importance)
     idle = {node.id for node in alone.nodes[:-1] if not node.importance}
     assert [set(each.nodes) for each in shared.concepts if each.tokens == "none"] == [idle]
     assert "The places are those in the first image." in shared.view()[-3]
@@ -101,9 +101,10 @@ def test_a_decisive_mark_with_a_token_as_large_as_a_sinks_is_shown():
     norms = model.hidden_states(photos[1][None], [1])[1][0, 1:].norm(dim=-1)
     assert norms[-1] > 3 * norms.median()
     features = vitscope.train_features(model, photos, features=48, k=6, steps=40, progress=False)
-    circuit = vitscope.circuit(features, photos[1], 1, nodes=4)
-    assert circuit.concepts[0].place == "on the class token, from evidence at the bottom right"
-    assert "attention sinks" not in [concept.tokens for concept in circuit.concepts]
+    for target in (1, lambda logits: logits[:, 1] + 60):
+        circuit = vitscope.circuit(features, photos[1], target, nodes=4)
+        assert circuit.concepts[0].place == "on the class token, from evidence at the bottom right"
+        assert "attention sinks" not in [concept.tokens for concept in circuit.concepts]
 
 
 def test_a_concept_against_the_target_is_drawn_in_the_other_colour(tiny_features, tmp_path, monkeypatch):
@@ -123,7 +124,7 @@ def test_nodes_that_act_in_a_sink_are_one_concept_without_examples(photos, tmp_p
         model.module.pos_embed[0, 1 + 6] += 100 * torch.linspace(-1, 1, 32)  # patch (1, 2)
     features = vitscope.train_features(model, photos, features=32, k=4, steps=2, progress=False)
     circuit = vitscope.circuit(features, PIXELS[0], nodes=2)
-    on_tokens, planted = circuit._inspector.on_tokens, [node.id for node in circuit.nodes[:2]]
+    on_tokens, planted = circuit._inspector.places.on_tokens, [node.id for node in circuit.nodes[:2]]
     for name, node in on_tokens.items():
         node.importance[:] = torch.eye(17)[1 + (6 if name in planted else 5)]
     page = circuit.save(tmp_path / "c", data=photos, progress=False).read_text()

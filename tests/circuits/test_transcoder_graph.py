@@ -59,7 +59,7 @@ def test_a_nodes_gradient_is_on_the_magnitude_that_its_heatmap_explains(tiny):
     codes = signed[1].encode(mlp_pairs(tiny, PIXELS, BLOCKS)[1][0, :, :32])
     assert (codes[:, [node.number for node in circuit.nodes[:-1]]] < 0).any()
     for node in circuit.nodes[:-1]:
-        on_tokens, code = circuit._inspector.on_tokens[node.id], codes[:, node.number]
+        on_tokens, code = circuit._inspector.places.on_tokens[node.id], codes[:, node.number]
         written = [0, *(code[:, None] * signed[j].decoders[1][node.number] for j in (1, 2))]
         less, more = (with_outputs(tiny, lambda j, y, by=by, w=written: y + by * w[j])[0] for by in (-STEP, STEP))
         assert (on_tokens.gradient @ code.abs()).item() == pytest.approx((more - less) / (2 * STEP), abs=1e-3)

@@ -1,6 +1,7 @@
 """The test that each picture carries."""
 
 import json
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
@@ -15,7 +16,7 @@ from vitscope.attribution.registry import Method
 from vitscope.attribution.smoothing import blurred
 from vitscope.data.images import SAMPLE
 from vitscope.drawing.figures import WARNING
-from vitscope.metrics.check import Checker, outcome_of, shifted_copies
+from vitscope.metrics.check import VERDICTS, Checker, outcome_of, shifted_copies
 from vitscope.targets.resolving import Target
 
 ONES = torch.ones(3, 32, 32)
@@ -39,7 +40,10 @@ def test_the_scores_are_the_models_with_those_patches_hidden():
     assert (check.score, check.top_hidden, check.bottom_hidden) == pytest.approx((47, 3, 44), abs=1e-3)
     controls = [by_patch[~copy].sum().item() for copy in shifted_copies(by_patch > 1, by_patch)]
     assert (check.random_hidden, check.random_deviation) == pytest.approx((fmean(controls), stdev(controls)), abs=1e-3)
-    assert check.figures == f"Score 47. Relevant half hidden: 3. Other half: 44. Shifted half: {min(controls):g}."
+    assert (
+        check.figures
+        == f"Score 47. Without the relevant half: 3. Without the other: 44. Lowest control: {min(controls):g}."
+    )
 
 
 def test_a_control_has_the_heatmaps_shape_in_another_place():
@@ -67,7 +71,31 @@ def test_a_control_has_the_heatmaps_shape_in_another_place():
     ],
 )
 def test_the_three_outcomes(hidden, outcome):
-    assert outcome_of(10, hidden) == outcome
+    assert outcome_of(10, hidden, rounding=1e-5) == outcome
+
+
+@pytest.mark.parametrize("offset", [0, -5])
+def test_no_control_is_the_relevant_half_itself(offset):
+    weights = torch.zeros(112, 112)
+    weights[:, :56] = 1 / 64
+    check = Checker(adder(weights), torch.ones(3, 112, 112))(weights + offset, Target(0), 98)
+    assert check.outcome == "supported" and check.lowest_shifted == pytest.approx(98, abs=1e-3)
+
+
+def test_a_constant_heatmap_is_inconclusive_however_its_ties_are_broken():
+    model = adder(toys.spot(1, 2))
+    checks = [Checker(model, ONES, seed=seed)(torch.zeros(32, 32), Target(0), 64) for seed in range(20)]
+    assert {check.outcome for check in checks} == {"inconclusive"}
+
+
+def test_one_rounding_step_of_a_half_precision_model_decides_nothing(monkeypatch):
+    scores = torch.tensor([2.3125, *[2.328125] * 4])[:, None]
+    monkeypatch.setattr(Checker, "without_patches", lambda *_: scores)
+    outcomes = [
+        Checker(zoo.model("vit", dtype=dtype), ONES)(toys.spot(1, 2), Target(0), 2.328125).outcome
+        for dtype in ("float32", "bfloat16")
+    ]
+    assert outcomes == ["supported", "inconclusive"]
 
 
 def test_a_heatmap_of_one_decisive_patch_is_supported_and_its_reverse_is_contradicted():
@@ -106,6 +134,10 @@ def test_an_answer_is_checked_for_the_part_that_was_asked_for(tmp_path):
     e = vitscope.explain(model, talkers.photo(), "cat", prompt="Who?", answer="a cat")
     assert e.check.score == e.score != e.check.top_hidden
     assert e.check.verdict in e.save(tmp_path / "page.html").read_text()
+    for outcome in VERDICTS:
+        checked = replace(e, check=replace(e.check, outcome=outcome))
+        page = checked.save(tmp_path / "page.html").read_text()
+        assert (f'class="warning">{checked.check}' in page) == (outcome == "contradicted")
 
 
 @pytest.mark.parametrize(
@@ -119,8 +151,8 @@ def test_only_a_contradicted_heatmap_is_drawn_as_a_warning(heatmap, verdict, war
 
 
 def test_the_terminal_and_the_json_have_the_check(run, tiny_folder, photos):
-    assert "half hidden" in run("explain", SAMPLE, "--model", tiny_folder)[1]
-    assert "half hidden" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
+    assert "Lowest control" in run("explain", SAMPLE, "--model", tiny_folder)[1]
+    assert "Lowest control" not in run("explain", SAMPLE, "--model", tiny_folder, "--no-check")[1]
     for flags in ([], ["--check"]):
         written = json.loads(run("explain", photos, "--limit", 2, "--model", tiny_folder, "--json", *flags)[1])[
             "written"

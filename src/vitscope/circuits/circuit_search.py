@@ -14,7 +14,7 @@ from vitscope.circuits.graph import TARGET, Edge, Graph, edges_into, error_share
 from vitscope.circuits.node_inspection import NodeInspector
 from vitscope.circuits.nodes import follows_position, with_flat_baselines
 from vitscope.circuits.objective import Objective, find_objective
-from vitscope.circuits.places import NodeOnTokens
+from vitscope.circuits.places import NodeOnTokens, Places
 from vitscope.circuits.replacement_graph import ReplacementGraph
 from vitscope.circuits.runner import CircuitRunner, ImageGraph, Kept
 from vitscope.circuits.smallest_circuit import RUNS_PER_LAYER, smallest_circuit
@@ -76,10 +76,12 @@ def find_circuit(
     )
     units = [node.id for node in graph.nodes if node.number is not None]
     on_tokens = dict(zip(units, finder.on_tokens(kept), strict=True))
+    first = finder.images[0]
+    places = Places(model, features, config.units, objective, inputs[0], first.value, extremes.effect, on_tokens)
     return Circuit(
         target=objective.label,
         value=extremes.full,
-        prediction=objective.prediction(finder.images[0].outputs_without({})),
+        prediction=objective.prediction(first.outputs_without({})),
         faithfulness=runner.faithfulness(kept) if extremes.effect else None,
         completeness=runner.completeness(kept) if extremes.effect else None,
         empty_value=extremes.empty,
@@ -88,7 +90,7 @@ def find_circuit(
         edges=graph.edges,
         settings=settings,
         _inspector=NodeInspector(
-            model, features, config.units, finder.images, inputs[0], on_tokens, (objective.label, settings), namer
+            model, features, config.units, finder.images, inputs[0], places, (objective.label, settings), namer
         ),
     )
 

@@ -19,7 +19,7 @@ from vitscope.circuits.circuit_drawing import NodePictures, concept_examples
 from vitscope.circuits.concepts import Concept, name_of
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Edge, Node, with_measurements
-from vitscope.circuits.places import NodeOnTokens, Places
+from vitscope.circuits.places import Places
 from vitscope.circuits.runner import Effects, ImageGraph
 from vitscope.circuits.story import Story, find_story
 from vitscope.data.aliases import DataLike
@@ -55,7 +55,7 @@ class NodeInspector:
 
     Attributes:
         pixels: The first image, preprocessed.
-        on_tokens: By id, what each node does on each of its tokens.
+        places: Where the nodes act on it.
         key: What identifies the circuit besides the model, the pixels and the nodes, so that a run can resume.
         namer: What names the concepts, if anything does.
     """
@@ -65,7 +65,7 @@ class NodeInspector:
     units: Units
     images: Sequence[ImageGraph]
     pixels: Tensor
-    on_tokens: Mapping[str, NodeOnTokens]
+    places: Places
     key: object
     namer: Namer | None = None
 
@@ -90,11 +90,8 @@ class NodeInspector:
         ]
         losses = {layer: of_later for layer, (_, of_later) in done.items()}
         measured_edges = with_measurements(edges, measured, losses, fmean(image.value for image in self.images))
-        first = self.images[0]
-        places = Places(
-            self.model, self.features, self.units, first.objective, self.pixels, first.value, self.on_tokens
-        )
-        return Measurements(measured, measured_edges, find_story(self.images, measured, measured_edges, places))
+        story = find_story(self.images, measured, measured_edges, self.places)
+        return Measurements(measured, measured_edges, story)
 
     def pictures(
         self, run: Run, nodes: Sequence[Node], examples: ExamplesByLayer, method: MethodLike, batch_size: int

@@ -33,7 +33,7 @@ from vitscope.tracing.trace import Trace
 
 Tokens = Literal["patches", "class token", "attention sinks", "none"]
 
-SINKS_EFFECT = 0.1  # of the target's value: the most by which hiding the pixels of sinks may change it
+SINKS_EFFECT = 0.1  # of all features' effect: the most by which hiding the pixels of sinks may change the value
 _FEW = 0.1  # of the patches
 _WIDESPREAD = 0.3  # of a heatmap's standard deviation, in sides of the image. An even spread has 0.41.
 
@@ -64,6 +64,7 @@ class Places:
 
     Attributes:
         value: The objective's value on these pixels.
+        effect: How much of that value all features give together.
         on_tokens: By id. It begins with a node of the first layer, whose grid all places share.
     """
 
@@ -73,6 +74,7 @@ class Places:
     objective: Objective
     pixels: Tensor
     value: float
+    effect: float
     on_tokens: Mapping[str, NodeOnTokens]
 
     @cached_property
@@ -100,7 +102,7 @@ class Places:
         sinks = find_sinks(trace, pixels.shape, ContrastiveResLRP.sink_norm)
         if sinks.any():
             hidden = self.objective(Hider(self.objective.model, self.pixels).without_patches(sinks.cpu())).item()
-            sinks &= abs(hidden - self.value) <= SINKS_EFFECT * abs(self.value)
+            sinks &= abs(hidden - self.value) <= SINKS_EFFECT * abs(self.effect)
         grid = self._on_grid(next(iter(self.on_tokens.values())).importance).shape
         return F.interpolate(sinks[None].float(), grid)[0, 0].bool()
 

@@ -21,10 +21,11 @@ Outcome = Literal["supported", "inconclusive", "contradicted"]
 
 SHIFTS = 3
 CLEARLY = 2  # times as large a drop; chosen with benchmarks/check_quality.py --half tuning
-VERDICTS: dict[Outcome, str] = {
-    "supported": "Supported: the relevant half matters most.",
-    "inconclusive": "Inconclusive: no half clearly matters most.",
-    "contradicted": "Contradicted: the other half matters more.",
+EARLIER_COPY = 0.95  # how much a control avoids an earlier one. Under 1, it never falls on the mask itself.
+VERDICTS: dict[Outcome, str] = {  # from the best outcome to the worst
+    "supported": "Supported: the score needs the relevant half.",
+    "inconclusive": "Inconclusive: no drop is clearly the largest.",
+    "contradicted": "Contradicted: it needs the other half more.",
 }
 
 
@@ -41,7 +42,7 @@ class Check(Record):
         lowest_shifted: The lowest of them.
         outcome: "supported" if hiding the top half lowers the score over twice as much as each of the other four does.
             "contradicted" if hiding the bottom half lowers it over twice as much as the top half does, and at least
-            to the chance level. Otherwise it is "inconclusive".
+            to the chance level. Otherwise, or if the heatmap is constant, it is "inconclusive".
         beats_chance: Whether the outcome is "supported".
     """
 
@@ -56,10 +57,10 @@ class Check(Record):
 
     @property
     def lines(self) -> tuple[str, str]:
-        """The scores, as two lines that fit under a panel. Of the shifted copies, they give the lowest."""
+        """The scores, as two lines that fit under a panel."""
         return (
-            f"Score {self.score:.3g}. Relevant half hidden: {self.top_hidden:.3g}.",
-            f"Other half: {self.bottom_hidden:.3g}. Shifted half: {self.lowest_shifted:.3g}.",
+            f"Score {self.score:.3g}. Without the relevant half: {self.top_hidden:.3g}.",
+            f"Without the other: {self.bottom_hidden:.3g}. Lowest control: {self.lowest_shifted:.3g}.",
         )
 
     @property
@@ -74,7 +75,7 @@ class Check(Record):
 
     @property
     def is_warning(self) -> bool:
-        """Whether the heatmap is contradicted. An inconclusive check says nothing against it."""
+        """Whether the heatmap is contradicted."""
         return self.outcome == "contradicted"
 
     def __str__(self) -> str:
@@ -90,17 +91,17 @@ class Checker(Hider):
         top, bottom = ranks < half, ranks >= patches.numel() - half
         outputs = self.without_patches(torch.stack([top, bottom, *shifted_copies(top, patches)]))
         top_hidden, bottom_hidden, *controls = scores = Targets([target])(outputs).tolist()
-        outcome = outcome_of(score, scores)
+        rounding = max(10 * torch.finfo(torch.float32).eps, torch.finfo(self.model.dtype).eps) * abs(score)
+        outcome = outcome_of(score, scores, rounding) if patches.max() > patches.min() else "inconclusive"
         chance, deviation = fmean(controls), stdev(controls)
         return Check(
             score, top_hidden, bottom_hidden, chance, deviation, min(controls), outcome, outcome == "supported"
         )
 
 
-def outcome_of(score: float, hidden: list[float]) -> Outcome:
+def outcome_of(score: float, hidden: list[float], rounding: float) -> Outcome:
     """`hidden` has the scores without the top half, without the bottom half, and without each shifted copy."""
     top, bottom, *shifted = (score - each for each in hidden)
-    rounding = 10 * torch.finfo(torch.float32).eps * abs(score)
     if top > CLEARLY * max(bottom, *shifted, rounding):
         return "supported"
     if bottom > CLEARLY * max(top, rounding) and bottom >= fmean(shifted) - rounding:
@@ -113,11 +114,11 @@ def shifted_copies(mask: Tensor, relevance: Tensor) -> list[Tensor]:
 
     The copies also avoid the peaks of `relevance`. A small cue would otherwise be hidden by some of them too.
     """
-    peaks = F.normalize(relevance.double().clamp_min(0).square(), p=1, dim=(0, 1))
+    peaks = F.normalize((relevance - relevance.median()).double().clamp_min(0).square(), p=1, dim=(0, 1), eps=1e-100)
     avoided, spectrum = mask + mask.sum() * peaks, torch.fft.fft2(mask.double()).conj()
     copies = []
     for _ in range(SHIFTS):
         overlaps = torch.fft.ifft2(torch.fft.fft2(avoided) * spectrum).real.round(decimals=6)  # for every shift
         copies.append(mask.roll(divmod(int(overlaps.argmin()), mask.shape[1]), (0, 1)))
-        avoided += copies[-1]
+        avoided += EARLIER_COPY * copies[-1]
     return copies
