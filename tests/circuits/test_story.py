@@ -82,8 +82,10 @@ def test_the_controls_are_as_many_units_that_fire_and_are_not_in_the_circuit(cir
 
 def test_the_last_blocks_controls_fire_where_the_head_reads(circuit):
     image = circuit._inspector.images[0]
-    for units in control_units(image, circuit.nodes[-3:], circuit.nodes[-3:]):
-        assert len(units[2]) == 2 and (image.change(2)[0, units[2]] > 0).all()
+    many = [Node("", 2, number, None, 0) for number in range(48)]
+    on_class_token = (image.change(2)[0] > 0).nonzero().flatten().tolist()
+    for units in control_units(image, many, many[:1]):
+        assert sorted(units[2]) == [number for number in on_class_token if number]
 
 
 def test_each_control_has_the_effect_of_editing_its_units_out(circuit, tiny_features):

@@ -140,7 +140,7 @@ class NodeInspector:
         if method is None or self.units == "neurons":
             on_patches = self._change(layer, numbers)[self.model.num_prefix_tokens :]
             return list(on_patches.T.unflatten(1, self._grid(layer)).cpu())
-        reader = self.features.as_model(self.model, [FeatureId(layer, number) for number in numbers])
+        reader = self.features.reader(self.model, [FeatureId(layer, number) for number in numbers])
         attribute = choose_method(reader, method)
         heatmaps: list[Tensor] = []
         for outputs in torch.arange(len(numbers)).split(batch_size):

@@ -141,7 +141,7 @@ class Places:
     def _reader(self, layer: int, numbers: list[int]) -> InnerModel:
         if self.units == "neurons":
             return InnerModel.of(self.model, layer, lambda x: x[..., numbers], list(map(str, numbers)), "neurons")
-        return self.features.as_model(self.model, [FeatureId(layer, number) for number in numbers])
+        return self.features.reader(self.model, [FeatureId(layer, number) for number in numbers])
 
     def _on_grid(self, by_token: Tensor) -> Tensor:
         return self.model.on_grid(by_token[None], self.pixels.shape)[0]

@@ -18,6 +18,7 @@ from vitscope.circuits.objective import Objective, gradient_rules
 from vitscope.circuits.runner import Effects, Kept
 from vitscope.features.collection import Features
 from vitscope.models.requirements import check_finite
+from vitscope.tracing.forward import skip_unread_tokens
 from vitscope.tracing.hooks import Finished, Hooks, differentiable, stream_out, with_stream_out
 from vitscope.tracing.trace import Trace
 
@@ -165,6 +166,8 @@ class ReplacementGraph:
             streams: list[Tensor] = []
             with Hooks() as hooks:
                 hooks.after(self.model.blocks[later], lambda output: streams.append(stream_out(output).flatten(1, -2)))
+                if self.model.structure.skips_tokens and later < len(self.model.blocks) - 1:
+                    skip_unread_tokens(self.model.network, hooks)
                 drops = self.value - self.value_from(layer, states)
             losses = [self.nodes[later].lost_in(self.nodes_of[later](x), kept[later]) for x in streams[-1]]
             return Effects(drops, {later: torch.stack(losses)})

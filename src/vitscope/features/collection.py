@@ -49,9 +49,9 @@ class Features(Dictionary[Autoencoder]):
             coder.baseline = coder.baseline and Baseline(*(part.to(model.device) for part in coder.baseline))
         return self
 
-    def as_model(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
+    def reader(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
         layer, numbers = wanted[0].layer, [feature.number for feature in wanted]
-        coder = self.on(model)[layer]
+        coder = self[layer]
 
         def read(x: Tensor) -> Tensor:
             # A linear map times a constant mask, because LRP has rules for those operations.

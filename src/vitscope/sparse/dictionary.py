@@ -136,14 +136,20 @@ class Dictionary(Mapping[int, C]):
             layer: The number of the block.
         """
 
-    @abstractmethod
     def as_model(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
         """Return a model whose outputs are the activations of some features, each summed over the tokens.
+
+        An Abs-TopK feature counts by its magnitude.
 
         Args:
             model: The model that these features were trained on.
             wanted: The ids of the features, all of one block.
         """
+        return self.on(model).reader(model, wanted)
+
+    @abstractmethod
+    def reader(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
+        """Return what `as_model` does, for a model that `on` has checked already."""
 
     @staticmethod
     @abstractmethod

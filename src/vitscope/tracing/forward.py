@@ -38,7 +38,7 @@ def from_pixels(network: Network, pixels: Tensor, trace: Trace | None = None, al
         return torch.cat([from_pixels(network, image, trace, all_tokens) for image in pixels.split(1)])
     with Hooks() as hooks:
         if network.structure.skips_tokens and not all_tokens:
-            _skip_unread_tokens(network, hooks)
+            skip_unread_tokens(network, hooks)
         return _run(network, network.module, pixels, trace, hooks)
 
 
@@ -139,7 +139,7 @@ def _blank_patches(embedding: nn.Conv2d, pixels: Tensor) -> Tensor:
     return pixels.new_zeros(len(pixels), embedding.out_channels, *grid)
 
 
-def _skip_unread_tokens(network: Network, hooks: Hooks) -> None:
+def skip_unread_tokens(network: Network, hooks: Hooks) -> None:
     """Run the last block's projection and MLP only on the tokens that the head reads."""
     block, family, read_tokens = network.blocks[-1], network.structure.family, network.structure.read_tokens
     paths = [family.mlp, *(f"{family.attention}.{name}" for name in family.projection[-1:])]

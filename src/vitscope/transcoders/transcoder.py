@@ -69,17 +69,9 @@ class Transcoder(Dictionary[Layer]):
         written = (to.gain * to.decoders[to.sources.index(layer)] for to in self.values() if layer in to.sources)
         return sum(written, torch.zeros_like(self[layer].decoder))
 
-    def as_model(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
-        """Return a model whose outputs are the activations of some features, each summed over the tokens.
-
-        An Abs-TopK feature counts by its magnitude.
-
-        Args:
-            model: The model that the transcoder was trained on.
-            wanted: The ids of the features, all of one block.
-        """
+    def reader(self, model: Model, wanted: Sequence[FeatureId]) -> InnerModel:
         index, numbers = wanted[0].layer, [feature.number for feature in wanted]
-        layer = self.on(model)[index]
+        layer = self[index]
 
         def read(x: Tensor) -> Tensor:
             with torch.no_grad():
