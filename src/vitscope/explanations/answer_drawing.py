@@ -54,8 +54,8 @@ def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Wor
         for axes, word in zip(cells[start * columns + 1 :], group, strict=False):
             if check := word.check:
                 colour = WARNING if check.is_warning else MUTED
-                lines = "\n".join(textwrap.fill(line, 44) for line in (*check.lines, check.verdict))
-                axes.text(0, -0.02, lines, transform=axes.transAxes, size=8, color=colour, va="top")
+                lines = "\n".join(textwrap.fill(line, 50) for line in (*check.lines, check.verdict))
+                axes.text(0, -0.02, lines, transform=axes.transAxes, size=7, color=colour, va="top")
     return figure
 
 
