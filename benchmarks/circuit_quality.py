@@ -9,14 +9,18 @@ Features that are already in --out are used as they are.
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from suites import MODELS, arguments, probed
 
 import vitscope
+from vitscope.circuits.circuit_result import Circuit
 from vitscope.circuits.scores import SCORES
 from vitscope.data.dataset import read_data
+from vitscope.data.example import Example
 from vitscope.features.autoencoder_scores import scores_with_all_replaced
 from vitscope.features.collection import Features
 from vitscope.runs.run import Run
@@ -56,24 +60,33 @@ def print_circuit_scores(features: Features, model: vitscope.Model, photos: Path
         print(f"| {score} | {curves[score].mean:.2f} ± {curves[score].standard_error:.2f} | {by_size} |", flush=True)
 
 
-def print_stories(features: Features, model: vitscope.Model, data: Path) -> None:
-    shares, faithfulness, first_places, changed = [], [], Counter[str](), Counter[str]()
-    photos = [*read_data(data / "circuit-photos"), *read_data(data / "imagenette/val", limit=20)]
-    for photo in photos:
-        circuit = vitscope.circuit(features, photo.source, model=model)
-        circuit.measure(progress=False)
-        shares.append(circuit.empty_value / circuit.value)
-        faithfulness.append(circuit.faithfulness)
-        first_places[circuit.concepts[0].place] += 1
-        for name, removal in circuit.removals.items():
-            changed[name] += removal.prediction.label != circuit.prediction.label
-        after = ", ".join(f"{removal.value:.1f} without {name}" for name, removal in circuit.removals.items())
-        print(
-            f"{Path(photo.name).name}: {circuit.value:.1f}, {circuit.empty_value:.1f} from errors, {after}", flush=True
-        )
-    print(f"The errors alone give a median of {median(map(abs, shares)):.0%} of the value.")
-    print(f"The median faithfulness is {median(faithfulness):.2f}. The first concepts lie: {dict(first_places)}")
-    print(f"Of {len(photos)} predictions, removing these changes: {dict(changed)}")
+def story_figures(circuit: Circuit) -> dict[str, Any]:
+    first = circuit.concepts[0]
+    return {
+        "errors": abs(circuit.empty_value / circuit.value),
+        "faithfulness": circuit.faithfulness,
+        "first": (first.tokens, first.place.endswith("across the image")),
+        "changed": [
+            name for name, each in circuit.removals.items() if each.prediction.label != circuit.prediction.label
+        ],
+        "drops": {name: 1 - each.value / circuit.value for name, each in circuit.removals.items()},
+    }
+
+
+def story_photos(data: Path) -> list[Example]:
+    return [*read_data(data / "circuit-photos"), *read_data(data / "imagenette/val", limit=20)]
+
+
+def print_stories(stories: Sequence[dict[str, Any]]) -> None:
+    errors = [story["errors"] for story in stories]
+    print(f"The errors alone give a median of {median(errors):.0%} of the value, and at most {max(errors):.0%}.")
+    print(f"The median faithfulness is {median(story['faithfulness'] for story in stories):.2f}.")
+    print("First concepts, by their tokens and whether they are widespread:", Counter(s["first"] for s in stories))
+    for name in stories[0]["drops"]:
+        changed, drop = sum(name in s["changed"] for s in stories), median(s["drops"][name] for s in stories)
+        print(f"Removing the {name} changes {changed} of {len(stories)} predictions. The median drop is {drop:.0%}.")
+    comparable = sum(s["drops"]["most_active_others"] > s["drops"]["concepts"] / 2 for s in stories)
+    print(f"In {comparable}, the most active others take away over half as much as the concepts.")
 
 
 def main() -> None:
@@ -85,7 +98,8 @@ def main() -> None:
     for part in args.part or PARTS:
         features = trained(part, args.data, args.out / "circuits", args.steps)
         if part == "vit":
-            print_stories(features, vitscope.load(MODELS["vit"]), args.data)
+            model, photos = vitscope.load(MODELS["vit"]), story_photos(args.data)
+            print_stories([story_figures(vitscope.circuit(features, photo.source, model=model)) for photo in photos])
         else:
             model = probed(args.data, args.out, "imagenette")
             print_agreement(features, model, args.data / "imagenette/val")

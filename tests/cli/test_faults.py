@@ -49,8 +49,9 @@ COMMANDS = {
     "edit": ("edit --features FEATURES --remove L1#3 --data photos --batch-size 1", "report.json"),
     "inspect": ("transcoder inspect TRANSCODER photos/teapot/0.png --data photos --batch-size 1", "image.json"),
 }
-# The pass at which to stop, for commands in which two thirds of all passes would be past the last image.
-STOPS = {"atlas": 11, "detectors": 3}
+# The pass at which to stop, for commands in which two thirds of all passes would be past the last image, or at the
+# end of a layer.
+STOPS = {"atlas": 11, "detectors": 3, "circuit": 9}
 # The passes that a stop may cost, where that is more than the one pass that it cut short.
 REPEATED = {
     "diagnose": 2,  # the unfinished image's

@@ -116,8 +116,8 @@ def _nested_trainers(
 def needs_basis(initial: Tensor, tuning: Tensor, features: int, fvu_limit: float) -> bool:
     """Whether the tokens spread over so many directions that PCA clearly misses the limit with up to 256 of them.
 
-    Features that start at single tokens gain little from a larger k still, and would end worse than PCA. A basis may
-    take up only half of the features.
+    In such a block, features that start at single tokens end worse than PCA, even with a larger k. The basis takes at
+    most half of the features.
     """
     width = initial.shape[1]
     components = min(int(LARGEST_K * width), MOST_COMPONENTS)

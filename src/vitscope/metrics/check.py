@@ -9,7 +9,6 @@ from statistics import fmean, stdev
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.metrics.occlusion import Hider
@@ -37,12 +36,12 @@ class Check(Record):
         score: The score with nothing hidden.
         top_hidden: The score with the most relevant half hidden.
         bottom_hidden: The score with the least relevant half hidden.
-        random_hidden: The chance level: the mean score with the top half's shape hidden in three other places.
+        random_hidden: The mean score with the top half's shape hidden in three other places.
         random_deviation: The standard deviation of those three scores.
         lowest_shifted: The lowest of them.
         outcome: "supported" if hiding the top half lowers the score over twice as much as each of the other four does.
             "contradicted" if hiding the bottom half lowers it over twice as much as the top half does, and at least
-            to the chance level. Otherwise, or if the heatmap is constant, it is "inconclusive".
+            to `random_hidden`. Otherwise, or if the heatmap is constant, it is "inconclusive".
         beats_chance: Whether the outcome is "supported".
     """
 
@@ -114,7 +113,8 @@ def shifted_copies(mask: Tensor, relevance: Tensor) -> list[Tensor]:
 
     The copies also avoid the peaks of `relevance`. A small cue would otherwise be hidden by some of them too.
     """
-    peaks = F.normalize((relevance - relevance.median()).double().clamp_min(0).square(), p=1, dim=(0, 1), eps=1e-100)
+    peaks = (relevance - relevance.median()).double().clamp_min(0).square()
+    peaks = (peaks / peaks.sum()).nan_to_num()
     avoided, spectrum = mask + mask.sum() * peaks, torch.fft.fft2(mask.double()).conj()
     copies = []
     for _ in range(SHIFTS):
