@@ -158,7 +158,7 @@ def circuit_page(circuit: Mapping[str, Any], pictures: Pictures, names: Mapping[
             data_uri(overlay(small, place.numpy() * (-1 if concept.effect < 0 else 1)))
             for concept, place in zip(circuit["concepts"], pictures.places, strict=True)
         ],
-        stances=[stance(concept, circuit["value"]) for concept in circuit["concepts"]],
+        stances=[stance(concept, circuit["value"] - circuit["empty_value"]) for concept in circuit["concepts"]],
         about_sinks=ABOUT_SINKS,
         examples=[_thumbnails(concept_examples(concept, pictures.nodes)) for concept in circuit["concepts"]],
         photo=data_uri(small),

@@ -15,7 +15,7 @@ from vitscope.data.listing import counted
 from vitscope.data.synsets import short
 
 LEAST_FROM_FEATURES = 0.5  # of the target's value
-SLIGHT = 0.02  # of the target's value
+SLIGHT = 0.02  # of all features' effect
 ABOUT_SINKS = (
     "Attention sinks are patches that models use as working memory. Hiding their pixels here has little effect."
 )
@@ -57,9 +57,9 @@ def find_story(images: Sequence[ImageGraph], nodes: Sequence[Node], edges: Seque
     return Story(concepts, heatmaps, removals)
 
 
-def stance(concept: Concept, value: float) -> Literal["for", "against", "slight"]:
-    """Whether a concept speaks for the target or against it, unless its effect on the target's `value` is slight."""
-    if abs(concept.effect) <= SLIGHT * abs(value):
+def stance(concept: Concept, effect: float) -> Literal["for", "against", "slight"]:
+    """Whether a concept speaks for the target or against it, unless it is slight beside the `effect` of all features."""
+    if abs(concept.effect) <= SLIGHT * abs(effect):
         return "slight"
     return "for" if concept.effect > 0 else "against"
 
