@@ -58,7 +58,7 @@ def find_story(images: Sequence[ImageGraph], nodes: Sequence[Node], edges: Seque
 
 
 def stance(concept: Concept, effect: float) -> Literal["for", "against", "slight"]:
-    """Whether a concept speaks for the target or against it, unless it is slight beside the `effect` of all features."""
+    """Whether a concept is for the target or against it, unless it is slight beside the `effect` of all features."""
     if abs(concept.effect) <= SLIGHT * abs(effect):
         return "slight"
     return "for" if concept.effect > 0 else "against"
