@@ -91,6 +91,10 @@ def test_search_ranks_by_the_labels_of_the_top_images(tab, atlas, tiny, features
     listed = [int(name.split("#")[1]) for name in page.locator(".card b").all_text_contents()]
     only_teapots = (peaks[6:].all(0) & ~peaks[:6].any(0)).nonzero()[:, 0].tolist()
     assert only_teapots and set(only_teapots) <= set(listed) and peaks[6:, listed[0]].all()
+    by_label = page.locator(".card b").all_text_contents()
+    page.evaluate("index.labels[index.labels.indexOf('teapot')] = 'kettle'; show();")  # only the folder says "teapot"
+    expect(page.locator(".card").first).to_contain_text("top images")
+    assert page.locator(".card b").all_text_contents() == by_label
 
 
 def test_neurons_images_and_class_tokens_open_at_the_top(tab, atlas, tiny, features, photos):

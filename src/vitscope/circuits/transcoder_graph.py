@@ -57,6 +57,7 @@ class TranscoderGraph:
             self.codes[block] = transcoder[block].codes(x)
             self.errors[block] = y - transcoder[block].decode(self.codes)
         self.value = objective(self.model.predict(pixels[None])).item()
+        self._known_gradients: dict[bool, ByBlock] = {}
 
     def change(self, layer: int) -> Tensor:
         """Return z − z̄, as (tokens, features)."""
@@ -182,8 +183,10 @@ class TranscoderGraph:
             return self.objective(self.model(self._input(1).requires_grad_(), trace, all_tokens=True)), inputs, outputs
 
     def _gradients(self, plain_gradients: bool) -> ByBlock:
-        value, _, outputs = self._pass(plain_gradients, through_mlps=True)
-        return _gradients_at(value, outputs)
+        if plain_gradients not in self._known_gradients:
+            value, _, outputs = self._pass(plain_gradients, through_mlps=True)
+            self._known_gradients[plain_gradients] = _gradients_at(value, outputs)
+        return self._known_gradients[plain_gradients]
 
     def _from_kept(self, gradients: ByBlock, kept: Mapping[int, Tensor], before: int) -> ByBlock:
         return {layer: self._scores(gradients, layer, kept[layer]) for layer in self.layers if layer < before}
