@@ -1,19 +1,26 @@
-"""Heatmaps of a vision-language model's words: their quality, and the memory that tiles take."""
+"""Heatmaps of a vision-language model's words: their quality, planted cues, and the memory that tiles take."""
 
+import random
 import resource
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from suites import arguments, split_pets
 
 import vitscope
 from vitscope.data.dataset import sample
+from vitscope.data.example import prepare
+from vitscope.data.images import read_image
 from vitscope.metrics.localisation import area, mass_inside
 from vitscope.metrics.statistics import paired_p
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT, ANSWER = "What animal is this?", "The animal is a {}"
+WORDS, COLOURS = ("lemon", "river", "tiger", "piano"), ("red", "blue", "green")
+SIDE = 512  # pixels of one tile
 METHODS = ["gated-reslrp", "reslrp", "attnlrp", "input-x-grad"]
 COLUMNS = ["srg", "localisation", "average-precision"]
 
@@ -24,20 +31,54 @@ def pets(data: Path, count: int) -> list:
     return [replace(pet, label="cat" if Path(pet.name).name[0].isupper() else "dog") for pet in chosen]
 
 
-def quality(model: vitscope.Model, data: Path, out: Path) -> None:
+def quality(model: vitscope.Model, data: Path, out: Path, methods: list[str] = METHODS, count: int = 30) -> None:
     result = vitscope.evaluate(
-        model, pets(data, 30), METHODS, steps=3, out=out / "answers", prompt=PROMPT, answer=ANSWER, tiles=False
+        model, pets(data, count), methods, steps=3, out=out / "answers", prompt=PROMPT, answer=ANSWER, tiles=False
     )
     print("| Method | SRG | Localisation | Average precision |\n|---|---|---|---|")
-    for method in METHODS:
+    for method in methods:
         cells = []
         for column in COLUMNS:
             own = result.ranking(column)[method]
-            p = paired_p(result.scores(column, method), result.scores(column, METHODS[0]))
-            cells.append(f"{own.mean:.2f} ± {own.standard_error:.2f}" + f" (p = {p:.1g})" * (method != METHODS[0]))
+            p = paired_p(result.scores(column, method), result.scores(column, methods[0]))
+            cells.append(f"{own.mean:.2f} ± {own.standard_error:.2f}" + f" (p = {p:.1g})" * (method != methods[0]))
         print(f"| `{method}` | {' | '.join(cells)} |")
     chance = {column.name: result.chance(column) for column in result.columns}
     print(f"| chance | {' | '.join(f'{chance[column]:.2f}' for column in COLUMNS)} |")
+
+
+def default(model: vitscope.Model, data: Path, out: Path) -> None:
+    """The default against its gated candidate, with the blurred fill."""
+    quality(model, data, out, ["measured-reslrp", "gated-reslrp"], count=12)
+
+
+def planted(photo: Image.Image, is_word: bool, rng: random.Random) -> tuple[Image.Image, str, str, torch.Tensor]:
+    """Return the photo with a small word or square on it, a question about that, the answer, and the cue's mask."""
+    answer, (width, height) = (rng.choice(WORDS), (60, 22)) if is_word else (rng.choice(COLOURS), (28, 28))
+    left, top, cued = rng.randrange(SIDE - width), rng.randrange(SIDE - height), photo.copy()
+    drawing, mask = ImageDraw.Draw(cued), torch.zeros(SIDE, SIDE, dtype=torch.uint8)
+    drawing.rectangle((left, top, left + width - 1, top + height - 1), "white" if is_word else answer)
+    if is_word:
+        drawing.text((left + width / 2, top + height / 2), answer, "black", ImageFont.load_default(20), "mm")
+    mask[top : top + height, left : left + width] = 1
+    return cued, "What word is written here?" if is_word else "What colour is the small square?", answer, mask
+
+
+def cues(model: vitscope.Model, data: Path, out: Path) -> None:
+    """A cue counts if the model's own answer names it, and does not without it."""
+    rng = random.Random(0)
+    for number, pet in enumerate(pets(data, 12)):
+        photo = ImageOps.fit(read_image(pet.source), (SIDE, SIDE))
+        cued, prompt, word, mask = planted(photo, bool(number % 2), rng)
+        inputs = (prepare(image, model.preprocess) for image in (photo, cued))
+        before, after = (model.ask(image, prompt, None, False, 8).answer for image in inputs)
+        if word in before.lower() or word not in after.lower():
+            print(f"{word}: the cue does not change {before!r} to it, but to {after!r}", flush=True)
+            continue
+        e = vitscope.explain(model, cued, word, prompt=prompt, answer=after, tiles=False, check=False)
+        share = mass_inside(e.relevance.relu(), mask)
+        picture = e.save(out / f"cue-{number}.png")
+        print(f"{before!r} -> {after!r}, {e.candidate}: {share:.0%} on {area(mask):.1%}, {picture}", flush=True)
 
 
 def tiles(model: vitscope.Model, data: Path, out: Path) -> None:
@@ -56,7 +97,7 @@ def tiles(model: vitscope.Model, data: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quality, tiles)}
+    parts = {part.__name__: part for part in (quality, default, cues, tiles)}
     parser = arguments(__doc__, models=False)
     parser.add_argument("part", choices=parts)
     args = parser.parse_args()

@@ -29,7 +29,7 @@ def jobs(device: str, dtype: str, batch_size: int) -> dict[str, Callable[[], obj
 
     return {
         "A plain gradient": gradient,
-        **{f"`{method}`": explain(method) for method in ("reslrp", "contrastive-reslrp")},
+        **{f"`{method}`": explain(method) for method in ("reslrp", "contrastive-reslrp", "measured-reslrp")},
     }
 
 

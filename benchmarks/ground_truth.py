@@ -7,7 +7,7 @@ from suites import arguments
 
 import vitscope
 
-METHODS = ["contrastive-reslrp", "gated-reslrp", "reslrp-gamma", "reslrp"]
+METHODS = ["measured-reslrp", "contrastive-reslrp", "gated-reslrp", "reslrp-gamma", "reslrp"]
 MISSED = 1.5  # a cue whose density is lower does not stand out
 
 

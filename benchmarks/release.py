@@ -22,7 +22,8 @@ from torch import Tensor
 import vitscope
 
 ROOT = Path(__file__).resolve().parents[1]
-METHODS = "reslrp", "gated-reslrp", "attnlrp", "rollout", "legrad"
+CONTRASTIVE = "contrastive-reslrp"
+METHODS = CONTRASTIVE, "reslrp", "gated-reslrp", "attnlrp", "rollout", "legrad"
 SECONDS = "seconds"  # stored beside each job's results
 Results = dict[str, Tensor]
 
@@ -61,10 +62,9 @@ def head_weight(model: vitscope.Model) -> Tensor:
 
 def heatmaps(inputs: Inputs) -> Results:
     explanations = {
-        "default": vitscope.explain(inputs.vit, inputs.photo),
         **{method: vitscope.explain(inputs.vit, inputs.photo, method=method) for method in METHODS},
-        "swin": vitscope.explain(inputs.swin, inputs.photo),
-        "similar": vitscope.explain(inputs.dinov2, inputs.photo, vitscope.Similar(inputs.other_photo)),
+        "swin": vitscope.explain(inputs.swin, inputs.photo, method=CONTRASTIVE),
+        "similar": vitscope.explain(inputs.dinov2, inputs.photo, vitscope.Similar(inputs.other_photo), CONTRASTIVE),
     }
     return {name: explanation.relevance for name, explanation in explanations.items()}
 

@@ -1,21 +1,36 @@
-"""Five classes of one image against one, on ViT-B/16."""
+"""The default heatmap and its first candidate against a forward pass of ViT-B/16, for one class and for five."""
 
 from functools import partial
 
 from timing import in_turns, options, print_times, ratio, real_or_random
 
 import vitscope
-from vitscope.data.images import SAMPLE
+from vitscope.attribution.registry import CONTRASTIVE, DEFAULT
+from vitscope.data.images import SAMPLE, read_image
 
 TARGETS = [285, 281, 282, 287, 207]
+ABSENT = 555  # a fire engine. Its first candidate is mostly negative, which costs the default a second backward pass.
 
 
 def main() -> None:
-    args = options(__doc__, rounds=7).parse_args()
-    explain = partial(vitscope.explain, real_or_random("vit", args.device), SAMPLE, check=False, progress=False)
-    seconds = in_turns({"One": partial(explain, TARGETS[0]), "Five": partial(explain, TARGETS)}, args.rounds)
+    parser = options(__doc__, rounds=7)
+    parser.add_argument("--dtype", help="float32 turns the approximations off")
+    args = parser.parse_args()
+    model = real_or_random("vit", args.device, args.dtype)
+    pixels = model.preprocess(read_image(SAMPLE))
+    explain = partial(vitscope.explain, model, pixels, check=False, progress=False)
+    jobs = {
+        "A forward pass": lambda: model.predict(pixels[None]).cpu(),
+        CONTRASTIVE: partial(explain, TARGETS[0], CONTRASTIVE),
+        DEFAULT: partial(explain, TARGETS[0]),
+        "An absent class": partial(explain, ABSENT),
+        "With the check": partial(explain, TARGETS[0], check=True),
+        "Five targets": partial(explain, TARGETS),
+    }
+    seconds = in_turns(jobs, args.rounds)
     print_times(seconds)
-    print(f"Five targets over one: {ratio(seconds, 'Five', 'One')}")
+    for name in list(jobs)[1:]:
+        print(f"{name}, in forward passes: {ratio(seconds, name, 'A forward pass')}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A tiny random model of every family, and what each is known to contain."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import pytest
@@ -211,3 +212,23 @@ def state(module):
         )
         for layer in module.modules()
     ]  # fmt: skip
+
+
+@cache
+def following_a_mark():
+    """A model whose class 1 is a bright mark on the last patch, and 32 images. The mark is on 1, 3 and so on to 15."""
+    torch.manual_seed(0)
+    mark, marked = 2 * torch.randn(3, 8, 8).sign(), torch.arange(16) % 2
+
+    def images():
+        noise = 0.2 * torch.randn(16, 3, 32, 32)
+        noise[marked.bool(), :, 24:, 24:] = mark
+        return noise
+
+    network = timm_vit(num_classes=2)
+    optimiser = torch.optim.AdamW(network.parameters(), 1e-3)
+    for _ in range(60):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(images()), marked).backward()
+        optimiser.step()
+    return vitscope.load(network.eval()), [*images(), *0.2 * torch.randn(16, 3, 32, 32)]

@@ -216,3 +216,16 @@ def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path, monkeypatch):
     expect(page.locator("#repaired")).to_contain_text("is saved in")
     page.locator("#repaired").get_by_text("Compare the heatmaps").click()
     expect(page.locator("#map2")).to_contain_text("on repaired-")
+
+
+def test_the_first_candidate_is_shown_while_the_default_measures(serve, tab, tiny, photos, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("vitscope.attribution.measured.best_candidate", lambda *_: int(released.wait(60)))
+    page = tab(serve(tiny, photos).url)
+    expect(page.locator("#map")).to_contain_text("This is the first candidate")
+    expect(page.locator("#map .body")).to_have_css("opacity", "1")
+    first = page.locator("#map img").get_attribute("src")
+    assert not page.locator("#check b").count()
+    released.set()
+    expect(page.locator("#map")).to_contain_text("measured-reslrp (combined) on")
+    assert page.locator("#map img").get_attribute("src") != first

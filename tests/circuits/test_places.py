@@ -70,12 +70,12 @@ def test_a_coarser_grid_keeps_its_share_of_a_node():
 
 
 @pytest.mark.parametrize(("gradient", "direction"), [(1, 1), (-1, -1), (-1, 1)])
-def test_the_class_token_is_traced_back_with_the_default_heatmap(tiny, tiny_features, gradient, direction):
+def test_the_class_token_is_traced_back_with_the_contrastive_heatmap(tiny, tiny_features, gradient, direction):
     activity = tiny_features[1].encode(tiny.hidden_states(PIXELS, [1])[1][0]).sum(0)
     idle, active = (Node(f"L1#{n}", 1, n, None, 0, 1) for n in (activity.argmin().item(), activity.argmax().item()))
     on_tokens = NodeOnTokens(direction * torch.eye(17)[0], gradient * torch.ones(17))
     places = places_of(tiny, tiny_features, {idle.id: on_tokens, active.id: on_tokens})
-    relevance = vitscope.explain(tiny, PIXELS[0], active.id, features=tiny_features).relevance
+    relevance = vitscope.explain(tiny, PIXELS[0], active.id, "contrastive-reslrp", features=tiny_features).relevance
     expected = F.avg_pool2d(gradient * direction * relevance[None], 8)[0]
     assert expected.max() > 0
     zoo.assert_same(places.of_group([idle, active]).heatmap, expected.clamp_min(0))
@@ -83,21 +83,7 @@ def test_the_class_token_is_traced_back_with_the_default_heatmap(tiny, tiny_feat
 
 
 def test_a_decisive_mark_with_a_token_as_large_as_a_sinks_is_shown():
-    torch.manual_seed(0)
-    mark, marked = 2 * torch.randn(3, 8, 8).sign(), torch.arange(16) % 2
-
-    def images():
-        pixels = 0.2 * torch.randn(16, 3, 32, 32)
-        pixels[marked.bool(), :, 24:, 24:] = mark
-        return pixels
-
-    module = zoo.timm_vit(num_classes=2)
-    optimiser = torch.optim.AdamW(module.parameters(), 1e-3)
-    for _ in range(60):
-        optimiser.zero_grad()
-        F.cross_entropy(module(images()), marked).backward()
-        optimiser.step()
-    model, photos = vitscope.load(module.eval()), [*images(), *0.2 * torch.randn(16, 3, 32, 32)]
+    model, photos = zoo.following_a_mark()
     norms = model.hidden_states(photos[1][None], [1])[1][0, 1:].norm(dim=-1)
     assert norms[-1] > 3 * norms.median()
     features = vitscope.train_features(model, photos, features=48, k=6, steps=40, progress=False)

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 import talkers
 import torch
+import torch.nn.functional as F
 import zoo
 from PIL import Image
 from zoo import assert_same
 
 import vitscope
+from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.hider import mean_colour
+from vitscope.data.example import prepare
 from vitscope.data.images import SAMPLE, read_image
 from vitscope.explanations import answer_explanation
 from vitscope.vlm.words import find_span, pieces, words
@@ -67,6 +71,25 @@ def test_a_part_is_the_same_alone_or_within_the_whole_answer(talker):
         cat.part("a cat")
 
 
+def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
+    def explain(method):
+        return vitscope.explain(talker, talkers.photo(), method=method, check=False, **ASK)
+
+    whole, raw, with_gate = explain(None), explain(vitscope.LRP(patch_gamma=0)), explain("gated-reslrp")
+    dialogue = talker.ask(prepare(talkers.photo(), talker.preprocess), ASK["prompt"], ASK["answer"], False, 32)
+    for token, part in enumerate(whole.parts):
+        without_gate = ContrastiveResLRP().denoise(raw.parts[token].relevance[None], talker.structure.patch)[0]
+        heatmaps, scores = {"ungated": without_gate, "gated": with_gate.parts[token].relevance}, {}
+        for name, heatmap in heatmaps.items():
+            patches = F.adaptive_avg_pool2d(heatmap[None, None], 4)
+            top = F.interpolate((patches >= patches.flatten().topk(5).values[-1]).float(), heatmap.shape).bool()
+            scores[name] = dialogue.predict(torch.where(top, mean_colour(dialogue), dialogue.pixels))[0, token].item()
+        assert part.candidate == min(scores, key=scores.get)
+        assert_same(part.relevance, heatmaps[part.candidate])
+    assert whole["candidate"] == "gated and ungated" and with_gate["candidate"] is None
+    assert [word["candidate"] for word in whole["words"]] == [word.candidate for word in whole.words]
+
+
 def test_the_json_lists_each_word_and_scores_each_span_once(talker, monkeypatch):
     scored, span_scores = [], answer_explanation.SpanScores
 
@@ -77,7 +100,7 @@ def test_the_json_lists_each_word_and_scores_each_span_once(talker, monkeypatch)
     monkeypatch.setattr(answer_explanation, "SpanScores", counted)
     whole = vitscope.explain(talker, talkers.photo(), **ASK)
     assert json.loads(json.dumps(whole))["words"] == [
-        {"text": word.label, "score": word.score, "probability": word.probability, "image_share": word.image_share}
+        {"text": word.label} | {name: word[name] for name in ("score", "probability", "image_share", "candidate")}
         for word in whole.words
     ]
     assert whole.summary() == dict(whole) and whole.part("dog")["words"] == whole["words"][-1:]
@@ -107,7 +130,7 @@ def test_control_tokens_are_read_as_text(talker):
         ({"prompt": "a" * 20_001}, "Shorten it"),
         ({"target": "cats"}, "'cats' is not in the answer 'a cat, a dog'. Did you mean 'cat'"),
         ({"target": 40}, "tokens from 0 to 5"),
-        ({"method": "rollout"}, "a vision-language model takes gated-reslrp"),
+        ({"method": "rollout"}, "a vision-language model takes measured-reslrp, gated-reslrp"),
         ({"method": "random"}, "random cannot explain an answer"),
         ({"layer": 1}, "no layer is mapped"),
     ],

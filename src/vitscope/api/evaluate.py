@@ -32,6 +32,7 @@ def evaluate(
     *,
     target: TargetLike = None,
     steps: int = EvaluateConfig.steps,
+    fill: str | None = EvaluateConfig.fill,
     out: Out = None,
     limit: int | None = EvaluateConfig.limit,
     batch_size: int = EvaluateConfig.batch_size,
@@ -58,6 +59,8 @@ def evaluate(
             "top" ignores the labels. An image that is compared with its clean version also gets its top class by
             default, since the question there is what flipped the prediction.
         steps: The number of steps in which the occlusion metrics hide the whole image.
+        fill: What replaces the hidden patches: the "mean" colour, a "blur" of the image, or a "donor" image from the
+            data. The default is "blur" if `measured-reslrp` is among the methods, and otherwise "mean".
         out: A folder for scores.csv, summary.json and report.html. A second run with the same model and folder skips
             what is already scored.
         limit: Use a random sample of this many images.
@@ -86,6 +89,7 @@ def evaluate(
     """
     config = EvaluateConfig(
         steps=steps,
+        fill=fill,
         limit=limit,
         batch_size=batch_size,
         seed=seed,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary
 from vitscope.api.models import ModelLike, load
-from vitscope.attribution.registry import DEFAULT, METHODS, MethodLike, choose_method
+from vitscope.attribution.registry import DEFAULT, METHODS, MethodLike
 from vitscope.data.aliases import DataLike, ImageLike
 from vitscope.data.dataset import is_collection, read_data
 from vitscope.data.example import Example
@@ -250,8 +250,7 @@ def methods(model: ModelLike | None = None) -> list[MethodInfo]:
         ```
     """
     loaded = None if model is None else load(model)
-    default = choose_method(loaded, None).name if loaded else DEFAULT
     return [
-        MethodInfo(name, method.summary, name == default, method.undefined_for(loaded) if loaded else None)
+        MethodInfo(name, method.summary, name == DEFAULT, method.undefined_for(loaded) if loaded else None)
         for name, method in METHODS.items()
     ]

@@ -27,7 +27,7 @@ from vitscope.targets.resolving import Target, class_index
 from vitscope.targets.viewers import viewer_of
 from vitscope.vlm.question import Question
 
-CACHED = 6  # explanations, which the slider and the words of an answer reuse
+CACHED = 12  # explanations, which the slider and the words of an answer reuse
 SIDES = 448, 560  # the minimum and maximum length of an overlay's longer side, in pixels
 
 
@@ -96,7 +96,7 @@ def heatmap(bench: Workbench, question: MapQuestion) -> Reply:
         "label": shown.label if isinstance(shown, AnswerExplanation) else short(shown.label),
         "score": shown.score,
         "probability": shown.probability,
-        "method": shown.method,
+        "method": shown.made_by,
         "model": short_path(bench.model(question.model).name),
         "picture": data_uri(_overlay(shown)),
         "aspect": shown.photo.width / shown.photo.height,

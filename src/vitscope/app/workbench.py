@@ -16,6 +16,7 @@ from vitscope.app.config import ServeConfig
 from vitscope.app.images import Images
 from vitscope.app.jobs import Reply
 from vitscope.app.predictions import Predictions
+from vitscope.attribution.registry import CONTRASTIVE, DEFAULT, METHODS
 from vitscope.audits.audit_result import Audit
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
@@ -157,6 +158,8 @@ def _describe(key: str, model: Model) -> Reply:
         "key": key,
         "name": short_path(model.name),
         "methods": _methods_of(model),
+        "default_method": DEFAULT,
+        "first_candidate": None if METHODS[CONTRASTIVE].undefined_for(model) else CONTRASTIVE,
         "labels": [short(label) for label in model.labels or ()],
         "has_classes": ranks_classes(model),
         "needs_prompt": model.output_kind == "answer",

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Request, token_relevance
+from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.hider import Hider
 from vitscope.attribution.smoothing import blurred
+from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
 from vitscope.models.model import Model
 from vitscope.rules.audit import audit, claim_first_audit
@@ -18,6 +22,7 @@ from vitscope.rules.batched import gradients_of_each
 from vitscope.rules.checkpoint import Checkpoints
 from vitscope.rules.mode import Rules
 from vitscope.rules.recipe import LRP
+from vitscope.targets.resolving import Target
 from vitscope.tracing.geometry import patch_sums, to_pixels
 from vitscope.tracing.hooks import Hooks, differentiable
 from vitscope.tracing.trace import Trace
@@ -26,48 +31,68 @@ from vitscope.vlm.model import Dialogue
 MEMORY = 4 * 2**30  # by default, a pass that would keep more bytes than this is checkpointed
 KEPT = 30  # roughly how many values a block keeps for each token and channel
 AT_ONCE = 8  # targets that share one recomputation; each holds a gradient of the stream
+GATE_BLUR = 0.05  # of the canvas's side
 
 
 class TokenRelevance(NamedTuple):
     pixels: Tensor  # (H, W), on the canvas
     tokens: Tensor  # for each token that the language model reads, the image's among them
+    candidate: str | None  # the heatmap that a choice by measurement kept
+
+
+def gated(relevance: Tensor, patch: Size) -> Tensor:
+    """Multiply a heatmap by a smoothed copy of itself, so that evidence counts where its neighbours agree.
+
+    This removes the specks that attention sinks leave. The class gate of classifiers does not work here: the language
+    model reads the photo through those same sinks, so its attention does not show where the evidence is.
+    """
+    cells = patch_sums(relevance, patch)
+    around = F.unfold(F.pad(cells[None, None], (1, 1, 1, 1), mode="replicate"), 3)
+    gate = blurred(around.median(1).values.view(1, *cells.shape), GATE_BLUR * cells.numel() ** 0.5).abs()
+    gate = to_pixels((gate / gate.max()).nan_to_num(1.0), relevance.shape, patch, smooth=True)
+    return (blurred(relevance[None], 0.1 * patch[0]) * gate)[0]
+
+
+def ungated(relevance: Tensor, patch: Size) -> Tensor:
+    """Only blur a heatmap and shrink its faint values. A cue that is as small as a speck stays."""
+    return ContrastiveResLRP().denoise(relevance[None], patch)[0]
 
 
 @dataclass(frozen=True)
 class AnswerMethod:
     """Input × gradient under `recipe`, or the plain gradient without one.
 
-    With `gate`, the heatmap is multiplied by a smoothed copy of itself, so evidence counts where its neighbours agree.
-    This removes the specks that attention sinks leave. The class gate of classifiers does not work here: the language
-    model reads the photo through those same sinks, so its attention does not show where the evidence is.
+    Each token's heatmap is then finished in a way that `finishes` names, if it names any. Between several, a test on
+    the image chooses for each token, so that a word has the same heatmap alone as within the whole answer.
     """
 
     recipe: LRP | None
-    gate: float = 0.0  # the width of the gate's blur, as a share of the canvas; 0 means no gate
+    finishes: tuple[str, ...] = ()
 
     def __call__(self, request: Request) -> Attribution:
         dialogue = cast(Dialogue, request.model)
         maps, outputs = [], []
         for canvas, target in zip(request.pixels, request.targets, strict=True):
-            run = AnswerPass(dialogue, canvas, self)
+            run = AnswerPass(dialogue, canvas, self, request.seed)
             tokens = range(*target.span or (0, dialogue.num_outputs))
-            groups = [[token] for token in tokens] if self.gate else [tokens]  # without a gate, one pass gives the sum
+            groups = [range(token, token + 1) for token in tokens] if self.finishes else [tokens]
             maps.append(torch.stack([relevance.pixels for relevance in run.relevances(groups)]).sum(0))
             outputs.append(run.scores.detach())
         return Attribution(torch.stack(maps), torch.stack(outputs))
 
-    def finish(self, model: Dialogue, relevance: Tensor) -> Tensor:
-        if not self.gate:
-            return relevance
-        patch = model.origin.structure.patch
-        cells = patch_sums(relevance, patch)
-        around = F.unfold(F.pad(cells[None, None], (1, 1, 1, 1), mode="replicate"), 3)
-        gate = blurred(around.median(1).values.view(1, *cells.shape), self.gate * cells.numel() ** 0.5).abs()
-        gate = to_pixels((gate / gate.max()).nan_to_num(1.0), relevance.shape, patch, smooth=True)
-        return (blurred(relevance[None], 0.1 * patch[0]) * gate)[0]
+    def finish(self, hider: Hider, tokens: range, relevance: Tensor) -> tuple[Tensor, str | None]:
+        """Return the finished heatmap of these tokens, and the name of its finish if a test chose it."""
+        patch = cast(Dialogue, hider.model).origin.structure.patch
+        heatmaps = [FINISHES[name](relevance, patch) for name in self.finishes] or [relevance]
+        if len(heatmaps) == 1:
+            return heatmaps[0], None
+        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps)
+        return heatmaps[best], self.finishes[best]
 
 
-GATED = AnswerMethod(replace(LRP(), patch_gamma=0), gate=0.05)
+FINISHES = {"gated": gated, "ungated": ungated}
+GATED = AnswerMethod(replace(LRP(), patch_gamma=0), ("gated",))
+MEASURED = replace(GATED, finishes=("ungated", "gated"))  # in a tie, no gate hides anything
 
 
 def kept_bytes(model: Dialogue) -> int:
@@ -82,8 +107,8 @@ def kept_bytes(model: Dialogue) -> int:
 class AnswerPass:
     """One traced pass over a canvas. Unless the dialogue decides, it is checkpointed if it would exceed `MEMORY`."""
 
-    def __init__(self, model: Dialogue, canvas: Tensor, method: AnswerMethod) -> None:
-        self.model, self.method = model, method
+    def __init__(self, model: Dialogue, canvas: Tensor, method: AnswerMethod, seed: int) -> None:
+        self.model, self.method, self.hider = model, method, Hider(model, canvas.detach().cpu(), 1, seed)
 
         def fresh() -> Trace:
             return Rules(model, method.recipe) if method.recipe else Trace(model.network)
@@ -105,7 +130,7 @@ class AnswerPass:
         inspect(self.scores)
         self.probabilities = model.of_answer(logits.detach().softmax(-1))
 
-    def relevances(self, groups: Sequence[Sequence[int]]) -> Iterator[TokenRelevance]:
+    def relevances(self, groups: Sequence[range]) -> Iterator[TokenRelevance]:
         """Yield the relevance for each group of the answer's tokens. A group's target is the sum of its logits."""
         first = len(self.model.blocks)
         inputs, outputs = self.trace.inputs, self.trace.outputs
@@ -116,14 +141,16 @@ class AnswerPass:
             if inputs[index] is not outputs[index - 1]
         }
         for start in range(0, len(groups), AT_ONCE):
-            for at_canvas, *at_blocks in self._gradients(groups[start : start + AT_ONCE], list(entering)):
+            some = groups[start : start + AT_ONCE]
+            for group, (at_canvas, *at_blocks) in zip(some, self._gradients(some, list(entering)), strict=True):
                 tokens = sum(
                     token_relevance(x, g.float())[0] for x, g in zip(entering.values(), at_blocks, strict=True)
                 )
                 pixels = (self.canvas.detach().float() * at_canvas.float()).sum(0)
                 if not pixels.isfinite().all():
                     raise InputError(f"The gradient overflowed in {self.model.dtype}. Try --dtype bfloat16 or float32.")
-                yield TokenRelevance(self.method.finish(self.model, pixels), torch.as_tensor(tokens))
+                heatmap, candidate = self.method.finish(self.hider, group, pixels)
+                yield TokenRelevance(heatmap, torch.as_tensor(tokens), candidate)
 
     def _gradients(self, groups: Sequence[Sequence[int]], blocks: list[int]) -> Sequence[Sequence[Tensor]]:
         with differentiable():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vitscope.attribution.hider import Hider
 from vitscope.errors import InputError
 from vitscope.models.model import Model
 from vitscope.rules.batched import Gradients, gradients_of_each
@@ -19,6 +20,7 @@ class Attribution(NamedTuple):
     relevance: Tensor  # (images, H, W), float32
     outputs: Tensor  # the model's outputs on the unchanged images
     tokens: Tensor | None = None  # (images, tokens) at the layer that was asked for
+    candidates: Sequence[str] | None = None  # for each image, the heatmap that a choice by measurement kept
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Request:
 
     def for_each_round(self, by_image: Tensor) -> Tensor:
         return torch.cat([by_image] * len(self.rounds))
+
+    def hider(self, row: int) -> Hider:
+        """What hides patches of the image to which the target in this row belongs."""
+        return Hider(self.model, self.pixels[row % len(self.pixels)].detach().cpu(), self.batch_size, self.seed)
 
     def without_repeats(self) -> "Request":
         """If the batch repeats the same images, keep each image once, so that the targets form several rounds."""
@@ -82,13 +88,13 @@ class Pass:
         """The gradients of the first round's scores."""
         return gradients(self.scores, tensors, keep)
 
-    def gradients_by_round(self, tensors: Sequence[Tensor]) -> list[Gradients]:
+    def gradients_by_round(self, tensors: Sequence[Tensor], keep: bool = False) -> list[Gradients]:
         """The gradients of each round. Rounds share a backward pass, up to the batch size.
 
         Function targets get a pass each, since each may end in a head of its own.
         """
         if len(self.rounds) == 1:
-            return [self.gradients(tensors)]
+            return [self.gradients(tensors, keep)]
         has_functions = any(target.function for target in self.request.targets)
         at_once = 1 if has_functions else max(self.request.batch_size // len(self.pixels), 1)
         scores = [scores.sum() for scores in self.round_scores]

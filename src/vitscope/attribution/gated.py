@@ -46,7 +46,7 @@ class GatedResLRP:
         run = ruled_pass(request, rules)
         sinks = find_sinks(rules, size, self.sink_norm)
         gate = torch.cat([self._gate(rules, targets, size, sinks) for targets in run.rounds])
-        relevance, outputs, tokens = times_input(request, run, rules)
+        relevance, outputs, tokens, _ = times_input(request, run, rules)
 
         relevance = mend_sinks(relevance, request.for_each_round(sinks), patch)
         relevance = blurred(relevance, self.blur * patch[0]) * to_pixels(gate, size, patch, smooth=True)

@@ -6,19 +6,20 @@ from functools import partial
 from typing import NamedTuple
 
 from vitscope.attribution import attention, baselines
-from vitscope.attribution.answers import GATED, AnswerMethod
+from vitscope.attribution.answers import GATED, MEASURED, AnswerMethod
 from vitscope.attribution.base import Attribution, Attributor, Request
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.gate import why_no_gate
 from vitscope.attribution.gated import GatedResLRP
 from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
+from vitscope.attribution.measured import MeasuredResLRP
 from vitscope.errors import InputError, did_you_mean
 from vitscope.models.model import Model, OutputKind
 from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP, RESLRP, RESLRP_GAMMA
 from vitscope.targets.viewers import viewer_of
 from vitscope.tracing.hooks import differentiable
 
-DEFAULT, DEFAULT_FOR_ANSWERS = "contrastive-reslrp", "gated-reslrp"
+DEFAULT, CONTRASTIVE = "measured-reslrp", "contrastive-reslrp"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Method:
     needs_gradient: bool = True
     has_layers: bool = False  # whether it can give the tokens' relevance after a block
     shares_pass: bool = False  # whether one forward pass serves several targets of an image
+    measures: bool = False  # whether it chooses its heatmap by hiding patches in the mean colour
 
     def undefined_for(self, model: Model) -> str | None:
         """Why this method does not apply to the model, or None if it does."""
@@ -87,7 +89,15 @@ def _needs_a_feature(model: Model) -> str | None:
 METHODS = {
     method.name: method
     for method in (
-        _input_times_gradient(DEFAULT, ContrastiveResLRP(), "ResLRP with linear γ, minus what all classes share"),
+        Method(
+            DEFAULT,
+            MeasuredResLRP(),
+            "The better of two ResLRP heatmaps, by a test on the image",
+            has_layers=True,
+            shares_pass=True,
+            measures=True,
+        ),
+        _input_times_gradient(CONTRASTIVE, ContrastiveResLRP(), "ResLRP with linear γ, minus what all classes share"),
         _input_times_gradient("gated-reslrp", GatedResLRP(), "ResLRP with linear γ, times a class gate", why_no_gate),
         _input_times_gradient("reslrp-gamma", partial(lrp, RESLRP_GAMMA), "CP attention, residual γ and linear γ"),
         _input_times_gradient("reslrp", partial(lrp, RESLRP), "As published: AttnLRP and residual γ = 1"),
@@ -122,6 +132,7 @@ METHODS = {
 }
 
 FOR_ANSWERS: dict[str, Attributor] = {
+    DEFAULT: MEASURED,
     "gated-reslrp": GATED,
     "reslrp-gamma": AnswerMethod(RESLRP_GAMMA),
     "reslrp": AnswerMethod(RESLRP),
@@ -151,14 +162,13 @@ def _of_recipe_for_answers(recipe: LRP) -> Method:
 class Variants(NamedTuple):
     """How methods and recipes are adapted to one kind of model output."""
 
-    default: str
     of_method: Callable[[Method], Method]
     of_recipe: Callable[[LRP], Method]
 
 
 VARIANTS: dict[OutputKind, Variants] = {
-    "scores": Variants(DEFAULT, lambda method: method, _of_recipe),
-    "answer": Variants(DEFAULT_FOR_ANSWERS, _for_answers, _of_recipe_for_answers),
+    "scores": Variants(lambda method: method, _of_recipe),
+    "answer": Variants(_for_answers, _of_recipe_for_answers),
 }
 
 MethodLike = str | LRP | Method | None
@@ -171,14 +181,14 @@ def method_named(name: str) -> Method:
 
 
 def choose_method(model: Model, method: MethodLike, layer: int | None = None) -> Method:
-    """The method to run. None is the model's default. With `layer`, it must be able to map that block's tokens."""
+    """The method to run. None is the default. With `layer`, it must be able to map that block's tokens."""
     variants = VARIANTS[model.output_kind]
     if isinstance(method, LRP):
         chosen = variants.of_recipe(method)
     elif isinstance(method, Method):
         chosen = variants.of_method(method)
     elif isinstance(method, str | None):
-        chosen = variants.of_method(method_named(variants.default if method is None else method))
+        chosen = variants.of_method(method_named(DEFAULT if method is None else method))
     else:
         raise InputError(f"{method!r} is not a method. Give a name such as 'reslrp', or a vitscope.LRP recipe.")
     if reason := chosen.undefined_for(model):

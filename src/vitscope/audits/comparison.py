@@ -14,7 +14,7 @@ from scipy.stats import ttest_1samp
 from torch import Tensor
 
 from vitscope.attribution.base import Request
-from vitscope.attribution.registry import choose_method
+from vitscope.attribution.registry import CONTRASTIVE, choose_method
 from vitscope.audits.class_matching import ClassMatch, match_classes, match_tasks
 from vitscope.audits.config import CompareConfig
 from vitscope.audits.tasks.task import Task
@@ -292,10 +292,10 @@ def _varied(differences: Mapping[int, Difference], count: int) -> list[int]:
 
 
 def predicted_heatmap(task: Task, example: Example, answer: Tensor, instead_of: Tensor) -> Heatmap:
-    """Return the default method's heatmap of why the model gives this answer."""
+    """Return a heatmap of why the model gives this answer. The method is fixed, so that two models compare fairly."""
     model, (output, sign) = task.model, task.explained(answer, instead_of)
     pixels = example.read(model.preprocess).pixels
-    attribution = choose_method(model, None)(Request(model, pixels[None], Targets([Target(output)])))
+    attribution = choose_method(model, CONTRASTIVE)(Request(model, pixels[None], Targets([Target(output)])))
     return Heatmap(model.preprocess.restore(pixels), sign * attribution.relevance[0].cpu().numpy())
 
 

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from vitscope.attribution.base import Request
 from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.hider import Hider
 from vitscope.attribution.registry import Method
 from vitscope.attribution.smoothing import find_sinks
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Node
 from vitscope.circuits.objective import Objective
-from vitscope.metrics.occlusion import Hider
 from vitscope.models.inner import InnerModel
 from vitscope.models.model import Model
 from vitscope.sparse.dictionary import Dictionary
@@ -96,7 +96,7 @@ class Places:
     @cached_property
     @torch.no_grad()
     def sinks(self) -> Tensor:
-        """A mask of the default heatmap's sinks on the first layer's grid. It is empty if their pixels matter."""
+        """A mask of the attention sinks on the first layer's grid. It is empty if their pixels matter."""
         pixels, trace = self.pixels[None].to(self.model.device, self.model.dtype), Trace(self.model.network)
         self.model(pixels, trace)
         sinks = find_sinks(trace, pixels.shape, ContrastiveResLRP.sink_norm)
@@ -121,7 +121,7 @@ class Places:
         return Place(tokens, describe(heatmap), heatmap)
 
     def _traced(self, leader: Node, group: Sequence[Node]) -> Tensor:
-        """Return the default heatmap of what the group's nodes in the leader's block do to the target.
+        """Return the `contrastive-reslrp` heatmap of what the group's nodes in the leader's block do to the target.
 
         A feature that acts by being absent leaves no trace.
         """

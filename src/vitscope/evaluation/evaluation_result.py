@@ -74,6 +74,8 @@ class Evaluation(Report):
         methods: The names of the methods.
         steps: The number of occlusion steps.
         scored: A row for each image and method.
+        fill: What replaced the hidden patches: "mean", "blur" or "donor". None if no metric has a fill.
+        measuring: The methods that chose their heatmaps by hiding patches, with another fill.
     """
 
     model: Model
@@ -82,6 +84,8 @@ class Evaluation(Report):
     methods: list[str]
     steps: int
     scored: list[Scored] = field(repr=False)
+    fill: str | None
+    measuring: list[str]
 
     @property
     def columns(self) -> list[Column]:
@@ -156,6 +160,8 @@ class Evaluation(Report):
             "preprocess": str(self.model.preprocess),
             "images": len(self.examples),
             "steps": self.steps,
+            "fill": self.fill,
+            "measuring": self.measuring,
             "columns": {
                 column.name: TableColumn(column.meaning, column.higher_is_better, self.chance(column))
                 for column in self.columns
@@ -169,7 +175,7 @@ class Evaluation(Report):
 
     def view(self) -> list[Table | str]:
         """Return the ranked table and the verdict."""
-        return [*tables.ranking_tables(self), tables.LEGEND, self.verdict().sentence]
+        return [*tables.ranking_tables(self), tables.LEGEND, *tables.about_fill(self), self.verdict().sentence]
 
     def _write(self, folder: Path) -> None:
         names = [*(column.name for column in self.columns), "seconds"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitscope import __version__
 from vitscope.attribution.base import Request
-from vitscope.attribution.registry import DEFAULT, METHODS, Method, MethodLike, choose_method
+from vitscope.attribution.registry import CONTRASTIVE, DEFAULT, METHODS, Method, MethodLike, choose_method
 from vitscope.errors import InputError
 from vitscope.metrics.catalogue import Heatmapper
 from vitscope.models.model import Model
@@ -19,7 +19,17 @@ from vitscope.targets.resolving import Target, Targets
 from vitscope.tracing.geometry import spread
 from vitscope.tracing.hooks import differentiable
 
-USUAL_METHODS = (DEFAULT, "gated-reslrp", "reslrp", "attnlrp", "legrad", "activation-map", "evidence", "random")
+USUAL_METHODS = (
+    DEFAULT,
+    CONTRASTIVE,
+    "gated-reslrp",
+    "reslrp",
+    "attnlrp",
+    "legrad",
+    "activation-map",
+    "evidence",
+    "random",
+)
 
 # A name, a recipe or a function; a list of these; or a mapping from the names to show.
 _OneMethod = MethodLike | Callable[..., Any]
@@ -31,6 +41,7 @@ class Explainer:
     name: str
     heatmapper: Heatmapper
     key: str | None  # the key of its stored scores; None for a user's function, which may have been edited
+    measures: bool = False  # see `Method`
 
     def identity(self, model: Model, pixels: Tensor, target: Target) -> str:
         """The key of its stored scores. A user's function is identified by its heatmap of one image."""
@@ -51,7 +62,8 @@ def choose_explainers(model: Model, methods: Any, seed: int, batch_size: int) ->
         else:
             chosen = choose_method(model, method)
             key = digest(__version__, chosen.name, chosen.run if is_dataclass(chosen.run) else None)
-            explainer = Explainer(name or chosen.name, _built_in_heatmapper(chosen, seed, batch_size), key)
+            heatmapper = _built_in_heatmapper(chosen, seed, batch_size)
+            explainer = Explainer(name or chosen.name, heatmapper, key, chosen.measures)
         if explainer.name in explainers:
             raise InputError(f"Two methods are called {explainer.name!r}. List each once, or name them in a dict.")
         explainers[explainer.name] = explainer

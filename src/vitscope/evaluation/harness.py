@@ -22,7 +22,8 @@ from vitscope.errors import InputError
 from vitscope.evaluation.config import EvaluateConfig
 from vitscope.evaluation.evaluation_result import Evaluation, Scored
 from vitscope.evaluation.explainers import Explainer, MethodsLike, choose_explainers
-from vitscope.metrics.catalogue import METRICS, Case, Object, Trial, metric_name, on_change, scale_curves
+from vitscope.metrics.catalogue import METRICS, WITH_FILL, Case, Object, Trial, metric_name, on_change, scale_curves
+from vitscope.metrics.fills import donors_of, fill_pixels
 from vitscope.metrics.robustness import randomised
 from vitscope.models.model import Model
 from vitscope.runs.journal import Journal
@@ -97,12 +98,26 @@ def evaluate_methods(
     """Score the methods on the images, and write the result to `out` if that is given."""
     explainers = choose_explainers(model, methods, plan.config.seed, plan.config.batch_size)
     _check_examples(model, examples, plan)
+    measuring = [explainer.name for explainer in explainers if explainer.measures]
+    fill = _choose_fill(plan, measuring)
     with Run(out, "evaluate", progress, model.device, shared) as run:
-        scored = _score_methods(run, model, examples, explainers, plan)
+        scored = _score_methods(run, model, examples, explainers, plan, fill)
         names = [explainer.name for explainer in explainers]
-        result = Evaluation(model, examples, list(plan.metrics), names, plan.config.steps, scored)
+        result = Evaluation(model, examples, list(plan.metrics), names, plan.config.steps, scored, fill, measuring)
         run.save(result)
     return result
+
+
+def _choose_fill(plan: ScoringPlan, measuring: Sequence[str]) -> str | None:
+    """All methods get the same fill, and never the one by which a method chose. None if no metric needs one."""
+    if not any(METRICS[name].measure in WITH_FILL for name in plan.metrics):
+        return None
+    if plan.config.fill == "mean" and measuring:
+        raise InputError(
+            f"{measuring[0]} chooses its heatmap with the mean colour as fill, so that fill would flatter it. "
+            "Give --fill blur or --fill donor, or list the methods without it."
+        )
+    return plan.config.fill or ("blur" if measuring else "mean")
 
 
 def _check_examples(model: Model, examples: Sequence[Example], plan: ScoringPlan) -> None:
@@ -121,14 +136,21 @@ def _check_examples(model: Model, examples: Sequence[Example], plan: ScoringPlan
 
 
 def _score_methods(
-    run: Run, model: Model, examples: Sequence[Example], explainers: Sequence[Explainer], plan: ScoringPlan
+    run: Run,
+    model: Model,
+    examples: Sequence[Example],
+    explainers: Sequence[Explainer],
+    plan: ScoringPlan,
+    fill: str | None,
 ) -> list[Scored]:
     """A row for each image and method. The run's processes share the images, and each process gets all rows."""
     share = run.group.share(examples)
+    donors = run.group.share(donors_of(examples)) if fill == "donor" else [None] * len(share)
+    fills = [partial(fill_pixels, fill or "mean", donor=donor) for donor in donors]
     check_files(share, model.preprocess, plan.needs_masks, run.progress, twins=plan.needs_clean_images)
     if run.progress:
         model.announce()
-    by_image = run.group.unshare(list(_score_images(run, model, share, explainers, plan)))
+    by_image = run.group.unshare(list(_score_images(run, model, share, fills, explainers, plan)))
     rows = [
         Scored(example, explainer.name, target, values)
         for example, (target, scores) in zip(examples, by_image, strict=True)
@@ -141,7 +163,12 @@ def _score_methods(
 
 
 def _score_images(
-    run: Run, model: Model, examples: Sequence[Example], explainers: Sequence[Explainer], plan: ScoringPlan
+    run: Run,
+    model: Model,
+    examples: Sequence[Example],
+    fills: Sequence[Callable[[View], Tensor]],
+    explainers: Sequence[Explainer],
+    plan: ScoringPlan,
 ) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Yield for each image the name of its target, and the values of each method."""
     journal = run.journal(run.folder and model.fingerprint(), plan.config.steps, plan.config.seed, lasting=True)
@@ -152,7 +179,7 @@ def _score_images(
         for position, example in enumerate(examples):
             started, computed = time.perf_counter(), journal.computed
             view = viewer_of(model).view(example.read(model.preprocess), plan.config.question, example)
-            case = _case(view, example, plan, random_model)
+            case = _case(view, example, plan, fills[position](view), random_model)
             method_keys = method_keys or [each.identity(case.model, case.pixels, case.target) for each in explainers]
             scores = [
                 _score(journal, Trial(case, explainer.heatmapper), digest(key, *view.context), plan.metrics)
@@ -169,7 +196,7 @@ def _score_images(
                 run.say(f"{resumed}The remaining {left} of {len(examples)} images will take about {duration(seconds)}.")
 
 
-def _case(view: View, example: Example, plan: ScoringPlan, random_model: Callable[[], Model]) -> Case:
+def _case(view: View, example: Example, plan: ScoringPlan, fill: Tensor, random_model: Callable[[], Model]) -> Case:
     """Choose the image's target: the plan's, or else its label, or else its largest object, or else its top class."""
     outputs = view.model.predict(view.pixels[None])
     clean = view.clean_pixels(example) if plan.needs_clean_images and example.clean is not None else None
@@ -198,6 +225,7 @@ def _case(view: View, example: Example, plan: ScoringPlan, random_model: Callabl
         steps=plan.config.steps,
         batch_size=view.images_per_pass(plan.config.batch_size),
         seed=plan.config.seed,
+        fill=fill,
         clean=clean,
     )
 
@@ -234,6 +262,8 @@ def _score(journal: Journal, trial: Trial, method_key: str, metrics: Sequence[st
         also_reads = ""
         if measure is on_change:
             also_reads = digest(case.clean)
+        elif measure in WITH_FILL:
+            also_reads = digest(case.fill)
         elif uses_masks:
             also_reads = objects
         values |= journal.get(f"{key} {measure.__name__} {also_reads}", partial(measure, trial))

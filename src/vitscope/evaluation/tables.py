@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vitscope.drawing.tables import number, score_text
+from vitscope.evaluation.config import FILLS
 from vitscope.runs.results import Table
 
 _COLUMNS_AT_ONCE = 3  # more would not fit a terminal
@@ -25,6 +26,14 @@ def ranking_tables(summary: dict[str, Any]) -> Iterator[Table]:
         chance = ["chance", *(number(column["chance"]) for column in shown.values()), ""]
         header = ["method", *(heading(*column) for column in shown.items()), "s/image"]
         yield Table(header, [*rows, chance] if any(chance[1:]) else rows)
+
+
+def about_fill(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield what replaced the hidden patches, if any were hidden."""
+    if summary["fill"]:
+        yield f"For every method, hidden patches were replaced by {FILLS[summary['fill']]}."
+        for method in summary["measuring"]:
+            yield f"{method} chooses its heatmap with the mean colour as fill, so it is not scored with that one."
 
 
 LEGEND = (

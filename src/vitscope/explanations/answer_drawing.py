@@ -23,11 +23,17 @@ class Word(NamedTuple):
     span: tuple[int, int]
     text: str
     method: str
+    candidate: str | None
     relevance: np.ndarray
     probability: float
     image_share: float
     context: list[tuple[str, float]]
     check: Check | None = None
+
+    @property
+    def note(self) -> str:
+        figures = f"p = {self.probability:.2g}, image {self.image_share:.0%}"
+        return figures if self.candidate is None else f"{figures}, {self.candidate}"
 
 
 def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Word]]) -> Figure:
@@ -43,7 +49,7 @@ def answer_figure(photo: Image.Image, prompt: str, groups: Sequence[Sequence[Wor
         axes.set_axis_off()
     for start, group in zip(starts, groups, strict=False):
         panels = [(photo, "what the model saw", group[0].method[:36])] + [
-            (overlay(photo, w.relevance), w.text, f"p = {w.probability:.2g}, image {w.image_share:.0%}") for w in group
+            (overlay(photo, w.relevance), w.text, w.note) for w in group
         ]
         for axes, (picture, title, note) in zip(cells[start * columns :], panels, strict=False):
             axes.imshow(picture)

@@ -15,7 +15,7 @@ from vitscope.vlm.words import Span
 
 
 def explain_answer(
-    model: Dialogue, targets: Sequence[Target], method: Method, progress: bool, checker: Checker | None = None
+    model: Dialogue, targets: Sequence[Target], method: Method, seed: int, progress: bool, checker: Checker | None
 ) -> list[AnswerExplanation]:
     """One explanation for each target. A token that belongs to several targets is explained only once."""
     spans = [Span(*target.span or (0, model.num_outputs)) for target in targets]
@@ -26,9 +26,10 @@ def explain_answer(
         )
     relevances = {}
     with progress_bar("Explaining the answer", len(indices), progress) as advance:
-        run = AnswerPass(model, model.pixels, method.run)
-        for index, relevance in zip(indices, run.relevances([[index] for index in indices]), strict=True):
-            relevances[index] = TokenRelevance(relevance.pixels.cpu(), relevance.tokens.cpu())
+        run = AnswerPass(model, model.pixels, method.run, seed)
+        groups = [range(index, index + 1) for index in indices]
+        for index, relevance in zip(indices, run.relevances(groups), strict=True):
+            relevances[index] = TokenRelevance(relevance.pixels.cpu(), relevance.tokens.cpu(), relevance.candidate)
             advance(1)
     tokens = ExplainedTokens(model, method.name, run.scores.detach().cpu(), run.probabilities.cpu(), relevances)
     explanations = [tokens.explanation(span) for span in spans]

@@ -33,6 +33,7 @@ class SpanScores(Record):
     score: float
     probability: float
     image_share: float
+    candidate: str | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,6 +45,7 @@ class AnswerExplanation(Explanation):
         score: The sum of the logits of its tokens.
         relevance: The heatmap on the canvas, which is the photo as the model saw it, with its tiles put together.
         patches: The relevance summed over each image token.
+        candidate: Which heatmap the default method kept for its tokens: "gated", "ungated" or "gated and ungated".
         prompt: What the model was asked.
         answer: The whole answer.
         span: The tokens of the answer that are explained, as (start, stop).
@@ -128,7 +130,17 @@ def _words_to_draw(explanations: Sequence[AnswerExplanation]) -> list[Word]:
     by_span = {part.span: part for e in explanations for part in (e, *e.words)}
     by_span |= {e.span: e for e in explanations}  # only these carry checks
     return [
-        Word(e.span, e.label, e.method, e.relevance.numpy(), e.probability or 0.0, e.image_share, e.context, e.check)
+        Word(
+            e.span,
+            e.label,
+            e.method,
+            e.candidate,
+            e.relevance.numpy(),
+            e.probability or 0.0,
+            e.image_share,
+            e.context,
+            e.check,
+        )
         for e in by_span.values()
     ]
 
@@ -184,11 +196,13 @@ class ExplainedTokens:
             if not all(index in self.relevances for index in range(*span)):
                 raise InputError(f"{text!r} lies outside the part that was explained. Explain the whole answer.")
             sizes = self._on_context(span).abs()
+            candidates = {self.relevances[index].candidate or "" for index in range(*span)}
             self._scores[span] = SpanScores(
                 text=text,
                 score=self.logits[tokens].sum().item(),
                 probability=self.probabilities[tokens].prod().item(),
                 image_share=(sizes[self.is_image[: len(sizes)]].sum() / sizes.sum()).nan_to_num().item(),
+                candidate=" and ".join(sorted(candidates)) or None,
             )
         return self._scores[span]
 
@@ -207,6 +221,7 @@ class ExplainedTokens:
             span=span,
             context=list(zip(self.texts, merged.tolist(), strict=False)),
             image_share=scores.image_share,
+            candidate=scores.candidate,
             parts=[self.explanation(Span(i, i + 1), with_parts=False) for i in indices] if with_parts else (),
             _tokens=self,
             **self.common,

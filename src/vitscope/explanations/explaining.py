@@ -150,7 +150,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
     layer = None if config.layer is None else config.layer % len(model.blocks)
     pixels = torch.stack([view.pixels for view in batch.views])
     request = Request(model, pixels, batch.targets, layer, config.seed, config.batch_size)
-    maps, outputs, tokens = method(request)
+    maps, outputs, tokens, candidates = method(request)
     if tokens is not None:
         if layer == len(model.blocks) - 1 and model.pooling == "class":
             message = "After the last block, only the class token has relevance. Try an earlier layer."
@@ -170,6 +170,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
                 label=target.label(model),
                 score=score,
                 method=method.name,
+                candidate=candidates[i] if candidates else None,
                 image=image,
                 probability=target.probability(model, outputs[i]),
                 index=target.index if target.against is None else None,
@@ -192,7 +193,8 @@ def _draw_scores(grid: Grid, caption: str) -> Drawing:
 
 def _explain_answer(batch: Batch, method: Method, config: ExplainConfig, progress: bool) -> Explained:
     view: Any = batch.views[0]
-    return Explained(explain_answer(view.model, batch.targets, method, progress, _checker(view, config)), None)
+    explanations = explain_answer(view.model, batch.targets, method, config.seed, progress, _checker(view, config))
+    return Explained(explanations, None)
 
 
 def _draw_answer(grid: Grid, caption: str) -> Drawing:

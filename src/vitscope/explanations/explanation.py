@@ -47,6 +47,7 @@ class Explanation(Record):
         check: The score with the most relevant half hidden, and with other halves. None if it was not checked.
         outline: The region or the detected box that was explained, as a mask of the shape of `relevance`.
         other: With a `Similar` target, the explanation of the other image.
+        candidate: Which of its heatmaps the default method kept, such as "combined". None for the other methods.
     """
 
     relevance: Tensor = field(repr=False)
@@ -64,6 +65,12 @@ class Explanation(Record):
     check: Check | None = None
     outline: Tensor | None = field(default=None, repr=False)
     other: "Explanation | None" = field(default=None, repr=False)
+    candidate: str | None = None
+
+    @property
+    def made_by(self) -> str:
+        """The method as pictures name it, with the candidate that it kept."""
+        return self.method if self.candidate is None else f"{self.method} ({self.candidate})"
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Draw the photo, the heatmap and the overlay.
@@ -84,7 +91,7 @@ class Explanation(Record):
 
     def summary(self) -> dict[str, Any]:
         """Return the label and the numbers, without the arrays, as a dict that `json.dumps` takes."""
-        names = "label", "index", "score", "probability", "method", "layer", "box"
+        names = "label", "index", "score", "probability", "method", "candidate", "layer", "box"
         summary = {name: getattr(self, name) for name in names}
         summary["check"] = None if self.check is None else dict(self.check)
         if self.other is not None:
@@ -97,7 +104,7 @@ class Explanation(Record):
     def _panel(self, frames: list[int] | None = None) -> Panel:
         """The panel of this heatmap in a picture. For a volume, it shows the given `frames`."""
         value = f"score {self.score:.3g}" if self.probability is None else f"{100 * self.probability:.3g}%"
-        method = self.method if self.layer is None else f"{self.method}, block {self.layer}"
+        method = self.made_by if self.layer is None else f"{self.method}, block {self.layer}"
         # Short parts between commas are synonyms, as in ImageNet's labels. A text prompt is shown in full.
         label = short(self.label) if all(len(part.split()) <= 4 for part in self.label.split(",")) else self.label
         outline = None if self.outline is None else self.outline.numpy()
@@ -125,7 +132,7 @@ def grid_figure(rows: Sequence[Sequence[Explanation]], caption: str = "") -> Pla
 
 def frames_page(explanations: Sequence[Explanation]) -> str:
     """The page that steps through the frames of one volume, with a heatmap for each of `explanations`."""
-    heatmaps = [(f"{e.label}: {e.score:.3g} ({e.method})", e.relevance) for e in explanations]
+    heatmaps = [(f"{e.label}: {e.score:.3g}, {e.made_by}", e.relevance) for e in explanations]
     return volume_page(explanations[0].label, explanations[0].image, heatmaps)
 
 

@@ -43,6 +43,7 @@ class Case:
     steps: int
     batch_size: int
     seed: int
+    fill: Tensor  # what the occlusion metrics put in the place of hidden patches
     clean: Tensor | None = None  # the pixels of its clean version
 
     @cached_property
@@ -53,7 +54,7 @@ class Case:
 
     @cached_property
     def occluder(self) -> Occluder:
-        return Occluder(self.model, self.pixels, self.outputs, self.target, self.batch_size, self.seed)
+        return Occluder(self.model, self.pixels, self.outputs, self.target, self.batch_size, self.seed, self.fill)
 
     @cached_property
     def bird_evaluator(self) -> BirdEvaluator:
@@ -134,6 +135,9 @@ def saco(trial: Trial) -> dict[str, Any]:
 
 def sufficiency(trial: Trial) -> dict[str, Any]:
     return {"sufficiency": trial.case.occluder.sufficiency(trial.heatmap())}
+
+
+WITH_FILL = occlusion, sufficiency  # SaCo's definition fixes its own
 
 
 def stability(trial: Trial) -> dict[str, Any]:

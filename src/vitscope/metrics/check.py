@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vitscope.metrics.occlusion import Hider
+from vitscope.attribution.hider import Hider
 from vitscope.runs.records import Record
 from vitscope.targets.resolving import Target, Targets
 from vitscope.tracing.geometry import patch_sums

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitscope.data.example import prepare
+from vitscope.attribution.hider import Hider
+from vitscope.data.example import Example, prepare
 from vitscope.errors import InputError
 from vitscope.metrics.check import Checker
-from vitscope.metrics.occlusion import Hider, Occluder
+from vitscope.metrics.occlusion import Occluder
 from vitscope.models.model import Model
 from vitscope.runs.progress import progress_bar
 from vitscope.runs.records import Record
@@ -125,7 +126,7 @@ def donor_pixels(view: View, donor: Any) -> Tensor:
     preprocess, (_, height, width) = view.model.preprocess, view.pixels.shape
     if preprocess.follows_photo:
         preprocess = preprocess.overridden((height, width), resize="squash")
-    pixels = prepare(donor, preprocess).pixels
+    pixels = (donor.read(preprocess) if isinstance(donor, Example) else prepare(donor, preprocess)).pixels
     if pixels.shape != view.pixels.shape:
         raise InputError(f"The donor image has another shape, {tuple(pixels.shape)}. Give one of the same size.")
     return pixels

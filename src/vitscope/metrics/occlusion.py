@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitscope.data.preprocess import IMAGENET_MEAN
+from vitscope.attribution.hider import Hider
 from vitscope.models.model import Model
 from vitscope.models.precision import lowered
 from vitscope.targets.resolving import Target, Targets
-from vitscope.tracing.geometry import patch_sums, to_pixels
 
 
 class Curves(NamedTuple):
@@ -37,45 +36,20 @@ class Curves(NamedTuple):
         return float(np.trapezoid(self.least_first_probability, self.fractions))
 
 
-class Hider:
-    """Runs a model on one image with parts of it hidden."""
-
-    def __init__(self, model: Model, pixels: Tensor, batch_size: int = 8, seed: int = 0) -> None:
-        self.model, self.pixels, self.batch_size, self.seed = model, pixels, batch_size, seed
-        is_photo = model.preprocess.channels == 3 and model.preprocess.is_of_photos
-        if is_photo:
-            self.fill = model.preprocess.from_unit(torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
-        else:  # after normalisation, 0 is the mean of that kind of input
-            self.fill = torch.zeros(())
-
-    def patch_ranks(self, relevance: Tensor) -> Tensor:
-        return self.ranks(patch_sums(relevance, self.model.structure.patch))
-
-    def ranks(self, scores: Tensor) -> Tensor:
-        """Rank 0 is the highest score. Ties are broken at random, since reading order would favour the top rows."""
-        shuffle = torch.randperm(scores.numel(), generator=torch.Generator().manual_seed(self.seed))
-        order = shuffle[scores.flatten()[shuffle].argsort(descending=True, stable=True)]
-        return order.argsort().view_as(scores)
-
-    def without_patches(self, hidden: Tensor) -> Tensor:
-        """The outputs for each of the masks (masks, rows, columns)."""
-        masks = to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool()
-        return self.without_pixels(masks, self.fill)
-
-    def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
-        parts = hidden.split(self.batch_size)
-        return torch.cat(
-            [self.model.predict(torch.where(part[:, None], fill, self.pixels), len(part)) for part in parts]
-        )
-
-
 class Occluder(Hider):
     """Scores heatmaps of one image and target. The passes that do not depend on the heatmap are made once."""
 
     def __init__(
-        self, model: Model, pixels: Tensor, outputs: Tensor, target: Target, batch_size: int = 8, seed: int = 0
+        self,
+        model: Model,
+        pixels: Tensor,
+        outputs: Tensor,
+        target: Target,
+        batch_size: int = 8,
+        seed: int = 0,
+        fill: Tensor | None = None,
     ) -> None:
-        super().__init__(model, pixels, batch_size, seed)
+        super().__init__(model, pixels, batch_size, seed, fill)
         self.outputs, self.target = outputs, target
         self._blank: Tensor | None = None
 

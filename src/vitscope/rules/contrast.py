@@ -9,7 +9,8 @@ The relevance g·f that enters the backbone falls to 1 − α of what it was. No
 single prompt or a regression output too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,19 +43,26 @@ class ContrastRules(Rules):
         if self.place == "head" and not self.attending and by_image and features.requires_grad:
             self._head_inputs[features] = shape
 
-    def take_out_common(self, share: float, scores: Sequence[Tensor]) -> None:
-        """Call this after the forward pass, and before the backward passes that start from the `scores`.
+    @property
+    def has_common(self) -> bool:
+        """False for a feature's activation, which is not a class score, and for a dense output, with no single f."""
+        is_dense = self.model.structure.task in ("segmentation", "depth", "detection")
+        return bool(self._head_inputs) and not (self.model.outputs_are_activations or is_dense)
+
+    @contextmanager
+    def taking_out_common(self, share: float, scores: Sequence[Tensor]) -> Iterator[None]:
+        """Enter this after the forward pass, around the backward passes that start from the `scores`.
 
         f is the input of the last recorded layer before the target, or of both heads of a distilled DeiT. If that layer
-        reads every token, f is their mean. Nothing is removed for a feature's activation, which is not a class score,
-        or for a dense output, which has no single f.
+        reads every token, f is their mean.
         """
-        if self.model.outputs_are_activations or self.model.structure.task in ("segmentation", "depth", "detection"):
-            return
-        for start in scores:
-            start.register_hook(partial(_forget, self._last))
-        for features, shape in self._head_inputs.items():
-            features.register_hook(partial(_if_last, self._last, shape, features.detach(), share))
+        with ExitStack() as hooks:
+            for start in scores:
+                hooks.enter_context(start.register_hook(partial(_forget, self._last)))
+            for features, shape in self._head_inputs.items() if self.has_common else ():
+                take_out = partial(_if_last, self._last, shape, features.detach(), share)
+                hooks.enter_context(features.register_hook(take_out))
+            yield
 
 
 def _forget(last: list[torch.Size | None], gradient: Tensor) -> None:

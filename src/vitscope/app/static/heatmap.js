@@ -25,6 +25,13 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
   ];
 }
 
+// The default method takes three times as long as its first candidate, so that one is shown while it works.
+function firstCandidate(question) {
+  const { default_method: usual, first_candidate: method } = modelOf(question.model);
+  if (!method || (question.method ?? usual) !== usual) return null;
+  return { question: { ...question, method }, draw: (reply) => drawMap({ ...reply, method: "Still measuring. This is the first candidate" }) };
+}
+
 const drawCheck = ({ verdict, figures, warns }) => [make("p", {}, make("b", { className: warns ? "warning" : "" }, verdict), " ", figures)];
 
 async function showSide(side, question) {
@@ -32,7 +39,8 @@ async function showSide(side, question) {
   if (key !== side.asked) side.check.clear();
   side.asked = key;
   if (typeof question === "string") return side.map.clear(make("p", {}, question));
-  if (!(await side.map.show("heatmap", question, drawMap)) || key !== side.asked || !side.map.isShown) return;
+  const shown = await side.map.show("heatmap", question, drawMap, { preview: firstCandidate(question) });
+  if (!shown || key !== side.asked || !side.map.isShown) return;
   const check = () => side.check.show("check", question, drawCheck);
   // A vision-language model is only checked on request: it has to generate its answer again, which delays the next click.
   if (!question.prompt) check();

@@ -31,14 +31,15 @@ export class Panel {
 
   // Sends the question, unless it is the same as the last one, and fills the panel with `draw(result)`. Returns the result,
   // null after an error, or undefined if a newer question has replaced it. `again` always sends, and shows no progress.
-  async show(kind, question, draw, { again = false } = {}) {
+  // A `preview` is a quicker `question` with its own `draw`, whose reply is shown in the meantime.
+  async show(kind, question, draw, { again = false, preview = null } = {}) {
     const key = JSON.stringify([kind, question]);
     if (key === this.#key && !again) return this.#reply;
     this.#request?.abort();
     const request = new AbortController();
     [this.#key, this.#request] = [key, request];
     if (!again) this.#setStatus(true, []);
-    this.#reply = this.#answer(kind, question, draw, request, again);
+    this.#reply = this.#answer(kind, question, draw, request, again, preview);
     return this.#reply;
   }
 
@@ -50,15 +51,22 @@ export class Panel {
     this.#setStatus(false, []);
   }
 
-  async #answer(kind, question, draw, request, isQuiet) {
+  async #answer(kind, question, draw, request, isQuiet, preview) {
     const onProgress = ({ title, done, total }) => {
       if (isQuiet || request.signal.aborted) return;
       this.status.replaceChildren(`${title}…`, total > 1 ? make("progress", { value: done, max: total }) : "");
     };
     try {
-      const { result, warnings } = await ask(kind, question, this.element.id, request.signal, onProgress);
+      const early = preview && (await ask(kind, preview.question, this.element.id, request.signal, onProgress));
+      if (request.signal.aborted) return undefined;
+      if (early) {
+        this.fill(preview.draw(early.result));
+        this.element.classList.add("previewing");
+      }
+      const late = await ask(kind, question, this.element.id, request.signal, onProgress);
       if (request.signal.aborted) return undefined;
       this.#request = null;
+      const [result, warnings] = [late.result, [...new Set([...(early?.warnings ?? []), ...late.warnings])]];
       this.fill(draw(result));
       this.#setStatus(false, result.commands ?? [], warnings.join(" "));
       return result;
@@ -82,6 +90,7 @@ export class Panel {
 
   #setStatus(isBusy, commands, warning = "") {
     this.element.ariaBusy = isBusy;
+    this.element.classList.remove("previewing");
     this.status.replaceChildren(warning ? make("span", { className: "warning" }, warning) : "");
     this.commands = commands;
     showCommands();

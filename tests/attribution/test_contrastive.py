@@ -21,6 +21,7 @@ PIXELS, TARGET = zoo.pixels()[0], 2
 RULES = vitscope.LRP(
     attention="cp", residual_gamma=0.75, mlp_gamma=0.05, attention_gamma=0.05, patch_gamma=0, head_gamma=0
 )
+METHOD = "contrastive-reslrp"
 CONTRAST, BLUR, KNEE = 0.7, 0.15, 2
 
 
@@ -55,10 +56,10 @@ def written_out():
     return model, torch.from_numpy(smooth * abs(smooth) / (abs(smooth) + KNEE * abs(smooth).mean()))
 
 
-def test_the_default_is_its_definition(written_out):
+def test_the_heatmap_is_its_definition(written_out):
     model, expected = written_out
-    e = vitscope.explain(model, PIXELS, TARGET)
-    assert e.method == "contrastive-reslrp" and expected.min() < 0 < expected.max()
+    e = vitscope.explain(model, PIXELS, TARGET, METHOD)
+    assert e.candidate is None and expected.min() < 0 < expected.max()
     assert_same(e.relevance, expected)
 
 
@@ -108,20 +109,21 @@ class MeanHead(nn.Module):
 
 
 def test_a_head_gets_the_same_contrast_before_the_mean_as_after_it():
-    assert_same(*(vitscope.explain(zoo.shaken(MeanHead(first)), PIXELS, TARGET).relevance for first in (True, False)))
+    models = (zoo.shaken(MeanHead(first)) for first in (True, False))
+    assert_same(*(vitscope.explain(model, PIXELS, TARGET, METHOD).relevance for model in models))
 
 
 def test_an_image_gets_the_same_map_in_any_batch(written_out):
     model, expected = written_out
     batch = torch.stack([10 * zoo.pixels(seed=2)[0], PIXELS])
-    assert_same(vitscope.explain(model, batch, [0, TARGET])[1].relevance, expected)
+    assert_same(vitscope.explain(model, batch, [0, TARGET], METHOD)[1].relevance, expected)
 
 
 def test_a_feature_has_no_pooled_vector_and_no_contrast(tiny, tiny_features):
     number = int(tiny_features[1].encode(tiny.hidden_states(PIXELS[None], [1])[1][0]).sum(0).argmax())
     maps = (
         vitscope.explain(tiny, PIXELS, f"L1#{number}", method, features=tiny_features).relevance
-        for method in (None, variant(contrast=0))
+        for method in (METHOD, variant(contrast=0))
     )
     assert_same(*maps)
 
@@ -135,5 +137,5 @@ def test_on_a_real_model_the_contrast_moves_the_map_to_the_target(vit_base):
         found = vitscope.explain(vit_base, both, ["Egyptian cat", "espresso"], method)
         return [e.patches[:, :7].relu().sum() / e.patches.relu().sum() for e in found]
 
-    (for_cat, for_cup), (plain_cat, plain_cup) = map(shares_on_the_cat, (None, variant(contrast=0)))
+    (for_cat, for_cup), (plain_cat, plain_cup) = map(shares_on_the_cat, (METHOD, variant(contrast=0)))
     assert for_cat > 0.8 and for_cup < 0.2 and for_cat - for_cup > plain_cat - plain_cup + 0.1

@@ -1,0 +1,107 @@
+"""`measured-reslrp`, the default method. It is our own, and its values do not add up to the logit.
+
+It makes two heatmaps, and keeps the one that does better in a test on the image (see `choosing`).
+
+1. "contrastive" is the heatmap of `contrastive-reslrp`.
+2. "combined" adds two scores from inside the model to each of its patches (see `patching`). One comes from the same
+   backward pass. The other comes from the ordinary gradient, which is noisy, but also follows what LRP holds constant.
+
+Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
+where the first heatmap is mostly negative, the second is made without that step.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vitscope.attribution.base import Attribution, Pass, Request
+from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.patching import Patching
+from vitscope.attribution.smoothing import find_sinks, shrunk
+from vitscope.data.preprocess import Size
+from vitscope.rules.contrast import ContrastRules
+from vitscope.tracing.endings import bypass_final_activation
+from vitscope.tracing.geometry import patch_sums, to_pixels
+from vitscope.tracing.trace import Trace
+
+CANDIDATES = "contrastive", "combined"
+
+
+class Relevance(NamedTuple):
+    """One backward pass of LRP. Each tensor has a row for each target.
+
+    Attributes:
+        heatmaps: The finished heatmaps.
+        sinks: The patches that were mended as attention sinks.
+        patch_scores: The scores from `Patching`.
+    """
+
+    heatmaps: Tensor
+    sinks: Tensor
+    patch_scores: Tensor
+
+
+@dataclass(frozen=True)
+class MeasuredResLRP:
+    """All models get the same settings, which were chosen on the tuning images of benchmarks/suites.py."""
+
+    contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
+    knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
+
+    def __call__(self, request: Request) -> Attribution:
+        if request.layer is not None or request.model.structure.why_not("grid", "order"):
+            return self.contrastive(request)._replace(candidates=[CANDIDATES[0]] * len(request.targets))
+        heatmaps, outputs = self.candidates(request)
+        chosen = [
+            best_candidate(request.hider(row), target, heatmaps[:, row].unbind())
+            for row, target in enumerate(request.targets.bind(outputs))
+        ]
+        names = [CANDIDATES[position] for position in chosen]
+        return Attribution(heatmaps[chosen, range(len(chosen))], outputs, candidates=names)
+
+    def candidates(self, request: Request) -> tuple[Tensor, Tensor]:
+        """Return the heatmaps as (candidates, targets, H, W), and the model's outputs for each target."""
+        patching = Patching(request)
+        first, relevance, outputs = self._lrp(request, patching)
+        bound = replace(request, targets=request.targets.bind(outputs))
+        scores = relevance.patch_scores + _by_plain_gradient(bound, patching, relevance.sinks)
+        combined = with_patch_scores(relevance.heatmaps, scores, request.model.structure.patch)
+        return torch.stack([first, shrunk(combined, self.knee)]), outputs
+
+    def _lrp(self, request: Request, patching: Patching) -> tuple[Tensor, Relevance, Tensor]:
+        """Return the first heatmaps, the relevance on which the second are built, and the outputs."""
+        rules, run = self.contrastive.forward(request)
+        with rules.taking_out_common(self.contrastive.contrast, run.round_scores):
+            relevance = self._backward(rules, run, patching)
+        first = relevance.heatmaps
+        overshoots = first.sum((1, 2), keepdim=True) < 0
+        if rules.has_common and overshoots.any():
+            whole = self._backward(rules, run, patching)
+            relevance = Relevance(*(torch.where(overshoots, *pair) for pair in zip(whole, relevance, strict=True)))
+        return first, relevance, request.for_each_round(run.outputs.detach())
+
+    def _backward(self, rules: ContrastRules, run: Pass, patching: Patching) -> Relevance:
+        by_round = run.gradients_by_round([run.pixels, *patching.inputs(rules)], keep=True)
+        at_pixels = torch.cat([(run.pixels.detach().float() * at_input).sum(1) for at_input, *_ in by_round])
+        sinks = find_sinks(rules, run.pixels.shape, self.contrastive.sink_norm)
+        heatmaps, sinks = self.contrastive.finish(run, at_pixels, sinks)
+        return Relevance(heatmaps, sinks, patching.scores(rules, [at_blocks for _, *at_blocks in by_round], sinks))
+
+
+def _by_plain_gradient(request: Request, patching: Patching, sinks: Tensor) -> Tensor:
+    trace = Trace(request.model.network)
+    run = Pass(request, trace)
+    if request.model.structure.task == "classes":
+        bypass_final_activation(run.outputs)
+    return patching.scores(trace, run.gradients_by_round(patching.inputs(trace)), sinks)
+
+
+def with_patch_scores(heatmaps: Tensor, scores: Tensor, patch: Size) -> Tensor:
+    """Add a score to each patch, in units of the heatmap's mean patch. It goes to the pixels that have relevance."""
+    unit = patch_sums(heatmaps, patch).abs().mean((1, 2), keepdim=True)
+    detail = heatmaps.abs().sqrt()
+    per_detail = (unit * scores / patch_sums(detail, patch)).nan_to_num(0, 0, 0)
+    return heatmaps + detail * to_pixels(per_detail, heatmaps.shape, patch)

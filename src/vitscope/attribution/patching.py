@@ -1,0 +1,67 @@
+"""Attribution patching (Nanda, 2023): a token's gradient, times how the token differs from that of a blank image.
+
+The difference leaves out what a token holds in every image, such as its position.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscope.attribution.base import Request, token_relevance
+from vitscope.attribution.hider import mean_colour
+from vitscope.attribution.smoothing import from_neighbours
+from vitscope.models.model import Model
+from vitscope.tracing.hooks import Finished
+from vitscope.tracing.modes import Args, Kwargs
+from vitscope.tracing.trace import Trace
+
+DEPTH = 0.75  # of the blocks. After that, a token says little about its own patch.
+
+
+class Patching:
+    """Scores patches at the inputs of a model's earlier blocks. The blank image runs once, for all gradients."""
+
+    def __init__(self, request: Request) -> None:
+        model, image = request.model, request.pixels[:1]
+        self.model, self.size, self.count = model, image.shape, int(DEPTH * len(model.blocks)) + 1
+        blank = mean_colour(model).expand_as(image).to(model.device, model.dtype, copy=True)
+        trace = _FirstBlocks(model, self.count)
+        with suppress(Finished):
+            model(blank.requires_grad_(), trace)  # a trace follows only what requires a gradient
+        self.blank = [stream.detach() for stream in self.inputs(trace)]
+
+    def inputs(self, trace: Trace) -> list[Tensor]:
+        """The tensors whose gradients `scores` needs."""
+        return trace.inputs[: self.count]
+
+    def scores(self, trace: Trace, by_round: Sequence[Sequence[Tensor]], sinks: Tensor) -> Tensor:
+        """Return (targets, rows, columns), with a mean magnitude of 1. Every block counts equally."""
+        tokens_of, by_block = self.model.structure.tokens_of, []
+        for stream, blank, *gradients in zip(self.inputs(trace), self.blank, *by_round, strict=True):
+            change = tokens_of(stream.detach()) - tokens_of(blank)
+            by_token = torch.cat([token_relevance(change, tokens_of(gradient)) for gradient in gradients])
+            cells = self.model.on_grid(by_token, self.size)[:, None]  # coarser than the patches, in Swin's later stages
+            cells = F.interpolate(cells, self.model.grid(self.size), mode="bilinear")[:, 0]
+            by_block.append(_of_unit_size(from_neighbours(cells, sinks) if sinks.any() else cells))
+        return _of_unit_size(torch.stack(by_block).sum(0))
+
+
+def _of_unit_size(cells: Tensor) -> Tensor:
+    return (cells / cells.abs().mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
+
+
+class _FirstBlocks(Trace):
+    """Ends the pass once it has recorded the inputs of `count` blocks."""
+
+    def __init__(self, model: Model, count: int) -> None:
+        super().__init__(model.network)
+        self.count = count
+
+    def call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if len(self.calls) >= self.count:
+            raise Finished
+        return super().call(func, args, kwargs)

@@ -1,0 +1,148 @@
+"""`measured-reslrp`, the default, against its definition, written out with hooks and plain gradients."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from zoo import assert_same
+
+import vitscope
+from vitscope.attribution.base import Request
+from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.hider import Hider, mean_colour
+from vitscope.attribution.measured import CANDIDATES, MeasuredResLRP
+from vitscope.attribution.registry import Method
+from vitscope.data.images import SAMPLE
+from vitscope.targets.resolving import Target, Targets
+
+IMAGES = zoo.pixels(6)
+CASES = [(image, target) for image in range(4) for target in range(4)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return vitscope.load(zoo.shaken(zoo.timm_vit(depth=4)))
+
+
+def candidates(model, pixels, target):
+    return MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)])))[0][:, 0]
+
+
+def block_inputs(model, pixels):
+    """The inputs of the blocks, with their gradients kept, and the outputs."""
+    inputs = []
+    hooks = [block.register_forward_pre_hook(lambda _, args: inputs.append(args[0])) for block in model.blocks]
+    outputs = model.module(pixels[None].clone().requires_grad_())
+    for hook in hooks:
+        hook.remove()
+    return inputs, outputs[0]
+
+
+def lrp_gradients(model, pixels, target, method):
+    """The method's heatmap, and the gradient that it sends into each block's input."""
+    gradients = {}
+
+    def watch(block, args):
+        args[0].register_hook(lambda gradient: gradients.__setitem__(block, gradient))
+
+    hooks = [block.register_forward_pre_hook(watch) for block in model.blocks]
+    heatmap = vitscope.explain(model, pixels, target, Method("variant", method), check=False).relevance
+    for hook in hooks:
+        hook.remove()
+    return heatmap, [gradients[block] for block in model.blocks]
+
+
+def written_out(model, pixels, target, contrast):
+    def unit(cells):
+        return cells / cells.abs().mean()
+
+    def by_pixel(cells):
+        return cells.repeat_interleave(8, 0).repeat_interleave(8, 1)
+
+    def by_patch(heatmap):
+        return heatmap.view(4, 8, 4, 8).sum((1, 3))
+
+    heatmap, ruled = lrp_gradients(model, pixels, target, ContrastiveResLRP(contrast=contrast))
+    inputs, outputs = block_inputs(model, pixels)
+    blank, _ = block_inputs(model, mean_colour(model).expand(3, 32, 32))
+    scores = 0
+    for gradients in (ruled, torch.autograd.grad(outputs[target], inputs)):
+        by_block = [((x - empty) * g).sum(-1)[0, 1:] for x, empty, g in zip(inputs, blank, gradients, strict=True)]
+        scores += unit(sum(map(unit, by_block))).view(4, 4).detach()
+    detail = heatmap.abs().sqrt()
+    total = heatmap + detail * by_pixel(by_patch(heatmap).abs().mean() * scores / by_patch(detail))
+    return total * total.abs() / (total.abs() + 2 * total.abs().mean())
+
+
+def test_both_candidates_are_their_definition_and_a_negative_one_loses_its_contrast(model):
+    signs = set()
+    for image, target in CASES[:8]:
+        first, second = candidates(model, IMAGES[image], target)
+        assert_same(first, vitscope.explain(model, IMAGES[image], target, "contrastive-reslrp", check=False).relevance)
+        assert_same(second, written_out(model, IMAGES[image], target, contrast=0.7 if first.sum() >= 0 else 0))
+        signs.add(bool(first.sum() >= 0))
+    assert signs == {True, False}
+
+
+def test_it_keeps_the_candidate_whose_top_patches_the_score_needs_more(model):
+    kept = set()
+    for image, target in CASES:
+        pixels, scores = IMAGES[image], []
+        for heatmap in (heatmaps := candidates(model, pixels, target)):
+            patches = F.avg_pool2d(heatmap[None], 8)
+            top = F.interpolate((patches >= patches.flatten().topk(5).values[-1])[None].float(), 32)
+            scores.append(model.module(torch.where(top.bool(), mean_colour(model), pixels))[0, target].item())
+        best = int(scores[1] < scores[0])
+        explanation = vitscope.explain(model, pixels, target, check=False)
+        assert_same(explanation.relevance, heatmaps[best])
+        assert json.loads(json.dumps(explanation))["candidate"] == CANDIDATES[best]
+        assert explanation._panel().method == f"measured-reslrp ({CANDIDATES[best]})"
+        kept.add(best)
+    assert kept == {0, 1}
+
+
+def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
+    targets = [0, 1, 2, 3, 1, 0]
+    together = vitscope.explain(model, torch.cat([IMAGES[:2]] * 3), targets)
+    for position, explanation in enumerate(together):
+        alone = vitscope.explain(model, IMAGES[position % 2], targets[position], check=False)
+        assert explanation.candidate == alone.candidate
+        assert_same(explanation.relevance, alone.relevance)
+
+
+def test_the_check_repeats_none_of_the_passes_that_chose(model):
+    seen = []
+    with model.module.register_forward_pre_hook(lambda _, args: seen.extend(args[0].detach())):
+        vitscope.explain(model, IMAGES[0], 1)
+    hidden = [int((pixels != IMAGES[0]).all(0).sum()) // 64 for pixels in seen]
+    assert hidden == [16, 0, 0, 5, 5, 8, 8, 8, 8, 8]
+
+
+def test_a_score_that_is_not_a_number_does_not_win(model):
+    heatmaps = [IMAGES[0, 0], -IMAGES[0, 0]]
+    scores = iter([0.0, torch.nan])
+    assert best_candidate(Hider(model, IMAGES[0]), Target(function=lambda _: torch.tensor(next(scores))), heatmaps) == 0
+
+
+def test_a_layer_is_mapped_by_the_first_candidate(model):
+    default, first = (vitscope.explain(model, IMAGES[0], 1, method, layer=1) for method in (None, "contrastive-reslrp"))
+    assert default.candidate == "contrastive"
+    assert_same(default.tokens, first.tokens)
+
+
+def test_every_candidate_shows_a_decisive_mark_whose_token_is_as_large_as_a_sinks():
+    model, photos = zoo.following_a_mark()
+    for heatmap in candidates(model, photos[1], 1):
+        assert heatmap[24:, 24:].relu().sum() > 0.5 * heatmap.relu().sum()
+
+
+@pytest.mark.real_weights
+def test_on_a_real_model_both_candidates_lie_on_the_cup_and_have_pixel_detail(vit_base):
+    pixels = vitscope.explain(vit_base, SAMPLE.with_name("coffee.png"), method="random", check=False).image
+    for heatmap in candidates(vit_base, vit_base.preprocess(pixels), 967):
+        assert heatmap[32:128, 64:160].relu().sum() > 0.5 * heatmap.relu().sum()
+        within = heatmap - F.interpolate(F.avg_pool2d(heatmap[None, None], 16), 224)[0, 0]
+        assert within.square().sum() > 0.1 * heatmap.square().sum()
