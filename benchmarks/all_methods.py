@@ -26,7 +26,7 @@ def main() -> None:
             metrics = ["srg", "randomisation"] if key == "dinov2" else ["randomisation"]
             out = args.out / f"{key}-imagenette"
             result = vitscope.evaluate(
-                model, examples, method, metrics, steps=7, out=out, batch_size=12, progress=False
+                model, examples, method, metrics, steps=7, fill="blur", out=out, batch_size=12, progress=False
             )
             scores = result["methods"][method]["scores"]
             cells = ["{mean:.2f} ± {standard_error:.2f}".format(**scores[c]) if c in scores else "" for c in COLUMNS]

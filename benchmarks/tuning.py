@@ -1,4 +1,4 @@
-"""The default with one part changed at a time. Try new settings here, never on the reported images.
+"""`contrastive-reslrp` with one part changed at a time. Try new settings here, never on the reported images.
 
 `ground_truth.py --split tuning` does the same for the models that cheat.
 """
@@ -12,7 +12,7 @@ from vitscope.attribution.contrastive import RECIPE, ContrastiveResLRP
 from vitscope.attribution.registry import Method
 
 VARIANTS = {
-    "default": ContrastiveResLRP(),
+    "contrastive": ContrastiveResLRP(),
     "no contrast": ContrastiveResLRP(contrast=0),
     "full contrast": ContrastiveResLRP(contrast=1),
     "sinks kept": ContrastiveResLRP(sink_norm=float("inf")),

@@ -37,9 +37,9 @@ def test_targets_share_one_forward_pass_and_get_their_own_maps(name, method):
     model, image, targets = zoo.model(name), zoo.pixels()[0], [3, 0, vitscope.Contrast(1, 2)]
     alone = [vitscope.explain(model, image, target, method, check=False) for target in targets]
     batches = []
-    model.network.embedding.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    model.network.embedding.register_forward_pre_hook(lambda _, args: batches.append(args[0]))
     together = vitscope.explain(model, image, targets, method, check=False, progress=False)
-    assert set(batches) == {1}
+    assert {len(batch) for batch in batches if batch.requires_grad} == {1}
     for shared, single in zip(together, alone, strict=True):
         assert (shared.label, shared.score) == (single.label, single.score)
         assert_same(shared.relevance, single.relevance)

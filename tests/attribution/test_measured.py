@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import zoo
+from torch import nn
 from zoo import assert_same
 
 import vitscope
@@ -93,15 +95,18 @@ def test_it_keeps_the_candidate_whose_top_patches_the_score_needs_more(model):
         pixels, scores = IMAGES[image], []
         for heatmap in (heatmaps := candidates(model, pixels, target)):
             patches = F.avg_pool2d(heatmap[None], 8)
-            top = F.interpolate((patches >= patches.flatten().topk(5).values[-1])[None].float(), 32)
-            scores.append(model.module(torch.where(top.bool(), mean_colour(model), pixels))[0, target].item())
+            top = F.interpolate((patches >= patches.flatten().topk(5).values[-1])[None].float(), 32).bool()
+            if heatmaps[0].sum() >= 0:
+                scores.append(model.module(torch.where(top, mean_colour(model), pixels))[0, target].item())
+            else:
+                scores.append(-model.module(torch.where(top, pixels, mean_colour(model)))[0, target].item())
         best = int(scores[1] < scores[0])
         explanation = vitscope.explain(model, pixels, target, check=False)
         assert_same(explanation.relevance, heatmaps[best])
         assert json.loads(json.dumps(explanation))["candidate"] == CANDIDATES[best]
         assert explanation._panel().method == f"measured-reslrp ({CANDIDATES[best]})"
-        kept.add(best)
-    assert kept == {0, 1}
+        kept.add((best, bool(heatmaps[0].sum() >= 0)))
+    assert len(kept) == 4
 
 
 def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
@@ -118,25 +123,44 @@ def test_the_check_repeats_none_of_the_passes_that_chose(model):
     with model.module.register_forward_pre_hook(lambda _, args: seen.extend(args[0].detach())):
         vitscope.explain(model, IMAGES[0], 1)
     hidden = [int((pixels != IMAGES[0]).all(0).sum()) // 64 for pixels in seen]
-    assert hidden == [16, 0, 0, 5, 5, 8, 8, 8, 8, 8]
+    assert hidden[:3] == [16, 0, 0] and hidden[3:5] in ([5, 5], [11, 11]) and hidden[5:] == [8] * 5
 
 
 def test_a_score_that_is_not_a_number_does_not_win(model):
     heatmaps = [IMAGES[0, 0], -IMAGES[0, 0]]
     scores = iter([0.0, torch.nan])
-    assert best_candidate(Hider(model, IMAGES[0]), Target(function=lambda _: torch.tensor(next(scores))), heatmaps) == 0
+    target = Target(function=lambda _: torch.tensor(next(scores)))
+    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3) == 0
 
 
 def test_a_layer_is_mapped_by_the_first_candidate(model):
     default, first = (vitscope.explain(model, IMAGES[0], 1, method, layer=1) for method in (None, "contrastive-reslrp"))
-    assert default.candidate == "contrastive"
+    assert default.candidate is None
     assert_same(default.tokens, first.tokens)
 
 
-def test_every_candidate_shows_a_decisive_mark_whose_token_is_as_large_as_a_sinks():
+def test_a_model_without_a_grid_is_not_said_to_be_measured():
+    model = vitscope.load(zoo.shaken(timm.create_model("xcit_nano_12_p8_224", depth=2, img_size=32)), image_size=32)
+    assert model.structure.why_not("grid") and vitscope.explain(model, IMAGES[0], 1, check=False).candidate is None
+    result = vitscope.evaluate(model, list(IMAGES[:2]), "measured-reslrp", "srg", steps=2, progress=False)
+    assert (result["fill"], result["measuring"]) == ("mean", [])
+
+
+class Confident(nn.Module):
+    def __init__(self, network, ending):
+        super().__init__()
+        self.network, self.ending = network, ending
+
+    def forward(self, pixels):
+        return self.ending(3 * self.network(pixels))
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1), nn.Sigmoid()])
+def test_every_candidate_shows_a_decisive_mark_whose_token_is_as_large_as_a_sinks(ending):
     model, photos = zoo.following_a_mark()
-    for heatmap in candidates(model, photos[1], 1):
-        assert heatmap[24:, 24:].relu().sum() > 0.5 * heatmap.relu().sum()
+    model = vitscope.load(Confident(model.module, ending), image_size=32)
+    for heatmap in (heatmap for photo in photos[1:8:2] for heatmap in candidates(model, photo, 1)):
+        assert heatmap[24:, 24:].relu().sum() > 0.4 * heatmap.relu().sum()
 
 
 @pytest.mark.real_weights

@@ -26,7 +26,7 @@ def blur(pixels):
 @pytest.mark.parametrize("fill", ["blur", "donor"])
 def test_the_curves_are_those_of_that_fill(tiny, fill):
     result = vitscope.evaluate(tiny, EXAMPLES, left_half, "srg", steps=2, fill=fill, progress=False)
-    fills = map(blur, IMAGES) if fill == "blur" else IMAGES[[2, 2, 0]]
+    fills = map(blur, IMAGES) if fill == "blur" else [donor.source for donor in donors_of(EXAMPLES, seed=0)]
     for example, filled, curves in zip(EXAMPLES, fills, result.scores("curves", "left_half").values(), strict=True):
         halved = torch.cat([filled[..., :16], example.source[..., 16:]], dim=-1)
         expected = tiny.predict(torch.stack([example.source, halved, filled]))[:, example.label]
@@ -48,12 +48,13 @@ def test_a_method_that_measures_is_never_scored_with_its_own_fill(tiny, tmp_path
     assert evaluate("measured-reslrp", "saco", fill="mean")["fill"] is None
 
 
-@pytest.mark.parametrize(
-    ("labels", "donors"), [("aabba", [2, 2, 4, 4, 2]), ("aaa", [1, 2, 0]), ("baaa", [1, 0, 0, 0]), ("ab", [1, 0])]
-)
-def test_a_donor_is_the_next_image_with_another_label(labels, donors):
+@pytest.mark.parametrize("labels", ["a" * 20 + "b" * 20, "a" * 20, "b" + "a" * 9, "ab"])
+def test_a_donor_has_another_label_if_any_image_has_and_few_images_share_one(labels):
     examples = [Example(str(number), None, label) for number, label in enumerate(labels)]
-    assert [int(donor.name) for donor in donors_of(examples)] == donors
+    donors = donors_of(examples, seed=0)
+    for example, donor in zip(examples, donors, strict=True):
+        assert donor is not example and (donor.label != example.label or len(set(labels)) == 1)
+    assert len({donor.name for donor in donors}) >= 0.5 * min(map(labels.count, labels))
 
 
 @pytest.mark.parametrize(("fill", "message"), [("donor", "Give two or more"), ("black", "blur")])

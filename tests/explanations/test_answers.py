@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ from PIL import Image
 from zoo import assert_same
 
 import vitscope
+from vitscope.attribution.answers import MEASURED
 from vitscope.attribution.contrastive import ContrastiveResLRP
-from vitscope.attribution.hider import mean_colour
+from vitscope.attribution.hider import Hider, mean_colour
+from vitscope.attribution.registry import Method
 from vitscope.data.example import prepare
 from vitscope.data.images import SAMPLE, read_image
 from vitscope.explanations import answer_explanation
@@ -75,7 +79,8 @@ def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
     def explain(method):
         return vitscope.explain(talker, talkers.photo(), method=method, check=False, **ASK)
 
-    whole, raw, with_gate = explain(None), explain(vitscope.LRP(patch_gamma=0)), explain("gated-reslrp")
+    whole = explain(Method("coarser", replace(MEASURED, tested_share=0.3)))  # there are only 16 patches
+    raw, with_gate = explain(vitscope.LRP(patch_gamma=0)), explain("gated-reslrp")
     dialogue = talker.ask(prepare(talkers.photo(), talker.preprocess), ASK["prompt"], ASK["answer"], False, 32)
     for token, part in enumerate(whole.parts):
         without_gate = ContrastiveResLRP().denoise(raw.parts[token].relevance[None], talker.structure.patch)[0]
@@ -88,6 +93,18 @@ def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
         assert_same(part.relevance, heatmaps[part.candidate])
     assert whole["candidate"] == "gated and ungated" and with_gate["candidate"] is None
     assert [word["candidate"] for word in whole["words"]] == [word.candidate for word in whole.words]
+
+
+def test_a_cue_that_the_gate_dims_is_shown_without_it():
+    """The word needs one patch, and a large blob of less relevance lies elsewhere."""
+    relevance, grid = torch.zeros(128, 128), SimpleNamespace(patch=(8, 8))
+    relevance[64:112, 64:112], relevance[16:24, 16:24] = 1, 15
+    hider = Hider(SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid)), None, fill=torch.zeros(()))
+    needs = torch.zeros(16, 16)
+    needs[2, 2], needs[8:14, 8:14] = 9, 0.1
+    hider.without_patches = lambda hidden: 10 - (hidden * needs).sum((1, 2))[:, None]
+    heatmap, candidate = MEASURED.finish(hider, range(1), relevance)
+    assert candidate == "ungated" and heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()
 
 
 def test_the_json_lists_each_word_and_scores_each_span_once(talker, monkeypatch):

@@ -308,5 +308,5 @@ def _named_sets(data: Any) -> dict[str, DataLike]:
 
 
 def _score_maps(model: Model, examples: list[Example], method: str, seed: int) -> dict[str, float]:
-    summary = vitscope.evaluate(model, examples, method, MAP_METRICS, seed=seed, progress=False).summary()
+    summary = vitscope.evaluate(model, examples, method, MAP_METRICS, fill="mean", seed=seed, progress=False).summary()
     return {name: score["mean"] for name, score in summary["methods"][method]["scores"].items()}

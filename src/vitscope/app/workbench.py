@@ -16,7 +16,8 @@ from vitscope.app.config import ServeConfig
 from vitscope.app.images import Images
 from vitscope.app.jobs import Reply
 from vitscope.app.predictions import Predictions
-from vitscope.attribution.registry import CONTRASTIVE, DEFAULT, METHODS
+from vitscope.attribution.measured import can_measure
+from vitscope.attribution.registry import CONTRASTIVE, DEFAULT
 from vitscope.audits.audit_result import Audit
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
@@ -154,12 +155,13 @@ def _methods_of(model: Model) -> list[str]:
 
 
 def _describe(key: str, model: Model) -> Reply:
+    usable = _methods_of(model)
     return {
         "key": key,
         "name": short_path(model.name),
-        "methods": _methods_of(model),
+        "methods": usable,
         "default_method": DEFAULT,
-        "first_candidate": None if METHODS[CONTRASTIVE].undefined_for(model) else CONTRASTIVE,
+        "first_candidate": CONTRASTIVE if CONTRASTIVE in usable and can_measure(model) else None,
         "labels": [short(label) for label in model.labels or ()],
         "has_classes": ranks_classes(model),
         "needs_prompt": model.output_kind == "answer",

@@ -68,6 +68,7 @@ class AnswerMethod:
 
     recipe: LRP | None
     finishes: tuple[str, ...] = ()
+    tested_share: float = 0.05  # of the patches; so few that a cue which the gate has dimmed is no longer among them
 
     def __call__(self, request: Request) -> Attribution:
         dialogue = cast(Dialogue, request.model)
@@ -86,7 +87,7 @@ class AnswerMethod:
         heatmaps = [FINISHES[name](relevance, patch) for name in self.finishes] or [relevance]
         if len(heatmaps) == 1:
             return heatmaps[0], None
-        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps)
+        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps, self.tested_share)
         return heatmaps[best], self.finishes[best]
 
 

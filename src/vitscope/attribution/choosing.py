@@ -8,16 +8,16 @@ from torch import Tensor
 from vitscope.attribution.hider import Hider
 from vitscope.targets.resolving import Target, Targets
 
-HIDDEN = 0.3  # of the patches. The check under a picture hides halves, so its passes are other ones.
 
+def best_candidate(hider: Hider, target: Target, heatmaps: Sequence[Tensor], share: float, alone: bool = False) -> int:
+    """Return the position of the heatmap whose most relevant patches matter most. The first one wins a tie.
 
-def best_candidate(hider: Hider, target: Target, heatmaps: Sequence[Tensor]) -> int:
-    """Return the position of the heatmap whose most relevant patches lower the score most, when they are hidden.
-
-    The first heatmap wins a tie.
+    That `share` of the patches is hidden, and the lowest score wins. With `alone`, all the other patches are hidden
+    instead, and the highest score wins. The check under a picture hides halves, so its passes are other ones.
     """
     ranks = torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps])
-    hidden = ranks < max(round(HIDDEN * ranks[0].numel()), 1)
-    if (hidden == hidden[0]).all():
+    top = ranks < max(round(share * ranks[0].numel()), 1)
+    if (top == top[0]).all():
         return 0
-    return int(Targets([target])(hider.without_patches(hidden)).nan_to_num(torch.inf).argmin())
+    scores = Targets([target])(hider.without_patches(~top if alone else top))
+    return int((scores if alone else -scores).nan_to_num(-torch.inf).argmax())

@@ -20,12 +20,12 @@ from vitscope.attribution.smoothing import blurred, find_sinks, mend_sinks, shru
 from vitscope.data.preprocess import Size
 from vitscope.rules.contrast import ContrastRules
 from vitscope.rules.recipe import LRP
+from vitscope.tracing.endings import final_activations
 from vitscope.tracing.geometry import patch_sums
 
 # No patch γ: it draws the photo's own edges into the heatmap, even under random weights.
 RECIPE = LRP(attention="cp", residual_gamma=0.75, mlp_gamma=0.05, attention_gamma=0.05, patch_gamma=0, head_gamma=0)
 SMALLEST_PATCH = 5  # the least patch size that the blur assumes; Swin's 4 pixels would leave the noise in
-SUSPECT_SHARE = 0.5  # of the relevance. The sinks of ViT-B/16 and SigLIP2 hold at most a third.
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class ContrastiveResLRP:
     recipe: LRP = RECIPE
     contrast: float = 0.7  # the share of the common relevance that is taken out
     sink_norm: float = 3.0  # a sink's norm is this many times the median token's
+    suspect_share: float = 0.5  # of the relevance; see `without_cues`. ViT-B/16's and SigLIP2's sinks held under 0.35.
     blur: float = 0.15  # of a patch's side
     knee: float = 2.0  # values are halved at this many times the map's mean magnitude
 
@@ -57,7 +58,7 @@ class ContrastiveResLRP:
     def finish(self, run: Pass, relevance: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
         """Return the heatmap of each target, and the sinks that were mended in it."""
         model, patch = run.request.model, run.request.model.structure.patch
-        sinks = without_cues(run, relevance, run.request.for_each_round(sinks))
+        sinks = without_cues(run, relevance, run.request.for_each_round(sinks), self.suspect_share)
         return self.denoise(mend_sinks(relevance, sinks, patch), patch, model.call.frames), sinks
 
     def denoise(self, relevance: Tensor, patch: Size, frames: int = 0) -> Tensor:
@@ -66,18 +67,20 @@ class ContrastiveResLRP:
         return shrunk(blurred(by_frame, self.blur * max(patch[0], SMALLEST_PATCH)).view_as(relevance), self.knee)
 
 
-def without_cues(run: Pass, relevance: Tensor, sinks: Tensor) -> Tensor:
+def without_cues(run: Pass, relevance: Tensor, sinks: Tensor, suspect_share: float) -> Tensor:
     """Unmark the sinks of each target for which they are evidence, since a decisive cue's token can be as large.
 
-    Sinks that hold most of the relevance are hidden, in one more pass. They are a cue if that changes the score by over
-    half of what they hold. A true sink just moves to another patch.
+    Sinks that hold over `suspect_share` of the relevance are hidden, in one more pass. They are a cue if that changes
+    the score by over half of what they hold. A true sink just moves to another patch.
     """
     if not sinks.any():
         return sinks
     sizes = patch_sums(relevance, run.request.model.structure.patch).abs()
     held, sinks = (sizes * sinks).sum((1, 2)), sinks.clone()
-    targets, scores = [target for bound in run.rounds for target in bound], torch.cat(run.round_scores)
-    for row in (held > SUSPECT_SHARE * sizes.sum((1, 2))).nonzero()[:, 0].tolist():
-        hidden = targets[row](run.request.hider(row).without_patches(sinks[row, None].cpu())[0])
-        sinks[row] &= (scores[row] - hidden).abs() <= held[row] / 2
+    targets, outputs = [target for bound in run.rounds for target in bound], run.request.for_each_round(run.outputs)
+    are_probabilities = run.request.model.structure.task == "classes" and bool(final_activations(run.outputs))
+    for row in (held > suspect_share * sizes.sum((1, 2))).nonzero()[:, 0].tolist():
+        pair = torch.cat([outputs[row, None].detach(), run.request.hider(row).without_patches(sinks[row, None].cpu())])
+        before, after = map(targets[row], pair.logit(1e-6) if are_probabilities else pair)  # in relevance's units
+        sinks[row] &= (before - after).abs() <= held[row] / 2
     return sinks

@@ -7,7 +7,8 @@ It makes two heatmaps, and keeps the one that does better in a test on the image
    backward pass. The other comes from the ordinary gradient, which is noisy, but also follows what LRP holds constant.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
-where the first heatmap is mostly negative, the second is made without that step.
+where the first heatmap is mostly negative, the second is made without that step. Such a heatmap has little evidence to
+hide, so the test then shows each candidate's most relevant patches alone.
 """
 
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.patching import Patching
 from vitscope.attribution.smoothing import find_sinks, shrunk
 from vitscope.data.preprocess import Size
+from vitscope.models.model import Model
 from vitscope.rules.contrast import ContrastRules
 from vitscope.tracing.endings import bypass_final_activation
 from vitscope.tracing.geometry import patch_sums, to_pixels
@@ -49,14 +51,17 @@ class MeasuredResLRP:
     """All models get the same settings, which were chosen on the tuning images of benchmarks/suites.py."""
 
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
+    depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
+    tested_share: float = 0.3  # of the patches
     knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
 
     def __call__(self, request: Request) -> Attribution:
-        if request.layer is not None or request.model.structure.why_not("grid", "order"):
-            return self.contrastive(request)._replace(candidates=[CANDIDATES[0]] * len(request.targets))
+        if request.layer is not None or not can_measure(request.model):
+            return self.contrastive(request)
         heatmaps, outputs = self.candidates(request)
+        is_negative = _is_negative(heatmaps[0]).flatten().tolist()
         chosen = [
-            best_candidate(request.hider(row), target, heatmaps[:, row].unbind())
+            best_candidate(request.hider(row), target, heatmaps[:, row].unbind(), self.tested_share, is_negative[row])
             for row, target in enumerate(request.targets.bind(outputs))
         ]
         names = [CANDIDATES[position] for position in chosen]
@@ -64,7 +69,7 @@ class MeasuredResLRP:
 
     def candidates(self, request: Request) -> tuple[Tensor, Tensor]:
         """Return the heatmaps as (candidates, targets, H, W), and the model's outputs for each target."""
-        patching = Patching(request)
+        patching = Patching(request, self.depth)
         first, relevance, outputs = self._lrp(request, patching)
         bound = replace(request, targets=request.targets.bind(outputs))
         scores = relevance.patch_scores + _by_plain_gradient(bound, patching, relevance.sinks)
@@ -77,7 +82,7 @@ class MeasuredResLRP:
         with rules.taking_out_common(self.contrastive.contrast, run.round_scores):
             relevance = self._backward(rules, run, patching)
         first = relevance.heatmaps
-        overshoots = first.sum((1, 2), keepdim=True) < 0
+        overshoots = _is_negative(first)
         if rules.has_common and overshoots.any():
             whole = self._backward(rules, run, patching)
             relevance = Relevance(*(torch.where(overshoots, *pair) for pair in zip(whole, relevance, strict=True)))
@@ -89,6 +94,15 @@ class MeasuredResLRP:
         sinks = find_sinks(rules, run.pixels.shape, self.contrastive.sink_norm)
         heatmaps, sinks = self.contrastive.finish(run, at_pixels, sinks)
         return Relevance(heatmaps, sinks, patching.scores(rules, [at_blocks for _, *at_blocks in by_round], sinks))
+
+
+def can_measure(model: Model) -> bool:
+    """Without a grid of tokens there is no second candidate, and so nothing to choose."""
+    return not model.structure.why_not("grid")
+
+
+def _is_negative(heatmaps: Tensor) -> Tensor:
+    return heatmaps.sum((1, 2), keepdim=True) < 0
 
 
 def _by_plain_gradient(request: Request, patching: Patching, sinks: Tensor) -> Tensor:

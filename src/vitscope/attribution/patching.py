@@ -19,15 +19,13 @@ from vitscope.tracing.hooks import Finished
 from vitscope.tracing.modes import Args, Kwargs
 from vitscope.tracing.trace import Trace
 
-DEPTH = 0.75  # of the blocks. After that, a token says little about its own patch.
-
 
 class Patching:
-    """Scores patches at the inputs of a model's earlier blocks. The blank image runs once, for all gradients."""
+    """Scores patches at the inputs of a share `depth` of the blocks. The blank image runs once, for all gradients."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, depth: float) -> None:
         model, image = request.model, request.pixels[:1]
-        self.model, self.size, self.count = model, image.shape, int(DEPTH * len(model.blocks)) + 1
+        self.model, self.size, self.count = model, image.shape, int(depth * len(model.blocks)) + 1
         blank = mean_colour(model).expand_as(image).to(model.device, model.dtype, copy=True)
         trace = _FirstBlocks(model, self.count)
         with suppress(Finished):

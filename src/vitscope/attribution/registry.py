@@ -12,7 +12,7 @@ from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.gate import why_no_gate
 from vitscope.attribution.gated import GatedResLRP
 from vitscope.attribution.lrp import libra_fullgrad_plus, lrp, reslrp_plus
-from vitscope.attribution.measured import MeasuredResLRP
+from vitscope.attribution.measured import MeasuredResLRP, can_measure
 from vitscope.errors import InputError, did_you_mean
 from vitscope.models.model import Model, OutputKind
 from vitscope.rules.recipe import ATTNLRP, CP_LRP, LRP, RESLRP, RESLRP_GAMMA
@@ -31,7 +31,7 @@ class Method:
     needs_gradient: bool = True
     has_layers: bool = False  # whether it can give the tokens' relevance after a block
     shares_pass: bool = False  # whether one forward pass serves several targets of an image
-    measures: bool = False  # whether it chooses its heatmap by hiding patches in the mean colour
+    measures: Callable[[Model], bool] = lambda model: False  # whether it chooses by hiding patches in the mean colour
 
     def undefined_for(self, model: Model) -> str | None:
         """Why this method does not apply to the model, or None if it does."""
@@ -95,7 +95,7 @@ METHODS = {
             "The better of two ResLRP heatmaps, by a test on the image",
             has_layers=True,
             shares_pass=True,
-            measures=True,
+            measures=can_measure,
         ),
         _input_times_gradient(CONTRASTIVE, ContrastiveResLRP(), "ResLRP with linear γ, minus what all classes share"),
         _input_times_gradient("gated-reslrp", GatedResLRP(), "ResLRP with linear γ, times a class gate", why_no_gate),
@@ -145,7 +145,8 @@ FOR_ANSWERS: dict[str, Attributor] = {
 
 def _for_answers(method: Method) -> Method:
     if method.name in FOR_ANSWERS:
-        return replace(method, run=FOR_ANSWERS[method.name], why_not=lambda model: None, shares_pass=False)
+        run = FOR_ANSWERS[method.name]
+        return replace(method, run=run, why_not=lambda _: None, shares_pass=False, measures=lambda _: run is MEASURED)
     if method.name in METHODS:
         return replace(method, why_not=lambda model: f"a vision-language model takes {', '.join(FOR_ANSWERS)}")
     return method

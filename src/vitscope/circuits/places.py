@@ -132,9 +132,9 @@ class Places:
         weighted = replace(
             reader, read=lambda x: (reader.read(x) * weights).sum(-1, keepdim=True), labels=[leader.id], num_outputs=1
         )
-        default = ContrastiveResLRP() if self.sinks.any() else ContrastiveResLRP(sink_norm=math.inf)
+        method = ContrastiveResLRP() if self.sinks.any() else ContrastiveResLRP(sink_norm=math.inf)
         request = Request(weighted, self.pixels[None], Targets([Target(0)]))
-        relevance = Method("Tracing the class token", default)(request).relevance
+        relevance = Method("Tracing the class token", method)(request).relevance
         rows, columns = self.sinks.shape
         return F.adaptive_avg_pool2d(relevance, (rows, columns))[0].clamp_min(0).cpu()
 

@@ -63,7 +63,7 @@ def choose_explainers(model: Model, methods: Any, seed: int, batch_size: int) ->
             chosen = choose_method(model, method)
             key = digest(__version__, chosen.name, chosen.run if is_dataclass(chosen.run) else None)
             heatmapper = _built_in_heatmapper(chosen, seed, batch_size)
-            explainer = Explainer(name or chosen.name, heatmapper, key, chosen.measures)
+            explainer = Explainer(name or chosen.name, heatmapper, key, chosen.measures(model))
         if explainer.name in explainers:
             raise InputError(f"Two methods are called {explainer.name!r}. List each once, or name them in a dict.")
         explainers[explainer.name] = explainer

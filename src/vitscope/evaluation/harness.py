@@ -145,7 +145,7 @@ def _score_methods(
 ) -> list[Scored]:
     """A row for each image and method. The run's processes share the images, and each process gets all rows."""
     share = run.group.share(examples)
-    donors = run.group.share(donors_of(examples)) if fill == "donor" else [None] * len(share)
+    donors = run.group.share(donors_of(examples, plan.config.seed)) if fill == "donor" else [None] * len(share)
     fills = [partial(fill_pixels, fill or "mean", donor=donor) for donor in donors]
     check_files(share, model.preprocess, plan.needs_masks, run.progress, twins=plan.needs_clean_images)
     if run.progress:

@@ -5,6 +5,7 @@ from typing import Any
 
 from vitscope.drawing.tables import number, score_text
 from vitscope.evaluation.config import FILLS
+from vitscope.metrics.catalogue import METRICS, WITH_FILL
 from vitscope.runs.results import Table
 
 _COLUMNS_AT_ONCE = 3  # more would not fit a terminal
@@ -31,9 +32,11 @@ def ranking_tables(summary: dict[str, Any]) -> Iterator[Table]:
 def about_fill(summary: dict[str, Any]) -> Iterator[str]:
     """Yield what replaced the hidden patches, if any were hidden."""
     if summary["fill"]:
-        yield f"For every method, hidden patches were replaced by {FILLS[summary['fill']]}."
+        filled = [name for name, metric in METRICS.items() if metric.measure in WITH_FILL]
+        columns = ", ".join(name for name in filled if name in summary["columns"])
+        yield f"For {columns}, hidden patches were replaced by {FILLS[summary['fill']]}."
         for method in summary["measuring"]:
-            yield f"{method} chooses its heatmap with the mean colour as fill, so it is not scored with that one."
+            yield f"{method} chooses its heatmap with the mean colour as fill, so all methods got this other fill."
 
 
 LEGEND = (

@@ -1,5 +1,6 @@
 """What stands in for the patches that an occlusion metric hides."""
 
+import random
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -25,13 +26,14 @@ def fill_pixels(fill: str, view: View, donor: Example | None) -> Tensor:
     return donor_pixels(view, donor)
 
 
-def donors_of(examples: Sequence[Example]) -> list[Example]:
-    """Return for each image the next one that has another label, or simply the next one if all labels are alike."""
+def donors_of(examples: Sequence[Example], seed: int) -> list[Example]:
+    """Draw a donor for each image, among those with another label, or among all others if the labels are alike."""
     if len(examples) < 2:
         raise InputError("A donor fill takes its patches from another image. Give two or more, or use --fill blur.")
-    donors = [*examples[1:], examples[0]]
-    if len({example.label for example in examples}) > 1:
-        for position in [*reversed(range(len(examples)))] * 2:  # twice, since a run of one label may wrap around
-            if donors[position].label == examples[position].label:
-                donors[position] = donors[(position + 1) % len(examples)]
+    generator, has_classes, donors = random.Random(seed), len({example.label for example in examples}) > 1, []
+    for position, example in enumerate(examples):
+        drawn = position
+        while drawn == position or (has_classes and examples[drawn].label == example.label):
+            drawn = generator.randrange(len(examples))
+        donors.append(examples[drawn])
     return donors

@@ -8,6 +8,8 @@ import { mapQuestion, showSubject } from "./subject.js";
 
 const sides = ["", "2"].map((side) => ({ map: new Panel(`map${side}`), check: new Panel(`check${side}`), asked: null }));
 
+const measured = new Set(); // the questions that the server has answered, and probably still remembers
+
 function drawMap({ label, score, probability, method, model, picture, aspect, words, image_share: share }) {
   const value = probability === null ? `score ${score.toPrecision(3)}` : percent(probability);
   const image = make("img", { src: picture, className: "map", alt: `The heatmap of ${label}` });
@@ -28,7 +30,7 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
 // The default method takes three times as long as its first candidate, so that one is shown while it works.
 function firstCandidate(question) {
   const { default_method: usual, first_candidate: method } = modelOf(question.model);
-  if (!method || (question.method ?? usual) !== usual) return null;
+  if (!method || (question.method ?? usual) !== usual || measured.has(JSON.stringify(question))) return null;
   return { question: { ...question, method }, draw: (reply) => drawMap({ ...reply, method: "Still measuring. This is the first candidate" }) };
 }
 
@@ -40,6 +42,7 @@ async function showSide(side, question) {
   side.asked = key;
   if (typeof question === "string") return side.map.clear(make("p", {}, question));
   const shown = await side.map.show("heatmap", question, drawMap, { preview: firstCandidate(question) });
+  if (shown) measured.add(key);
   if (!shown || key !== side.asked || !side.map.isShown) return;
   const check = () => side.check.show("check", question, drawCheck);
   // A vision-language model is only checked on request: it has to generate its answer again, which delays the next click.
