@@ -3,6 +3,7 @@ import json
 import pytest
 
 import vitscope
+from vitscope import InputError
 from vitscope.api import compact as compact_api
 from vitscope.compact import study, study_statistics
 
@@ -66,3 +67,8 @@ def test_paired_differences_have_their_known_values():
     ]
     difference = study_statistics.differences_by_set(runs)["d"]["raso − baseline"]
     assert difference == pytest.approx({"mean": 3, "interval": 1.9632, "wins": 5, "pairs": 5, "p": 0.0625}, abs=1e-4)
+
+
+def test_a_method_that_chooses_with_the_studys_fill_is_refused_before_training(medmnist, tmp_path):
+    with pytest.raises(InputError, match="Use contrastive-reslrp"):
+        compact_api.study_compact(medmnist("own.npz", 3, each=1), tmp_path / "out", methods=["measured-reslrp"])

@@ -10,7 +10,7 @@ import torch
 
 import vitscope
 from vitscope.api.models import ModelLike, load
-from vitscope.attribution.registry import method_named
+from vitscope.attribution.registry import CONTRASTIVE, DEFAULT, method_named
 from vitscope.compact.config import CompactExportConfig, CompactTrainingConfig, StudyConfig, VerificationConfig
 from vitscope.compact.distillation import prepare_distillation
 from vitscope.compact.export import export
@@ -281,7 +281,7 @@ def study_compact(
         epochs=epochs,
         paper=paper,
         maps=maps,
-        methods=[method_named(name).name for name in methods],
+        methods=[_study_method(name) for name in methods],
         batch_size=batch_size,
         limit=limit,
     )
@@ -305,6 +305,12 @@ def _named_sets(data: Any) -> dict[str, DataLike]:
     if len(sets) < len(given):
         raise InputError("Two data sets have the same name. Rename one, or give each only once.")
     return sets
+
+
+def _study_method(name: str) -> str:
+    if (known := method_named(name).name) == DEFAULT:
+        raise InputError(f"{known} chooses its heatmap by the fill that a study uses. Use {CONTRASTIVE} instead.")
+    return known
 
 
 def _score_maps(model: Model, examples: list[Example], method: str, seed: int) -> dict[str, float]:
