@@ -108,7 +108,7 @@ def test_methods(run, tmp_path):
     zoo.module("swin").save_pretrained(tmp_path / "swin")
     code, out, _ = run("methods", "--model", "swin", "--json")
     listed = {method["name"]: method for method in json.loads(out)}
-    assert code == 0 and len(listed) == 21 and listed["contrastive-reslrp"]["default"]
+    assert code == 0 and len(listed) == 22 and listed["measured-reslrp"]["default"]
     assert listed["grad-cam"]["why_not"] is None and "Swin" in listed["legrad"]["why_not"]
     assert "contrastive-reslrp (default)" in run("methods", "--out", "listed")[1]
     assert json.loads((tmp_path / "listed/methods.json").read_text()) == vitscope.methods()

@@ -25,7 +25,7 @@ def tokenizer(texts, **_):
 def test_the_top_class(tiny):
     logits = tiny.module(PIXELS[None]).logits[0]
     e = vitscope.explain(tiny, PIXELS)
-    assert (e.index, e.label, e.method) == (logits.argmax(), tiny.labels[logits.argmax()], "contrastive-reslrp")
+    assert (e.index, e.label, e.method) == (logits.argmax(), tiny.labels[logits.argmax()], "measured-reslrp")
     assert (e.score, e.probability) == pytest.approx((logits.max().item(), logits.softmax(0).max().item()), abs=1e-5)
 
 
@@ -125,7 +125,7 @@ def test_another_thread_may_use_the_model_meanwhile():
 def test_an_explanation_is_its_own_read_only_json(tiny):
     e = vitscope.explain(tiny, PIXELS, 3)
     as_json = json.loads(json.dumps(e))
-    assert list(as_json) == ["label", "index", "score", "probability", "method", "layer", "box", "check"]
+    assert list(as_json) == ["label", "index", "score", "probability", "method", "candidate", "layer", "box", "check"]
     assert (e["label"], as_json["check"]["top_hidden"]) == ("teapot", e.check.top_hidden) and e.summary() == dict(e)
     with pytest.raises(TypeError, match="read-only"):
         e["label"] = "kettle"

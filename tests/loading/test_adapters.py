@@ -34,6 +34,7 @@ def adapted(module, config=None, **options):
 
 def assert_explained_as_merged(source, model, **options):
     ours, merged = vitscope.load(source, **options), copy.deepcopy(model).merge_and_unload()
+    merged = vitscope.load(merged, mean=ours.preprocess.mean, std=ours.preprocess.std)  # for the same blank image
     explanations = [vitscope.explain(each, X[0], 1, check=False) for each in (ours, merged)]
     assert explanations[0].score == pytest.approx(explanations[1].score, abs=1e-4)
     assert_same(*(e.relevance for e in explanations))

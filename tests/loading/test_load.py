@@ -166,7 +166,7 @@ def test_a_user_registers_a_family(monkeypatch):
 
     vitscope.register_family(vitscope.Family("own", OwnViT, blocks="stack", attention="mix"))
     e = vitscope.explain(module, zoo.pixels()[0])
-    assert (e.method, e.label, e.probability) == ("contrastive-reslrp", "output", None)
+    assert (e.method, e.label, e.probability) == ("measured-reslrp", "output", None)
     assert vitscope.load(module).structure.family.name == "own"
     zoo.assert_same(found.relevance, e.relevance)
     assert e.score == pytest.approx(module(zoo.pixels()).item(), abs=1e-5)

@@ -15,7 +15,10 @@ from zoo import assert_same
 
 import vitscope
 from vitscope import InputError
+from vitscope.attribution.base import Request
+from vitscope.attribution.measured import MeasuredResLRP
 from vitscope.models.heads import linear_head
+from vitscope.targets.resolving import Target, Targets
 
 X = zoo.pixels(2)
 pytestmark = pytest.mark.filterwarnings("ignore:Using", "error::vitscope.errors.MissingRuleWarning")
@@ -271,8 +274,9 @@ def test_lrp_explains_the_logit_under_a_final_activation(last):
     inner = zoo.module("timm-vit")
     inner.head.bias.data[1] = 40  # the probability is exactly 1, and has no gradient
     models = vitscope.load(nn.Sequential(inner, last)), vitscope.load(inner)
-    for method in (None, "attnlrp"):
+    for method in ("contrastive-reslrp", "attnlrp"):
         assert_same(*(vitscope.explain(model, X[0], 1, method, check=False).relevance for model in models))
+    assert_same(*(MeasuredResLRP().candidates(Request(model, X[:1], Targets([Target(1)])))[0] for model in models))
 
 
 def test_logits_that_happen_to_sum_to_one_are_not_probabilities():
