@@ -110,7 +110,7 @@ def test_methods(run, tmp_path):
     listed = {method["name"]: method for method in json.loads(out)}
     assert code == 0 and len(listed) == 22 and listed["measured-reslrp"]["default"]
     assert listed["grad-cam"]["why_not"] is None and "Swin" in listed["legrad"]["why_not"]
-    assert "contrastive-reslrp (default)" in run("methods", "--out", "listed")[1]
+    assert "measured-reslrp (default)" in run("methods", "--out", "listed")[1]
     assert json.loads((tmp_path / "listed/methods.json").read_text()) == vitscope.methods()
 
 
