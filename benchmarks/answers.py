@@ -73,7 +73,7 @@ def cues(model: vitscope.Model, data: Path, out: Path) -> None:
         inputs = (prepare(image, model.preprocess) for image in (photo, cued))
         before, after = (model.ask(image, prompt, None, False, 8).answer for image in inputs)
         if word in before.lower() or word not in after.lower():
-            print(f"{word}: the cue does not change {before!r} to it, but to {after!r}", flush=True)
+            print(f"{before!r} -> {after!r}: left out, since the cue did not bring {word!r} into it", flush=True)
             continue
         e = vitscope.explain(model, cued, word, prompt=prompt, answer=after, tiles=False, check=False)
         share = mass_inside(e.relevance.relu(), mask)
@@ -84,7 +84,8 @@ def cues(model: vitscope.Model, data: Path, out: Path) -> None:
 def tiles(model: vitscope.Model, data: Path, out: Path) -> None:
     for pet in {pet.label: pet for pet in pets(data, 30)}.values():
         started = time.perf_counter()
-        e = vitscope.explain(model, pet.source, pet.label, prompt=PROMPT, answer=ANSWER.format(pet.label), check=False)
+        answer = ANSWER.format(pet.label)
+        e = vitscope.explain(model, pet.source, pet.label, "gated-reslrp", prompt=PROMPT, answer=answer, check=False)
         canvas = replace(model.preprocess, size=e.relevance.shape, resize=e.relevance.shape)
         mask = pet.regions[0].mask(pet.read(model.preprocess), canvas)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
