@@ -155,7 +155,7 @@ class Confident(nn.Module):
         return self.ending(3 * self.network(pixels))
 
 
-@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1), nn.Sigmoid()])
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()])
 def test_every_candidate_shows_a_decisive_mark_whose_token_is_as_large_as_a_sinks(ending):
     model, photos = zoo.following_a_mark()
     model = vitscope.load(Confident(model.module, ending), image_size=32)

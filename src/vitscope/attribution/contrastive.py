@@ -71,16 +71,18 @@ def without_cues(run: Pass, relevance: Tensor, sinks: Tensor, suspect_share: flo
     """Unmark the sinks of each target for which they are evidence, since a decisive cue's token can be as large.
 
     Sinks that hold over `suspect_share` of the relevance are hidden, in one more pass. They are a cue if that changes
-    the score by over half of what they hold. A true sink just moves to another patch.
+    the score by over half of what they hold. A true sink just moves to another patch. A probability can
+    saturate and show no change, so on a model that returns one, such sinks always count as a cue.
     """
     if not sinks.any():
         return sinks
     sizes = patch_sums(relevance, run.request.model.structure.patch).abs()
     held, sinks = (sizes * sinks).sum((1, 2)), sinks.clone()
-    targets, outputs = [target for bound in run.rounds for target in bound], run.request.for_each_round(run.outputs)
-    are_probabilities = run.request.model.structure.task == "classes" and bool(final_activations(run.outputs))
-    for row in (held > suspect_share * sizes.sum((1, 2))).nonzero()[:, 0].tolist():
-        pair = torch.cat([outputs[row, None].detach(), run.request.hider(row).without_patches(sinks[row, None].cpu())])
-        before, after = map(targets[row], pair.logit(1e-6) if are_probabilities else pair)  # in relevance's units
-        sinks[row] &= (before - after).abs() <= held[row] / 2
+    is_suspect = held > suspect_share * sizes.sum((1, 2))
+    if final_activations(run.outputs):
+        return sinks & ~is_suspect[:, None, None]
+    targets, scores = [target for bound in run.rounds for target in bound], torch.cat(run.round_scores)
+    for row in is_suspect.nonzero()[:, 0].tolist():
+        hidden = targets[row](run.request.hider(row).without_patches(sinks[row, None].cpu())[0])
+        sinks[row] &= (scores[row] - hidden).abs() <= held[row] / 2
     return sinks

@@ -47,7 +47,7 @@ class Explanation(Record):
         check: The score with the most relevant half hidden, and with other halves. None if it was not checked.
         outline: The region or the detected box that was explained, as a mask of the shape of `relevance`.
         other: With a `Similar` target, the explanation of the other image.
-        candidate: Which of its heatmaps the default method kept, such as "combined". None for the other methods.
+        candidate: Which of its heatmaps the default method kept, such as "combined". None if nothing was chosen.
     """
 
     relevance: Tensor = field(repr=False)
