@@ -18,6 +18,7 @@ import vitscope
 from vitscope.data.example import Example, Region, prepare
 
 explain = partial(vitscope.explain, check=False, progress=False)
+WITHOUT_BLANK = "contrastive-reslrp"  # the default's blank image depends on the channels and the normalisation
 RNG = np.random.default_rng(0)
 
 
@@ -26,7 +27,8 @@ def test_a_model_folded_to_one_channel_gives_the_grey_photos_map(tmp_path):
     weights = colour.state_dict()
     grey.load_state_dict(weights | {"patch_embed.proj.weight": weights["patch_embed.proj.weight"].sum(1, keepdim=True)})
     Image.fromarray(RNG.integers(0, 255, (40, 50), np.uint8)).save(tmp_path / "x.png")
-    maps = [explain(vitscope.load(module, mean=0.4, std=0.3), tmp_path / "x.png", 1) for module in (colour, grey)]
+    models = [vitscope.load(module, mean=0.4, std=0.3) for module in (colour, grey)]
+    maps = [explain(model, tmp_path / "x.png", 1, WITHOUT_BLANK) for model in models]
     zoo.assert_same(maps[0].relevance, maps[1].relevance)
     assert maps[0].image.tobytes() == maps[1].image.tobytes()
     check(grey, pixels(1, 32, 32))
@@ -59,8 +61,8 @@ def test_a_normalised_npy_is_not_normalised_twice_in_silence(tmp_path):
     np.save(tmp_path / "x.npy", pixels().numpy())
     with pytest.raises(vitscope.InputError, match="0 and 1 leave it as it is"):
         explain(vit(), tmp_path / "x.npy")
-    e = explain(vitscope.load(vit(), mean=0, std=1, resize="squash"), tmp_path / "x.npy", 1)
-    zoo.assert_same(e.relevance, check(vit()).relevance)
+    e = explain(vitscope.load(vit(), mean=0, std=1, resize="squash"), tmp_path / "x.npy", 1, WITHOUT_BLANK)
+    zoo.assert_same(e.relevance, check(vit(), method=WITHOUT_BLANK).relevance)
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 16, 32), (1, 4, 32, 32), (1, 16, 16, 16)])
@@ -97,7 +99,7 @@ def test_a_volume_is_read_from_files_evaluated_and_stepped_through(tmp_path, bro
     np.save(tmp_path / "mask.npy", np.broadcast_to(np.arange(8)[:, None, None] < 2, values.shape))
     data = [Example("x", tmp_path / "x.tif", 1, regions=(Region(tmp_path / "mask.npy"),))]
     result = vitscope.evaluate(model, data, steps=2, out=tmp_path / "scores", progress=False)
-    (inside,) = result.scores("localisation", "contrastive-reslrp").values()
+    (inside,) = result.scores("localisation", e.method).values()
     assert inside == pytest.approx((e.relevance[:2].abs().sum() / e.relevance.abs().sum()).item(), abs=1e-4)
 
 

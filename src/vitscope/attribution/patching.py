@@ -15,7 +15,6 @@ from vitscope.attribution.base import Request, token_relevance
 from vitscope.attribution.hider import mean_colour
 from vitscope.attribution.smoothing import from_neighbours
 from vitscope.models.model import Model
-from vitscope.tracing.hooks import Finished
 from vitscope.tracing.modes import Args, Kwargs
 from vitscope.tracing.trace import Trace
 
@@ -28,7 +27,7 @@ class Patching:
         self.model, self.size, self.count = model, image.shape, int(depth * len(model.blocks)) + 1
         blank = mean_colour(model).expand_as(image).to(model.device, model.dtype, copy=True)
         trace = _FirstBlocks(model, self.count)
-        with suppress(Finished):
+        with suppress(_Recorded):
             model(blank.requires_grad_(), trace)  # a trace follows only what requires a gradient
         self.blank = [stream.detach() for stream in self.inputs(trace)]
 
@@ -52,6 +51,10 @@ def _of_unit_size(cells: Tensor) -> Tensor:
     return (cells / cells.abs().mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
 
 
+class _Recorded(Exception):
+    """Unlike `hooks.Finished`, it is not caught by a block that stops its own pass early."""
+
+
 class _FirstBlocks(Trace):
     """Ends the pass once it has recorded the inputs of `count` blocks."""
 
@@ -61,5 +64,5 @@ class _FirstBlocks(Trace):
 
     def call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if len(self.calls) >= self.count:
-            raise Finished
+            raise _Recorded
         return super().call(func, args, kwargs)
