@@ -97,11 +97,12 @@ def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
 
 def test_a_cue_that_the_gate_dims_is_shown_without_it():
     """The word needs one patch, and a large blob of less relevance lies elsewhere."""
-    relevance, grid = torch.zeros(128, 128), SimpleNamespace(patch=(8, 8))
+    relevance, grid = torch.full((128, 128), 0.01), SimpleNamespace(patch=(8, 8))
+    relevance[:16] = 0.02  # without the gate, this edge ranks above the blob's surroundings
     relevance[64:112, 64:112], relevance[16:24, 16:24] = 1, 15
     hider = Hider(SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid)), None, fill=torch.zeros(()))
     needs = torch.zeros(16, 16)
-    needs[2, 2], needs[8:14, 8:14] = 9, 0.1
+    needs[2, 2], needs[7:15, 7:15] = 9, 0.1
     hider.without_patches = lambda hidden: 10 - (hidden * needs).sum((1, 2))[:, None]
     heatmap, candidate = MEASURED.finish(hider, range(1), relevance)
     assert candidate == "ungated" and heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()
