@@ -1,15 +1,19 @@
 """Where a circuit's nodes and concepts act."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from torch import nn
 
 import vitscope
 from vitscope.circuits import circuit_drawing
 from vitscope.circuits.graph import Node
-from vitscope.circuits.objective import class_objective
+from vitscope.circuits.objective import Objective, class_objective
 from vitscope.circuits.places import NodeOnTokens, Places, describe
+from vitscope.targets.resolving import Target
 
 PIXELS = zoo.pixels()
 
@@ -45,6 +49,12 @@ def test_several_images_take_their_places_from_the_first(tiny_features):
     idle = {node.id for node in alone.nodes[:-1] if not node.importance}
     assert [set(each.nodes) for each in shared.concepts if each.tokens == "none"] == [idle]
     assert "The places are those in the first image." in shared.view()[-3]
+
+
+def test_sinks_are_tested_against_the_first_images_own_effect(tiny_features):
+    first, second = zoo.pixels(2)
+    shared, alone = (vitscope.circuit(tiny_features, images, 3, nodes=1) for images in ([first, second], first))
+    assert shared._inspector.places.effect == pytest.approx(alone.value - alone.empty_value)
 
 
 def test_a_place_is_where_the_nodes_act_in_their_overall_direction_and_by_their_effect(tiny, tiny_features):
@@ -93,6 +103,37 @@ def test_a_decisive_mark_with_a_token_as_large_as_a_sinks_is_shown():
         assert "attention sinks" not in [concept.tokens for concept in circuit.concepts]
 
 
+@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()])
+def test_a_mark_is_no_sink_although_a_saturated_output_shows_no_change(ending):
+    marked, photos = zoo.following_a_mark()
+    network = copy.deepcopy(marked.module)
+    network.head.bias.data[1] += 15
+    model = vitscope.load(nn.Sequential(network, ending), image_size=32)
+    objective, node = Objective(model, Target(1), centred=False), NodeOnTokens(torch.ones(17), torch.ones(17))
+    value = objective(model.predict(photos[1][None])).item()
+    assert not Places(model, None, "features", objective, photos[1], value, 0.5, {"L0#0": node}).sinks.any()
+
+
+def test_a_model_that_returns_probabilities_can_still_have_sinks():
+    network = zoo.module("timm-vit")
+    network.pos_embed.data[0, 1 + 6] += 100 * torch.linspace(-1, 1, 32)
+    model = vitscope.load(nn.Sequential(network, nn.Softmax(1)), image_size=32)
+    places = places_of(model, None, {"L0#0": NodeOnTokens(torch.ones(17), torch.ones(17))})
+    assert places.sinks.nonzero().tolist() == [[1, 2]]
+
+
+def test_register_tokens_are_not_called_the_class_token():
+    features = vitscope.train_features(
+        zoo.model("timm-registers"), list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False
+    )
+    circuit = vitscope.circuit(features, PIXELS[0], nodes=1, layers="2")
+    assert circuit.concepts[0].place.startswith("on the class or register tokens")
+    inspector = circuit._inspector
+    inspector.images[0].change(2)[3] = 1e3
+    (picture,) = inspector._pictures(2, circuit.nodes, inspector.photo, None, [torch.ones(4, 4)]).values()
+    assert "strongest on the class or register tokens" in picture.caption
+
+
 def test_a_concept_against_the_target_is_drawn_in_the_other_colour(tiny_features, tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(circuit_drawing, "overlay", lambda photo, heatmap: drawn.append(heatmap) or photo)
@@ -120,7 +161,7 @@ def test_nodes_that_act_in_a_sink_are_one_concept_without_examples(photos, tmp_p
     assert circuit._places[position].nonzero().tolist() == [[1, 2]]
     cards = [card.split("</button>")[0] for card in page.split('<button class="concept')[1:]]
     assert ["An example" in card for card in cards] == [each is not concept for each in circuit.concepts]
-    assert "Hiding their pixels" in cards[position]
+    assert "changes the value by at most 10% of what removing all features does" in cards[position]
 
 
 @pytest.mark.parametrize("family", ["timm-swin", "timm-registers"])

@@ -70,6 +70,29 @@ def test_reading_the_concepts_measures_the_circuit(tiny_features):
     assert found["concepts"] == [] and found.concepts and found.nodes[0].measured is not None
 
 
+class OneAtATime(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels):
+        return self.network(pixels).view(1, zoo.CLASSES)
+
+
+@pytest.mark.parametrize("train", [vitscope.train_features, vitscope.train_transcoder])
+def test_a_model_that_takes_one_image_at_a_time_is_measured_alike(train):
+    batched = zoo.model("timm-vit")
+    single = vitscope.load(OneAtATime(batched.module), image_size=32)
+    assert not single.structure.takes_batches
+    features = train(batched, list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False)
+    measured = []
+    for model in (batched, single):
+        found = vitscope.circuit(features, PIXELS[0], 3, nodes=2, model=model)
+        found.measure(progress=False)
+        measured.append([node.measured for node in found.nodes] + [edge["measured"] for edge in found.edges])
+    assert measured[1] == pytest.approx(measured[0], abs=1e-3)
+
+
 def test_the_controls_are_as_many_units_that_fire_and_are_not_in_the_circuit(circuit, tiny, tiny_features):
     image, like = circuit._inspector.images[0], circuit.nodes[:3]
     drawn, most_active = control_units(image, like, circuit.nodes)
@@ -86,6 +109,17 @@ def test_the_last_blocks_controls_fire_where_the_head_reads(circuit):
     on_class_token = (image.change(2)[0] > 0).nonzero().flatten().tolist()
     for units in control_units(image, many, many[:1]):
         assert sorted(units[2]) == [number for number in on_class_token if number]
+
+
+def test_a_feature_that_fires_only_on_register_tokens_is_no_control():
+    features = vitscope.train_features(
+        zoo.model("timm-registers"), list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False
+    )
+    image = vitscope.circuit(features, PIXELS[0], nodes=1, layers="2")._inspector.images[0]
+    change = image.change(2).zero_()
+    change[0, 1] = change[4, 2] = 1  # on the class token, and on a register
+    many = [Node("", 2, number, None, 0) for number in range(32)]
+    assert control_units(image, many, many[:1]) == ({2: [1]}, {2: [1]})
 
 
 def test_each_control_has_the_effect_of_editing_its_units_out(circuit, tiny_features):

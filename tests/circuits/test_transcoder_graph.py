@@ -8,6 +8,8 @@ import zoo
 from zoo import assert_same
 
 import vitscope
+from vitscope.circuits.concepts import control_units
+from vitscope.circuits.graph import Node
 from vitscope.models.mlps import mlp_pairs, mlps_of, watch_mlps
 from vitscope.tracing.hooks import Hooks
 
@@ -64,6 +66,18 @@ def test_a_nodes_gradient_is_on_the_magnitude_that_its_heatmap_explains(tiny):
         less, more = (with_outputs(tiny, lambda j, y, by=by, w=written: y + by * w[j])[0] for by in (-STEP, STEP))
         assert (on_tokens.gradient @ code.abs()).item() == pytest.approx((more - less) / (2 * STEP), abs=1e-3)
         assert on_tokens.importance.sum().item() == pytest.approx(node.importance, abs=1e-5)
+
+
+def test_a_control_may_fire_with_either_sign_but_must_fire(tiny):
+    images = list(zoo.pixels(8, seed=2))
+    signed = vitscope.train_transcoder(tiny, images, features=24, k=4, steps=2, activation="abs-topk", progress=False)
+    image = vitscope.circuit(signed, PIXELS[0], 3, nodes=1, layers="2")._inspector.images[0]
+    codes = signed[2].encode(mlp_pairs(tiny, PIXELS, BLOCKS)[2][0, 0, :32])
+    assert (codes[1:] < 0).any()
+    signed[2].usual_codes.fill_(-1e-6)  # a silent feature is now above its mean
+    many = [Node("", 2, number, None, 0) for number in range(24)]
+    for units in control_units(image, many, many[:1]):
+        assert sorted(units[2]) == [number for number in range(1, 24) if codes[number]]
 
 
 def test_edges_and_concepts_are_measured_on_the_real_model(tiny, transcoder):

@@ -77,7 +77,8 @@ def find_circuit(
     units = [node.id for node in graph.nodes if node.number is not None]
     on_tokens = dict(zip(units, finder.on_tokens(kept), strict=True))
     first = finder.images[0]
-    places = Places(model, features, config.units, objective, inputs[0], first.value, extremes.effect, on_tokens)
+    on_first = extremes if len(inputs) == 1 else CircuitRunner([first]).extremes()
+    places = Places(model, features, config.units, objective, inputs[0], first.value, on_first.effect, on_tokens)
     return Circuit(
         target=objective.label,
         value=extremes.full,

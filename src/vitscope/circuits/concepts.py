@@ -141,10 +141,10 @@ def control_units(
     """
     generator, taken, drawn, most_active = torch.Generator().manual_seed(0), numbers_by_layer(circuit), {}, {}
     for layer, numbers in numbers_by_layer(like).items():
-        change, model = image.change(layer), image.model
-        if layer == len(model.blocks) - 1 and model.pooling == "class":
-            change = change[: model.num_prefix_tokens]  # the head reads no other token
-        fires = (change > 0).any(0).cpu()
+        model = image.model
+        is_read_in_part = layer == len(model.blocks) - 1 and model.pooling == "class"
+        read = slice(model.structure.read_tokens if is_read_in_part else None)  # the head reads no other token
+        change, fires = image.change(layer)[read], image.fires(layer)[read].any(0).cpu()
         fires[taken[layer]] = False
         pool = fires.nonzero()[:, 0]
         drawn[layer] = pool[torch.randperm(len(pool), generator=generator)[: len(numbers)]].tolist()

@@ -19,7 +19,7 @@ from vitscope.circuits.circuit_drawing import NodePictures, concept_examples
 from vitscope.circuits.concepts import Concept, name_of
 from vitscope.circuits.config import Units
 from vitscope.circuits.graph import Edge, Node, with_measurements
-from vitscope.circuits.places import Places
+from vitscope.circuits.places import Places, prefix_words
 from vitscope.circuits.runner import Effects, ImageGraph
 from vitscope.circuits.story import Story, find_story
 from vitscope.data.aliases import DataLike
@@ -71,6 +71,8 @@ class NodeInspector:
 
     def measure(self, run: Run, nodes: Sequence[Node], edges: Sequence[Edge], batch_size: int) -> Measurements:
         """Remove each node, and then each concept, from the real model. It resumes after the last finished layer."""
+        if not self.model.structure.takes_batches:
+            batch_size = 1  # its hooks would see one row of a batch at a time
         by_layer = dict(_by_layer(nodes))
         kept = {layer: torch.tensor(_numbers(each), device=self.model.device) for layer, each in by_layer.items()}
         checkpoint = self._checkpoint(run, nodes, "effects")
@@ -185,7 +187,7 @@ class NodeInspector:
         pictures = {}
         for node, number, peak, heatmap in zip(nodes[:-1], numbers, peaks, heatmaps, strict=True):
             crops = examples.crops(number, self.model.preprocess) if examples and self.units == "features" else []
-            caption = _caption(peak, is_on_grid=heatmap.shape == grid)
+            caption = _caption(self.model, peak, is_on_grid=heatmap.shape == grid)
             pictures[node.id] = NodePictures(crop(photo, peak, grid), list(crops), heatmap.numpy(), caption)
         return pictures
 
@@ -211,8 +213,8 @@ def _mean_losses(by_image: Sequence[Effects]) -> dict[int, Tensor]:
     return {layer: losses.nanmean(0).nan_to_num() for layer, losses in stacked.items()}
 
 
-def _caption(peak: int, is_on_grid: bool) -> str:
+def _caption(model: Model, peak: int, is_on_grid: bool) -> str:
     if not is_on_grid:
         return "The node's heatmap on this image."
-    on_class_token = " It is strongest on the class token, which has no position in the image." if peak < 0 else ""
-    return f"Where the node is above its baseline (red and yellow) or below it (blue).{on_class_token}"
+    on_prefix = f" It is strongest on {prefix_words(model)}, with no position in the image." if peak < 0 else ""
+    return f"Where the node is above its baseline (red and yellow) or below it (blue).{on_prefix}"

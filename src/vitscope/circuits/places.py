@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.attribution.base import Request
-from vitscope.attribution.contrastive import ContrastiveResLRP
+from vitscope.attribution.base import Request, times_input
+from vitscope.attribution.contrastive import ContrastiveResLRP, without_cues
 from vitscope.attribution.hider import Hider
 from vitscope.attribution.registry import Method
 from vitscope.attribution.smoothing import find_sinks
@@ -29,6 +29,8 @@ from vitscope.models.model import Model
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.ids import FeatureId
 from vitscope.targets.resolving import Target, Targets
+from vitscope.tracing.endings import final_activations
+from vitscope.tracing.hooks import differentiable
 from vitscope.tracing.trace import Trace
 
 Tokens = Literal["patches", "class token", "attention sinks", "none"]
@@ -64,7 +66,7 @@ class Places:
 
     Attributes:
         value: The objective's value on these pixels.
-        effect: How much of that value all features give together.
+        effect: How much of that value all features give together, on these pixels.
         on_tokens: By id. It begins with a node of the first layer, whose grid all places share.
     """
 
@@ -103,6 +105,8 @@ class Places:
         if sinks.any():
             hidden = self.objective(Hider(self.objective.model, self.pixels).without_patches(sinks.cpu())).item()
             sinks &= abs(hidden - self.value) <= SINKS_EFFECT * abs(self.effect)
+        if sinks.any():
+            sinks = self._without_saturated_cues(sinks)
         grid = self._on_grid(next(iter(self.on_tokens.values())).importance).shape
         return F.interpolate(sinks[None].float(), grid)[0, 0].bool()
 
@@ -116,9 +120,21 @@ class Places:
         if tokens == "class token":
             heatmap = self._traced(next(node for node in group if tokens_of(self.shares[node.id]) == tokens), group)
             source = f", from evidence {describe(heatmap)}" if heatmap.any() else ""
-            return Place(tokens, f"on the class token{source}", heatmap)
+            return Place(tokens, f"on {prefix_words(self.model)}{source}", heatmap)
         heatmap = shares[:-2].view(self.sinks.shape)
         return Place(tokens, describe(heatmap), heatmap)
+
+    def _without_saturated_cues(self, sinks: Tensor) -> Tensor:
+        """A probability can saturate, and show no change when a cue is hidden. Then relevance tells cues from sinks."""
+        method = ContrastiveResLRP()
+        request = Request(self.objective.model, self.pixels[None], Targets([self.objective.target]))
+        with differentiable():
+            rules, run = method.forward(request)
+            if not final_activations(run.outputs):
+                return sinks
+            with rules.taking_out_common(method.contrast, run.round_scores):
+                relevance = times_input(request, run, rules).relevance
+            return without_cues(run, relevance, sinks, method.suspect_share)
 
     def _traced(self, leader: Node, group: Sequence[Node]) -> Tensor:
         """Return the `contrastive-reslrp` heatmap of what the group's nodes in the leader's block do to the target.
@@ -155,6 +171,11 @@ def tokens_of(shares: Tensor) -> Tokens:
         "attention sinks": shares[-1],
     }
     return max(parts, key=lambda tokens: parts[tokens].item()) if shares.any() else "none"
+
+
+def prefix_words(model: Model) -> str:
+    """Name the tokens that come before the patches."""
+    return "the class or register tokens" if model.num_prefix_tokens > 1 else "the class token"
 
 
 def describe(heatmap: Tensor) -> str:

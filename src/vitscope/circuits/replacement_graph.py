@@ -57,6 +57,10 @@ class ReplacementGraph:
         """Return each node's distance from its baseline, as (tokens, nodes)."""
         return self.nodes[layer].change
 
+    def fires(self, layer: int) -> Tensor:
+        """Return where each node is above its baseline, as (tokens, nodes)."""
+        return self.change(layer) > 0
+
     def following(self, layer: int) -> int | None:
         """Return the next layer of the circuit, or None after the last."""
         return next((later for later in self.layers if later > layer), None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vitscope.circuits.concepts import Concept, Removal, control_units, group_nodes, name_of, numbers_by_layer, remove
 from vitscope.circuits.graph import Edge, Node
 from vitscope.circuits.objective import Prediction
-from vitscope.circuits.places import Places
+from vitscope.circuits.places import SINKS_EFFECT, Places
 from vitscope.circuits.runner import ImageGraph
 from vitscope.data.listing import counted
 from vitscope.data.synsets import short
@@ -17,7 +17,8 @@ from vitscope.data.synsets import short
 LEAST_FROM_FEATURES = 0.5  # of the target's value
 SLIGHT = 0.02  # of all features' effect
 ABOUT_SINKS = (
-    "Attention sinks are patches that models use as working memory. Hiding their pixels here has little effect."
+    "Attention sinks are patches that models use as working memory. Hiding their pixels here changes the value by at "
+    f"most {SINKS_EFFECT:.0%} of what removing all features does."
 )
 _COMPARABLE = 0.5  # of the concepts' joint effect
 _MOST_NAMED = 3

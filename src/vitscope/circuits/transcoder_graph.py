@@ -63,6 +63,10 @@ class TranscoderGraph:
         """Return z − z̄, as (tokens, features)."""
         return self.codes[layer].dense() - self._by_token(self.transcoder[layer].usual_codes)
 
+    def fires(self, layer: int) -> Tensor:
+        """Return where z is beyond z̄ in its own direction, as (tokens, features). An Abs-TopK code can be negative."""
+        return self.change(layer) * self.codes[layer].dense().sign() > 0
+
     def importance(self, plain_gradients: bool) -> ByBlock:
         """Return the importance of each layer's features, followed by that of its error node."""
         gradients = self._gradients(plain_gradients)
