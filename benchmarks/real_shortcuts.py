@@ -6,6 +6,8 @@ images. They are scored afterwards, as a mean over the classes.
 - leaves: in the laboratory photos, rust alone lies on black. The test images are photos from fields.
 - brain: MRI slices, of which one class comes from another source. The test set holds copies of training images.
 
+leaves_subject.json is a drawing of the leaves' subject, from the workbench. Its clicks are model-labelled.
+
 The script uses only the public functions, so it scores any release: put that release's src/ on PYTHONPATH.
 """
 
@@ -48,6 +50,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("vitscope-out/benchmarks"))
     parser.add_argument("--seed", type=int, action="append", help="0, 1 and 2 by default")
     parser.add_argument("--limit", type=int, help="audit only this many images, and do not repair")
+    parser.add_argument("--subject", help="other words, or a drawing such as benchmarks/leaves_subject.json")
     args = parser.parse_args()
     folder, (subject, test) = args.data / args.name, DATA_SETS[args.name]
     labels = sorted(path.name for path in (folder / "train").iterdir())
@@ -55,7 +58,9 @@ def main() -> None:
         file, pages = args.out / f"{args.name}/model-{seed}.safetensors", args.out / args.name / vitscope.__version__
         model = model_for(file, labelled(folder / "train", labels), labels, blocks=12, tuned=3, seed=seed)
         out = pages / f"audit-{seed}-{args.limit or 'all'}"
-        audit = vitscope.audit(model, folder / "train", out, subject=subject, limit=args.limit, seed=seed)
+        audit = vitscope.audit(
+            model, folder / "train", out, subject=args.subject or subject, limit=args.limit, seed=seed
+        )
         print(f"Seed {seed}: {audit.verdict}", flush=True)
         if args.limit is None:
             repair = vitscope.repair(audit, seed=seed)

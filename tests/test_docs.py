@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zoo
+from audits import planted
 from helpers import commands, draw_photos, shrink_images, wrapped_functions
 from PIL import Image
 
@@ -126,6 +127,8 @@ def readers_files(tiny_folder, tiny_features, tmp_path_factory):
         arrays = {"images": np.random.default_rng(0).integers(0, 255, (4, 28, 28), "u1"), "labels": np.arange(4) % 2}
         np.savez("breastmnist.npz", **{f"{part}_{key}": arrays[key] for part in ("train", "test") for key in arrays})
         vitscope.fit_probe("./my-vit", small_sample_data(vitscope.sample_data, "cells").train, "probe", progress=False)
+        clicks = {min(Path("cells/train").rglob("*.png")): [(0.5, 0.5, True), (0.15, 0.15, False)]}
+        planted.write_drawing(Path("subject.json"), vitscope.load("my-vit").preprocess, clicks)
     return folder
 
 

@@ -1,4 +1,4 @@
-from .api.audit import Swaps as Swaps, audit as audit, load_audit as load_audit, repair as repair
+from .api.audit import Outliner as Outliner, Swaps as Swaps, audit as audit, load_audit as load_audit, repair as repair
 from .api.circuits import (
     circuit as circuit,
     edit as edit,

@@ -15,8 +15,8 @@ from vitscope.app.jobs import REPLACED, JobQueue
 from vitscope.app.serving import Server
 from vitscope.runs.progress import progress_bar
 
-GETS = ["/", "/static/main.js", "/api/workbench", "/thumbnails/0", "/reports/any", "/nowhere"]
-POSTS = ["/api/uploads", *(f"/api/{kind}?slot=a" for kind in routes.SHORT | routes.LONG)]
+GETS = ["/", "/static/main.js", "/api/workbench", "/api/work", "/thumbnails/0", "/reports/any/a", "/nowhere"]
+POSTS = ["/api/uploads", *(f"/api/{kind}?slot=a" for kind in routes.SHORT | routes.LONG | routes.CHANGES)]
 
 
 def outcome(reply):
@@ -42,15 +42,17 @@ def test_a_foreign_host_or_origin_is_refused_even_with_the_token(serve, send, ti
     assert send(server, "/api/classes?slot=a", {"image": "0"})[0] == 200
 
 
-def test_a_request_cannot_name_a_path_or_a_url(serve, send, tiny, tiny_folder, photos):
+def test_a_request_cannot_name_a_path_or_a_url(serve, send, key, tiny, tiny_folder, photos):
     server, outside = serve(tiny, photos / "teapot"), photos / "goldfish/0.png"
-    for image in (str(outside), "../goldfish/0.png", f"http://127.0.0.1:{server.port}/thumbnails/0", "6", "-1"):
-        for question in ({"image": image}, {"image": "0", "patches": "1", "donor": image}):
+    inside = key(photos / "teapot/0.png")
+    for image in (str(outside), "../goldfish/0.png", f"http://127.0.0.1:{server.port}/thumbnails/0", "0", key(outside)):
+        for question in ({"image": image}, {"image": inside, "patches": "1", "donor": image}):
             kind = "occlusion" if "donor" in question else "heatmap"
             assert "no such image" in outcome(send(server, f"/api/{kind}?slot=a", question))["error"]
-    other_model = {"image": "0", "model": str(tiny_folder)}
+    other_model = {"image": inside, "model": str(tiny_folder)}
     assert "no such model" in outcome(send(server, "/api/heatmap?slot=a", other_model))["error"]
-    assert {send(server, path)[0] for path in ("/static/..%2Froutes.py", "/reports/..%2Fphotos")} == {404}
+    assert {send(server, path)[0] for path in ("/static/..%2Froutes.py", "/reports/..%2Fphotos/a")} == {404}
+    assert send(server, "/api/remove-upload", {"name": inside})[0] == 400 and (photos / "teapot/0.png").exists()
 
 
 def test_uploads_obey_the_readers_limits(serve, send, tiny, photos, tmp_path, monkeypatch):
@@ -65,16 +67,16 @@ def test_uploads_obey_the_readers_limits(serve, send, tiny, photos, tmp_path, mo
         assert send(server, "/api/uploads?name=a.png", photo)[0] == 400
     assert not list(tmp_path.glob("served/**/*.png"))
     key = json.loads(send(server, "/api/uploads?name=../../a.png", photo)[1])["image"]
-    assert outcome(send(server, "/api/classes?slot=a", {"image": key}))["result"]["name"] == "../../a.png"
-    assert [path.parent.name for path in tmp_path.rglob("*.png") if photos not in path.parents] == [".images"]
+    assert outcome(send(server, "/api/classes?slot=a", {"image": key}))["result"]["name"] == "a.png"
+    assert [path.parent.name for path in tmp_path.rglob("*.png") if photos not in path.parents] == ["vitscope-uploads"]
 
 
-def test_a_views_command_gives_its_numbers(serve, send, run, tiny, photos):
-    server = serve(tiny, photos)
-    shown = outcome(send(server, "/api/heatmap?slot=a", {"image": "7", "target": "teapot vs goldfish"}))["result"]
+def test_a_views_command_gives_its_numbers(serve, send, key, run, tiny, photos):
+    server, image = serve(tiny, photos), key(photos / "teapot/1.png")
+    shown = outcome(send(server, "/api/heatmap?slot=a", {"image": image, "target": "teapot vs goldfish"}))["result"]
     code, out, _ = run(*shlex.split(shown["commands"][0])[1:], "--json")
     assert code == 0 and f'"score": {shown["score"]}' in out
-    question = {"image": "7", "patches": "0-2,9", "donor": "0"}
+    question = {"image": image, "patches": "0-2,9", "donor": key(photos / "goldfish/0.png")}
     shown = outcome(send(server, "/api/occlusion?slot=a", question))["result"]
     code, out, _ = run(*shlex.split(shown["commands"][0])[1:], "--json")
     assert code == 0 and json.loads(out)["target"] == shown["target"]
@@ -96,7 +98,10 @@ def test_the_command_prints_its_url_and_stops_at_ctrl_c(run, send, tiny_folder, 
 
 def test_a_bad_start_is_refused_in_one_line(serve, tiny, photos):
     taken = serve(tiny).port
-    for options, message in (({"port": taken}, "Cannot listen"), ({"port": 0, "test": photos}, "Give --audit too")):
+    for options, message in (
+        ({"port": taken}, "Cannot listen"),
+        ({"port": 0, "test": photos}, "Give the images to audit too"),
+    ):
         with pytest.raises(vitscope.InputError, match=message):
             vitscope.serve(tiny, progress=False, **options)
 
@@ -122,11 +127,12 @@ def test_a_newer_request_replaces_a_stale_one_and_a_click_passes_long_work():
                 started.set()
                 advance(0)
 
-    stale = queue.submit("repair", endless, is_long=True)
+    stale = queue.submit("repair", endless, "lasting")
     started.wait()
     assert queue.submit("click", lambda: {"a": 1}).outcome.result(30)["result"] == {"a": 1}
+    assert queue.submit("check", lambda: {"a": 2}, "long").outcome.result(30)["result"] == {"a": 2}
     assert not stale.outcome.done()
-    assert "That failed" in queue.submit("repair", lambda: 1 / 0, is_long=True).outcome.result(30)["error"]
+    assert "That failed" in queue.submit("repair", lambda: 1 / 0, "lasting").outcome.result(30)["error"]
     assert stale.outcome.result(30) == REPLACED
-    assert queue.submit("repair", dict, is_long=True).outcome.result(30)["result"] == {}
+    assert queue.submit("repair", dict, "lasting").outcome.result(30)["result"] == {}
     queue.close()

@@ -1,23 +1,21 @@
 """Each job of the workbench, in Chromium."""
 
 import base64
-import shutil
+import io
 import threading
 from dataclasses import replace
 
-import pytest
 import talkers
 import torch
 import transformers as hf
 import zoo
-from audits import planted
 from PIL import Image
 from playwright.sync_api import expect
 
 import vitscope
 from vitscope.app.heatmaps import _overlay
+from vitscope.data.images import SAMPLE
 from vitscope.drawing.heatmaps import outlined
-from vitscope.runs.progress import progress_bar
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 HAND_OVER = """([kind, name, content]) => {
@@ -26,7 +24,6 @@ HAND_OVER = """([kind, name, content]) => {
     const event = kind === "drop" ? new DragEvent(kind, { dataTransfer: files }) : new ClipboardEvent(kind, { clipboardData: files });
     document.dispatchEvent(event);
 }"""  # noqa: E501
-expect.set_options(timeout=30_000)
 
 
 def percent(share):
@@ -90,9 +87,10 @@ def test_browsing_with_filters(serve, tab, tiny, photos):
     assert page.title() != "ran"
 
 
-def test_a_broken_upload_a_closed_tab_and_two_tabs_leave_it_working(serve, tab, tiny, photos):
+def test_a_broken_upload_a_closed_tab_and_two_tabs_leave_it_working(serve, tab, key, tiny, photos):
     server, photo = serve(tiny), photos / "teapot/0.png"
-    first, closed, second = tab(server.url), tab(server.url + "#method=rise"), tab(server.url + "#image=1")
+    first, closed = tab(server.url), tab(server.url + "#method=rise")
+    second = tab(f"{server.url}#image={key(SAMPLE.with_name('coffee.png'))}")
     closed.close()
     first.set_input_files("#file", {"name": "broken.png", "mimeType": "image/png", "buffer": b"no picture"})
     expect(first.locator("#notice")).to_contain_text("broken.png")
@@ -146,9 +144,7 @@ def test_prompts_for_clip_and_for_a_vision_language_model(serve, tab):
     expect(page.locator("#map h2")).to_contain_text("cat ·")
 
 
-def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_features, photos, tmp_path):
-    without_examples = shutil.ignore_patterns("examples-*")  # which other tests leave in the shared folder
-    features = vitscope.load_features(shutil.copytree(tiny_features.folder, tmp_path / "sae", ignore=without_examples))
+def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, features, photos, tmp_path):
     page = tab(serve(tiny, photos, features=features).url + "#view=features&layer=1&target=teapot")
     pixels = tiny.preprocess(Image.open(photos / "goldfish/0.png"))[None]
     strongest = f"L1#{features[1].encode(tiny.hidden_states(pixels, [1])[1])[0, 1 + 3].argmax()}"
@@ -177,47 +173,6 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, tiny_fea
     expect(report.value.locator(".node").first).to_be_visible()
 
 
-@pytest.fixture
-def audit(tmp_path, monkeypatch):
-    monkeypatch.setattr("vitscope.audits.fine_tuning.LEAST_STEPS", 4)
-    monkeypatch.setattr("vitscope.audits.auditing.SWAP_PASSES", 200)
-    monkeypatch.setattr("vitscope.audits.training_set.LEAST_PASSES", 120)
-    train = planted.write(tmp_path / "train.csv", planted.examples(40, "own"))
-    model = planted.probe(planted.save_backbone(tmp_path / "backbone"), train, tmp_path / "cheat")
-    return model, vitscope.audit(model, train, tmp_path / "audit", progress=False)
-
-
-def test_cues_are_ticked_and_repaired(serve, tab, audit, tmp_path, monkeypatch):
-    progress_seen, repair = threading.Event(), vitscope.repair
-
-    def repair_once_progress_shows(*args, **options):
-        with progress_bar("Waiting", 2, show=False) as advance:
-            advance(1)
-            progress_seen.wait(30)
-        return repair(*args, **options)
-
-    monkeypatch.setattr(vitscope, "repair", repair_once_progress_shows)
-    (model, found), test = audit, planted.write(tmp_path / "test.csv", planted.examples(8, "mixed", first=100))
-    url = serve(model, test, audit=found, test=test).url
-    page = tab(f"{url}#view=repair&cues=none&of=another")
-    expect(page.locator("input[value=C0]")).to_be_checked()  # those ticks were not made for this audit
-    page.locator(".cue img").first.click()
-    expect(page.locator("dialog")).to_contain_text("predicted as")
-    page = tab(f"{url}#view=repair&cues=none")
-    expect(page.locator("#repaired")).to_have_text("Nothing is ticked.")
-    suspects = [cue.id for cue in found.cues if cue.ticked]
-    for cue in suspects:
-        page.locator(f"input[value={cue}]").press("Space")
-    expect(page.locator("#commands")).to_contain_text(f"--ignore {','.join(sorted(suspects))}")
-    page.click("#run")
-    expect(page.locator("#repairing progress")).to_be_attached()
-    progress_seen.set()
-    expect(page.locator("#repaired table").first).to_contain_text("after", ignore_case=True)
-    expect(page.locator("#repaired")).to_contain_text("is saved in")
-    page.locator("#repaired").get_by_text("Compare the heatmaps").click()
-    expect(page.locator("#map2")).to_contain_text("on repaired-")
-
-
 def test_the_first_candidate_is_shown_while_the_default_measures(serve, tab, tiny, photos, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr("vitscope.attribution.measured.best_candidate", lambda *_: int(released.wait(60)))
@@ -229,3 +184,57 @@ def test_the_first_candidate_is_shown_while_the_default_measures(serve, tab, tin
     released.set()
     expect(page.locator("#map")).to_contain_text("measured-reslrp (combined) on")
     assert page.locator("#map img").get_attribute("src") != first
+
+
+def test_a_brushed_region_stays_on_another_models_patches(serve, tab, tiny, photos):
+    finer = hf.ViTForImageClassification(hf.ViTConfig(**zoo.HF | {"patch_size": 4}))
+    other = vitscope.load(finer, labels=tiny.labels, resize="squash", mean=0.5, std=0.5)
+    page = tab(serve(tiny, photos, versus=other).url + "#view=hide&patches=1,2,5,6")
+    expect(page.locator("#commands")).to_contain_text("--patches 1-2,5-6")
+    page.select_option("#hide [name=model]", index=1)
+    # The first model sees columns 9 to 41 and rows 4 to 36 of 50×40. So the region is 0.34-0.66 by 0.1-0.5 of it.
+    expect(page.locator("#commands")).to_contain_text("--patches 11-12,19-20,27-28")
+    assert page.locator("#brush [aria-pressed=true]").count() == 6
+    page.select_option("#hide [name=model]", index=0)
+    expect(page.locator("#commands")).to_contain_text("--patches 1-2,5-6")
+
+
+def test_a_crop_is_shown_and_the_true_class_can_be_contrasted(serve, tab, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitscope.metrics.hiding.TOP_CLASSES", 2)
+    photo = Image.new("RGB", (900, 300), (200, 200, 200))
+    rarest = tiny.labels[int(tiny.predict(tiny.preprocess(photo)[None]).argmin())]
+    page = tab(serve(tiny, [(photo, rarest)]).url)
+    expect(page.locator("#photo .warning")).to_contain_text("sees only the 21% of this photo")
+    shown = Image.open(io.BytesIO(base64.b64decode(page.locator("#photo img").get_attribute("src").split(",")[1])))
+    assert [round(shown.getpixel((x, 85))[0], -1) for x in (20, 256, 490)] == [70, 200, 70]
+    page.locator("#classes .against").nth(2).click()
+    expect(page.locator("#map h2")).to_contain_text(f"vs {rarest.partition(',')[0]}")
+
+
+def test_a_features_heatmap_leaves_the_prediction_in_place(serve, tab, tiny, features, photos, fits_a_phone_and_paper):
+    page = tab(serve(tiny, photos, features=features).url + "#view=features&target=teapot")
+    page.locator(".feature .factor").first.fill("1e39")
+    page.keyboard.press("Enter")
+    expect(page.locator("#edit .warning")).to_be_visible()
+    page.locator("#undoing button").click()
+    expect(page.locator("#edit")).to_contain_text("Remove or steer")
+    fits_a_phone_and_paper(page)
+
+    def open_a_features_heatmap():
+        page.locator(".feature a").first.click()
+        page.select_option("#heatmap [name=method]", "activation-map")
+        expect(page.locator("#map")).to_contain_text("activation-map on")
+
+    open_a_features_heatmap()
+    fits_a_phone_and_paper(page)
+    page.get_by_role("link", name="Features").click()
+    expect(page.locator("#classes .class[aria-pressed=true]")).to_contain_text("teapot")
+    open_a_features_heatmap()
+    page.get_by_role("link", name="Images").click()
+    page.locator(".gallery a").nth(1).click()
+    expect(page.locator("#map")).to_contain_text("measured-reslrp")
+    expect(page.locator("#heatmap [name=method] option:checked")).to_have_text("default")
+    expect(page.locator("[name=target]")).to_have_value("")
+    page.get_by_role("link", name="Hide").click()
+    expect(page.locator("#scores table")).to_be_visible()
+    fits_a_phone_and_paper(page)

@@ -13,7 +13,9 @@ from PIL import Image
 from torch import nn
 
 import vitscope
+from vitscope.audits.drawings import Drawing, DrawnImage, Stroke
 from vitscope.data.example import Example
+from vitscope.data.image_ids import image_id
 
 SIDE, MARK = 64, 9
 LABELS = "blue", "red"
@@ -52,6 +54,25 @@ def write(table, drawn):
     rows = [f"{table.stem}/{example.name},{example.label},{example.group or ''}" for example in drawn]
     table.write_text("\n".join(["image,label,group", *rows]))
     return table
+
+
+def middle(mask):
+    """As (x, y), in shares of the image."""
+    return tuple((axis[mask].mean().item() + 0.5) / SIDE for axis in (X, Y))
+
+
+def write_drawing(file, preprocess, clicks):
+    """`clicks` has, for each image's path, a list of (x, y, whether it lies inside)."""
+    images = [
+        DrawnImage(
+            image=image_id(Example(path.name, path), preprocess),
+            name=path.name,
+            strokes=[Stroke(inside=inside, points=[(x, y)]) for x, y, inside in points],
+        )
+        for path, points in clicks.items()
+    ]
+    Drawing(images=images).save(file)
+    return file
 
 
 def save_backbone(folder):

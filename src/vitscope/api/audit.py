@@ -27,11 +27,13 @@ from vitscope.audits.findings import TestData
 from vitscope.audits.fine_tuning import check_blocks
 from vitscope.audits.given_cues import CueLike, parse_cues
 from vitscope.audits.naming import Namer, check_subject_model
+from vitscope.audits.outlining import DrawingOutliner
 from vitscope.audits.output_fitting import check_has_common_label
 from vitscope.audits.records import Records
 from vitscope.audits.repair_result import Repair
 from vitscope.audits.stored import AUDIT, StoredAudit
 from vitscope.audits.stored_repair import REPAIR
+from vitscope.audits.survey import Hints
 from vitscope.audits.swap_dataset import SwapDataset
 from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.audits.tasks.kinds import task_for
@@ -56,7 +58,7 @@ def audit(
     *,
     test: DataLike | None = None,
     like: Audit | str | os.PathLike[str] | None = None,
-    subject: str | None = AuditConfig.subject,
+    subject: str | os.PathLike[str] | None = AuditConfig.subject,
     cue: CueLike | Sequence[CueLike] | None = AuditConfig.cue,
     effort: int = AuditConfig.effort,
     classes: Sequence[int | str] | None = AuditConfig.classes,
@@ -85,9 +87,10 @@ def audit(
         like: An earlier audit, or its folder. Its cues, its subject and its ids are used, and no new cues are looked
             for. The model and the images may both differ.
         subject: What the images show, such as "a bird". An image-text model then outlines the subject and names the
-            cues, and the background is ticked for repair. Without this or a `mask` column, the subject is only guessed.
+            cues. It can also be the JSON file of a drawing from the workbench. With either, the background is ticked
+            for repair. Without this or a `mask` column, the subject is only guessed.
         cue: A cue of your own to test, or a list of them. Each is words such as "a ruler", a folder with a mask for
-            each image that shows it, or a box as left, top, right and bottom in shares of the image.
+            each image that shows it, a box as left, top, right and bottom in shares of the image, or a drawing.
         effort: Spend up to this many times as many swaps, and test more of the cues.
         classes: Audit only the images of these classes, given by label or by index. If the head predicts several
             labels, audit only these labels, on all the images.
@@ -140,22 +143,23 @@ def audit(
             AUDIT.check_replaceable(run.folder)
         if run.progress:
             audited.announce()
-        offered = len(examples)
+        offered = examples
         examples, test_images = select_images(run, audited, examples, config), select_test(audited, test_images, config)
         task = task_for(audited, examples, config.classes)
         check_test_labels(task, test_images)
         if finished is None:
-            has_words = config.subject is not None or any(each.form == "words" for each in given)
+            has_words = config.subject_words is not None or any(each.form == "words" for each in given)
             namer = _namer(run, config.subject_model, audited) if has_words else None
             reader = token_reader(audited, config.cue_model)
-            findings = auditing.audit(run, reader, task, examples, given, namer, config)
+            drawn = DrawingOutliner(reader, offered).locators(config.subject_drawing, given)
+            findings = auditing.audit(run, reader, task, examples, Hints(given, namer, drawn), config)
         else:
             earlier, reader = take_over(finished, audited)
             findings = auditing.audit_like(run, reader, task, examples, earlier, config)
         checks = run_checks(run, findings.survey, findings.cues, test_images, config.batch_size)
         tested = TestData(test_images, None if test is None else source_path(test))
         result = Audit.of(
-            findings._replace(left_out=offered - len(examples), checks=checks, test=tested), source_path(data)
+            findings._replace(left_out=len(offered) - len(examples), checks=checks, test=tested), source_path(data)
         )
         run.save(result)
     return result
@@ -348,6 +352,30 @@ class Swaps(SwapDataset):
         audit = audit if isinstance(audit, Audit) else load_audit(audit)
         choice = select_cues(audit._findings, config)
         super().__init__(choice.survey, choice.patterns, transform)
+
+
+class Outliner(DrawingOutliner):
+    """Shows what an audit would take for the subject or for a cue, if it were given a drawing.
+
+    It remembers the images that it has seen, so that it answers quickly after each change to a drawing.
+
+    Args:
+        model: The model to audit.
+        data: The images to audit, which hold those that were drawn on. If they have splits, the training split is used.
+        cue_model: As in `audit`.
+
+    Example:
+        ```python
+        outliner = vitscope.Outliner("probe/", "cells/train.csv")
+        masks = outliner.masks("subject.json", ["cells/val/smooth/1.png"])
+        ```
+    """
+
+    def __init__(
+        self, model: ModelLike, data: DataLike, *, cue_model: ModelLike | None = AuditConfig.cue_model
+    ) -> None:
+        examples = read_data(data, split="train")
+        super().__init__(token_reader(load_audited(model, examples), cue_model), examples)
 
 
 def _namer(run: Run, subject_model: ModelLike, audited: Model) -> Namer:

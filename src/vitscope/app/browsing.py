@@ -1,11 +1,13 @@
-"""The Images view: a list of the data, with filters."""
+"""The Images view: a list of the data, of the uploads or of an audit's finding, with filters."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from vitscope.app.audits import opened_audit
 from vitscope.app.jobs import Reply
-from vitscope.app.predictions import Predictions
+from vitscope.app.predictions import ImageList, Predictions
 from vitscope.app.workbench import MAIN, Workbench
+from vitscope.audits.finding_images import images_of_findings
 from vitscope.data.synsets import short
 from vitscope.drawing.commands import data_words, model_flags
 from vitscope.drawing.pages import short_path
@@ -14,6 +16,7 @@ from vitscope.metrics.hiding import ranks_classes
 from vitscope.metrics.predictions import KEPT, Outcome
 
 PAGE = 21  # images
+UPLOADED = "uploads"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Filters:
     """Which images to list.
 
     Attributes:
+        among: "uploads", or the key of one of an audit's findings. By default, the data are listed.
+        audit: The name of that audit.
         label: The true class, as it is written in the data.
         predicted: A part of the predicted class's name.
         only: Only the wrong predictions, or only the correct ones.
@@ -29,6 +34,8 @@ class Filters:
         page: The page of the list, counted from 1.
     """
 
+    among: str | None = None
+    audit: str | None = None
     label: str | None = None
     predicted: str | None = None
     only: Literal["wrong", "right"] | None = None
@@ -53,7 +60,7 @@ class Filters:
 
 def images(bench: Workbench, question: Filters) -> Reply:
     """Return one page of the images that pass the filters so far. Each call predicts a few more images."""
-    predictions, model = bench.predictions, bench.model(MAIN)
+    (predictions, title, notes), model = _listed(bench, question), bench.model(MAIN)
     if question.need_predictions and not ranks_classes(model):
         raise InputError(f"{model.name} has no classes to filter by. Clear the filters, or give --labels or a probe.")
     if question.only:
@@ -70,36 +77,58 @@ def images(bench: Workbench, question: Filters) -> Reply:
     if not question.need_predictions:
         predictions.predict_some(shown)
 
+    has_command = shown and ranks_classes(model) and question.among != UPLOADED
     return {
-        "images": [_card(predictions, number) for number in shown],
+        "title": title,
+        "labels": sorted([name, label] for label, name in predictions.names.items()),
+        "images": [_card(predictions, number) | {"note": notes[number] if notes else None} for number in shown],
         "count": len(passing),
         "page": page,
         "pages": pages,
         "pending": len(predictions.pending(candidates if question.need_predictions else shown)),
         "may_grow": question.need_predictions,
-        "commands": [_command(bench, question, shown)] if shown and ranks_classes(model) else [],
+        "commands": [_command(bench, question, predictions, shown)] if has_command else [],
     }
 
 
-def _command(bench: Workbench, question: Filters, shown: list[int]) -> str:
+def _listed(bench: Workbench, question: Filters) -> ImageList:
+    model = bench.model(MAIN)
+    if question.among is None:
+        return ImageList(bench.predictions)
+    if question.among == UPLOADED:
+        uploads, earlier = bench.images.uploads(), bench.lists.get(UPLOADED)
+        if earlier is None or earlier.predictions.examples != uploads:
+            bench.lists[UPLOADED] = ImageList(Predictions(model, bench.images, uploads), "The images that you opened")
+        return bench.lists[UPLOADED]
+    if (key := f"{question.audit} {question.among}") not in bench.lists:
+        audit = opened_audit(bench, question.audit)
+        if (found := images_of_findings(audit._findings).get(question.among)) is None:
+            raise InputError("That audit has no such finding. Choose one under Repair.")
+        predictions = Predictions(model, bench.images, [example for example, _ in found.images])
+        title = f"{found.title}. The predictions are those of {short_path(model.name)}."
+        bench.lists[key] = ImageList(predictions, title, [note for _, note in found.images])
+    return bench.lists[key]
+
+
+def _command(bench: Workbench, question: Filters, predictions: Predictions, shown: list[int]) -> str:
     """Return the command that explains the listed images.
 
     `explain` only has the `only` filter. With any other filter, the command names the images on this page.
     """
-    if replace(question, only=None, page=1) == Filters():
+    if replace(question, audit=None, only=None, page=1) == Filters():
         words = data_words(bench.data) + (["--only", question.only] if question.only else [])
         words += ["--limit", str(bench.limit)] if bench.limit else []
     else:
-        words = [bench.images.word(str(number)) for number in shown if number not in bench.predictions.errors]
+        words = [bench.images.word(predictions.key(number)) for number in shown if number not in predictions.errors]
     return bench.command("explain", *words, *model_flags(bench.model(MAIN)))
 
 
 def _card(predictions: Predictions, number: int) -> Reply:
-    label = predictions.labels[number]
+    key, label = predictions.key(number), predictions.labels[number]
     outcome = predictions.outcomes.get(number, Outcome())
     return {
-        "image": str(number),
-        "name": short_path(predictions.images.example(str(number)).name),
+        "image": key,
+        "name": short_path(predictions.example(number).name),
         "label": label and predictions.names[label],
         "prediction": outcome.prediction and short(outcome.prediction),
         "confidence": outcome.confidence,

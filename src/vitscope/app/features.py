@@ -2,21 +2,24 @@
 
 import base64
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 import vitscope
 from vitscope.api.occlude import read_target
 from vitscope.app.heatmaps import class_word
 from vitscope.app.jobs import Reply
+from vitscope.app.memory import Saved, folder_name
 from vitscope.app.predictions import step_size
 from vitscope.app.workbench import MAIN, NoQuestion, Workbench
 from vitscope.data.example import prepare
+from vitscope.data.image_ids import contents_of
+from vitscope.data.synsets import short
 from vitscope.drawing.commands import model_flags
 from vitscope.drawing.figures import data_uri
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
 from vitscope.explanations.occlusion import Frame, changes_table
 from vitscope.models.requirements import check_finite
-from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples, recall, remember
@@ -51,9 +54,12 @@ class EditQuestion:
 
 @dataclass(frozen=True)
 class CircuitQuestion:
+    """With `start`, the circuit is found unless that has been done."""
+
     image: str
     target: str | None = None
     nodes: int = 5
+    start: bool = False
 
 
 def patch(bench: Workbench, question: PatchQuestion) -> Reply:
@@ -99,15 +105,19 @@ def patch(bench: Workbench, question: PatchQuestion) -> Reply:
 
 
 def examples(bench: Workbench, question: NoQuestion) -> Reply:
-    """Find top examples for the layers that have none, and store them as `vitscope circuit --data` does."""
+    """Start to find top examples for the layers that have none. They are stored as `vitscope circuit --data` does."""
     features, model = _features(bench), bench.model(MAIN)
-    if layers := [layer for layer in features if _top_examples(bench, layer) is None]:
-        images = bench.images.sample(EXAMPLE_IMAGES, bench.seed)
-        with Run(None, "examples", progress=False) as run:
-            stats, _ = feature_stats(run, features, model, images, layers, step_size(model))
-        found = {layer: TopExamples.of(images, stats[layer]) for layer in layers}
-        remember(features, found)
-        bench.examples |= found
+
+    def find() -> None:
+        if layers := _without_examples(bench):
+            images = bench.images.sample(EXAMPLE_IMAGES, bench.seed)
+            with Run(None, "examples", progress=False) as run:
+                stats, _ = feature_stats(run, features, model, images, layers, step_size(model))
+            found = {layer: TopExamples.of(images, stats[layer]) for layer in layers}
+            remember(features, found)
+            bench.examples |= found
+
+    bench.work.start("examples", "Examples of the features", {"view": "features"}, find)
     return {}
 
 
@@ -117,21 +127,25 @@ def edit(bench: Workbench, question: EditQuestion) -> Reply:
     scales = {str(features.find(feature)): factor for feature, factor in question.scales.items()}
     if not scales:
         raise InputError("The edit is empty. Remove or steer a feature first.")
-    name = f"edit-{digest(model_flags(model), bench.model_key, features.key, sorted(scales.items()))[:8]}"
+    described = [_in_words(feature, factor) for feature, factor in sorted(scales.items())]
+    name = folder_name("edit", described, bench.model_key, features.key, sorted(scales.items()))
     folder = bench.out / name
     edited = vitscope.edit(features, (), folder if question.save else None, scale=scales, model=model, progress=False)
     edited = edited.derive(provenance=edited.provenance.stored_in(folder), name=name)
     before, after = (read_target(each, source, question.target, features) for each in (model, edited))
     if not after.outputs.isfinite().all():
         raise InputError("With that edit the model gives NaN or infinity. Use a smaller factor.")
-    if question.save:
-        bench.models[name] = edited
+    if question.save and name not in bench.memory:
+        named = [_in_words(_with_name(features, feature), factor) for feature, factor in sorted(scales.items())]
+        link = {"view": "heatmap", "model": MAIN, "model2": name}
+        bench.memory.keep(name, Saved(kind="edit", title=", ".join(named), model=bench.model_key, link=link))
+        bench.add_model(name, edited)
 
     target, classes = before.change(after.outputs), before.class_changes(after.outputs)
-    named = question.target or (class_word(model, target.index) if target.index is not None else None)
+    word = question.target or (class_word(model, target.index) if target.index is not None else None)
     steering = ",".join(f"{feature}={factor!r}" for feature, factor in scales.items())
-    target_flags = ["--target", named] if named else []
-    target_flags += bench.features_flags() if is_feature_id(named) else []
+    target_flags = ["--target", word] if word else []
+    target_flags += bench.features_flags() if is_feature_id(word) else []
     return {
         "target": target,
         "table": changes_table(target, classes)._asdict(),
@@ -144,25 +158,45 @@ def edit(bench: Workbench, question: EditQuestion) -> Reply:
 
 
 def circuit(bench: Workbench, question: CircuitQuestion) -> Reply:
-    """Find and draw a circuit of the original model, without any edit."""
+    """Return a circuit of the original model, without any edit, if it has been drawn."""
     features, model = _features(bench), bench.model(MAIN)
+    source, image = bench.images.source(question.image), short_path(bench.images.example(question.image).name)
+    asked = contents_of(question.image), question.target, question.nodes, bench.seed
+    name = folder_name("circuit", [PurePath(image).stem], bench.model_key, features.key, asked)
+    folder = bench.out / name
+    link = {"view": "features", "image": question.image, "target": question.target or "", "circuit": "1"}
+
+    def draw() -> None:
+        found = vitscope.circuit(features, source, question.target, model=model, nodes=question.nodes, seed=bench.seed)
+        has_stored_examples = all(recall(features, layer) for layer in features)
+        data = bench.images.sample(EXAMPLE_IMAGES, bench.seed) if bench.has_data and not has_stored_examples else None
+        found.save(folder, data=data, progress=False)
+        reply = {"label": found.target, "has_examples": has_stored_examples or data is not None}
+        title = f"{short(found.target)} in {image}"
+        bench.memory.keep(name, Saved(kind="circuit", title=title, model=bench.model_key, link=link, reply=reply))
+
     words = [bench.images.word(question.image), *bench.features_flags(), *model_flags(model)]
     words += [*(["--target", question.target] if question.target else []), "--nodes", str(question.nodes)]
-    name = f"circuit-{digest(words, bench.images.version(question.image), list(bench.examples))[:8]}"
-    folder = bench.out / name
-    if name not in bench.finished or not (folder / "circuit.png").is_file():
-        source = bench.images.source(question.image)
-        found = vitscope.circuit(features, source, question.target, model=model, nodes=question.nodes, seed=bench.seed)
-        bench.reports[name] = found.save(folder, progress=False)
-        bench.finished[name] = {
-            "label": found.target,
-            "value": found.value,
-            "nodes": [node.id for node in found.nodes],
-            "report": name,
-            "commands": [bench.command("circuit", *words, "--out", folder)],
-        }
-    picture = base64.b64encode((folder / "circuit.png").read_bytes()).decode()
-    return bench.finished[name] | {"picture": f"data:image/png;base64,{picture}"}
+    reply: Reply = {"name": name, "commands": [bench.command("circuit", *words, "--out", folder)]}
+    if name in bench.memory:
+        picture = base64.b64encode((folder / "circuit.png").read_bytes()).decode()
+        return reply | bench.memory[name].reply | {"picture": f"data:image/png;base64,{picture}"}
+    if question.start:
+        bench.work.start(name, f"The circuit for {image}", link, draw)
+    return reply
+
+
+def _in_words(feature: str, factor: float) -> str:
+    return f"{feature} removed" if factor == 0 else f"{feature} times {factor:g}"
+
+
+def _with_name(features: Dictionary, feature: str) -> str:
+    name = features.names.get(features.find(feature))
+    return f"{feature} ({name})" if name else feature
+
+
+def _without_examples(bench: Workbench) -> list[int]:
+    return [layer for layer in _features(bench) if _top_examples(bench, layer) is None]
 
 
 def _features(bench: Workbench) -> Dictionary:

@@ -22,6 +22,11 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",  # the next server on this port may have other images at the same URLs
 }
+NO_TOKEN = (
+    "The token is missing or out of date. vitscope serve makes a new one each time it starts.\n\n"
+    "To get back to this view, open the URL that it printed in another tab, and then reload this one. "
+    "If that URL has another port, add to it the end of this page's address, from the # on."
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Guard:
             return PlainTextResponse("Other sites may not use this server. Open the URL that it printed.", 403)
         offered = request.query_params.get("token", ""), request.cookies.get(self.cookie, "")
         if not any(secrets.compare_digest(each.encode(errors="replace"), self.token.encode()) for each in offered):
-            return PlainTextResponse("The token is missing or wrong. Open the URL that vitscope serve printed.", 401)
+            return PlainTextResponse(NO_TOKEN, 401)
         return None
 
     def _is_ours(self, host: str) -> bool:

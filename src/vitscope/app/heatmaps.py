@@ -9,6 +9,7 @@ from PIL import Image
 from vitscope.api.explain import explain
 from vitscope.api.occlude import read_target
 from vitscope.app.jobs import Reply
+from vitscope.app.pictures import Photo
 from vitscope.app.predictions import step_size
 from vitscope.app.workbench import MAIN, Workbench
 from vitscope.data.example import prepare
@@ -19,8 +20,9 @@ from vitscope.drawing.heatmaps import outlined, overlay
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
 from vitscope.explanations.answer_explanation import AnswerExplanation
-from vitscope.explanations.explanation import Explanation, seen_part
+from vitscope.explanations.explanation import Explanation
 from vitscope.metrics.hiding import StepwiseChecker, ranks_classes, top_classes
+from vitscope.metrics.predictions import Grader
 from vitscope.models.model import Model
 from vitscope.sparse.ids import is_feature_id
 from vitscope.targets.resolving import Target, class_index
@@ -65,13 +67,16 @@ class MapQuestion(ImageQuestion):
 
 
 def classes(bench: Workbench, question: ImageQuestion) -> Reply:
-    """Return the image as the model sees it, and its top classes."""
+    """Return the image with the part that the model sees, its top classes, and its true class."""
     model, example = bench.model(question.model), bench.images.example(question.image)
     image = prepare(bench.images.source(question.image), model.preprocess)
-    photo = seen_part(image.photo, model.preprocess.box(image.photo)) if image.photo else None
+    photo = Photo.of(image, model.preprocess)
     rows = []
     if ranks_classes(model):
         outputs = viewer_of(model).view(image).model.predict(image.pixels[None])[0]
+        true_class = Grader(model, [example]).classes.get(example.label)
+        listed = top_classes(model, outputs)
+        listed += [true_class] if listed and true_class is not None and true_class not in listed else []
         rows = [
             {
                 "target": class_word(model, index),
@@ -79,13 +84,14 @@ def classes(bench: Workbench, question: ImageQuestion) -> Reply:
                 "score": outputs[index].item(),
                 "probability": Target(index).probability(model, outputs),
             }
-            for index in top_classes(model, outputs)
+            for index in listed
         ]
     return {
         "name": short_path(example.name),
-        "label": None if example.label is None else bench.predictions.names[str(example.label)],
-        "model": short_path(model.name),
-        "picture": data_uri(photo or model.preprocess.restore(image.pixels)),
+        "label": bench.label_of(example),
+        "model": bench.title_of(question.model),
+        "picture": data_uri(photo.drawn()),
+        "seen": photo.share_seen,
         "classes": rows,
     }
 
@@ -97,7 +103,7 @@ def heatmap(bench: Workbench, question: MapQuestion) -> Reply:
         "score": shown.score,
         "probability": shown.probability,
         "method": shown.made_by,
-        "model": short_path(bench.model(question.model).name),
+        "model": bench.title_of(question.model),
         "picture": data_uri(_overlay(shown)),
         "aspect": shown.photo.width / shown.photo.height,
         "commands": [bench.command("explain", *question.words(bench))],
@@ -142,7 +148,7 @@ def explained(bench: Workbench, question: MapQuestion) -> tuple[Explanation, Exp
     part = question.target if model.output_kind == "answer" else None
     target = None if part else question.target
     asked = question.prompt, question.answer, question.tiles
-    key = bench.images.version(question.image), question.model, target, question.method, asked
+    key = question.image, question.model, target, question.method, asked
     cached = bench.explanations.pop(key, None)
     if cached is None:
         cached = explain(model, source, target, question.method, check=False, **question.options(bench))

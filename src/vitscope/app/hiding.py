@@ -3,25 +3,35 @@
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 from vitscope.api.occlude import occlude
 from vitscope.app.heatmaps import MapQuestion, explained
 from vitscope.app.jobs import Reply
 from vitscope.app.predictions import step_size
-from vitscope.app.workbench import Workbench
+from vitscope.app.workbench import MAIN, Workbench
+from vitscope.data.example import prepare
 from vitscope.data.synsets import short
 from vitscope.drawing.figures import data_uri
-from vitscope.explanations.occlusion import changes_table
+from vitscope.explanations.occlusion import Frame, changes_table
+from vitscope.metrics.hiding import read_patches
+from vitscope.targets.viewers import viewer_of
+from vitscope.vlm.question import Question
 
 STEPS = 10  # points on each curve
 
 
 @dataclass(frozen=True)
 class OcclusionQuestion(MapQuestion):
-    """The further fields are the arguments of `vitscope.occlude`. The donor is an image's key."""
+    """The further fields are the arguments of `vitscope.occlude`. The donor is an image's key.
+
+    `brushed` is the key of the model whose patches those are, if it is another one.
+    """
 
     patches: str | None = None
     top: int | None = None
     donor: str | None = None
+    brushed: str | None = None
 
 
 def occlusion(bench: Workbench, question: OcclusionQuestion) -> Reply:
@@ -30,7 +40,7 @@ def occlusion(bench: Workbench, question: OcclusionQuestion) -> Reply:
         bench.images.source(question.image),
         question.target,
         explained(bench, question)[1] if question.top else None,
-        patches=question.patches,
+        patches=_same_region(bench, question) if question.patches and question.brushed else question.patches,
         top=question.top,
         donor=None if question.donor is None else bench.images.source(question.donor),
         **question.options(bench),
@@ -58,6 +68,35 @@ def curves(bench: Workbench, question: MapQuestion) -> Reply:
         "label": short(result.target.label),
         "commands": [bench.command("occlude", *question.words(bench), "--steps", STEPS)],
     }
+
+
+def _same_region(bench: Workbench, question: OcclusionQuestion) -> list[int]:
+    """Return the patches that lie mostly on those that were brushed for another model, or else the nearest to that."""
+    brushed, wanted = (_patch_edges(bench, question, key or MAIN) for key in (question.brushed, question.model))
+    chosen = np.zeros([len(edges) - 1 for edges in brushed])
+    chosen.flat[read_patches(question.patches or "", chosen.size)] = 1
+    of_rows, of_columns = map(_overlaps, brushed, wanted)
+    covered = (of_rows @ chosen @ of_columns.T).ravel()
+    return np.flatnonzero((covered > 0) & (covered >= min(0.5, covered.max()))).tolist()
+
+
+def _patch_edges(bench: Workbench, question: MapQuestion, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the edges of a model's rows and columns of patches, in shares of the photo."""
+    viewer = viewer_of(model := bench.model(key))
+    any_question = viewer.supported_question(Question("?", "?", question.tiles))  # the words do not move a patch
+    view = viewer.view(prepare(bench.images.source(question.image), model.preprocess), any_question)
+    left, top, right, bottom = view.model.preprocess.box_in_shares(view.image.photo)
+    (rows, columns), (height, width) = view.model.grid(view.pixels.shape), Frame.of(view.model, view.image).covered
+    return (
+        np.linspace(top, top + height * (bottom - top), rows + 1),
+        np.linspace(left, left + width * (right - left), columns + 1),
+    )
+
+
+def _overlaps(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return the share of each new interval that each old one covers, as (new, old). Both are given by their edges."""
+    shared = np.minimum(new[1:, None], old[1:]) - np.maximum(new[:-1, None], old[:-1])
+    return np.asarray(shared.clip(0) / np.diff(new)[:, None])
 
 
 def _as_ranges(numbers: list[int]) -> str:

@@ -1,8 +1,9 @@
 """The job queue. Only one job uses the models at a time.
 
-Short jobs run in the order in which they were submitted, and so do long ones. At each step of a progress bar, a long
-job pauses for any waiting short ones, so that a click is answered while a repair runs. Short and long jobs each have
-their own thread, because torch's modes and vitscope's hooks are local to a thread.
+Jobs run in three lanes, each in the order in which they were submitted: short ones such as a heatmap, long ones such as
+its check, and lasting ones such as an audit. At each step of a progress bar, a job pauses for any that wait in a faster
+lane, so that a click is answered while a repair runs. Each lane has its own thread, because torch's modes and
+vitscope's hooks are local to a thread.
 """
 
 import threading
@@ -10,13 +11,15 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from vitscope.errors import InputError, first_line
 from vitscope.runs.progress import watching
 
 Reply = dict[str, Any]  # JSON for the page
 REPLACED: Reply = {"replaced": True}
+Length = Literal["short", "long", "lasting"]
+T = TypeVar("T")
 
 
 class _Stopped(BaseException):
@@ -64,15 +67,53 @@ class Job:
         return {"result": result, "warnings": list(dict.fromkeys(messages))}
 
 
+class _Lane:
+    """A thread whose work takes turns with that of the `faster` lane."""
+
+    def __init__(self, name: str, faster: "_Lane | None") -> None:
+        self.thread, self._faster = ThreadPoolExecutor(1, f"vitscope-{name}"), faster
+        self._turn = threading.Semaphore(0)  # released when this lane hands the models back
+
+    def submit(self, work: Callable[[Callable[[], None]], T]) -> Future[T]:
+        """`work` gets a function to call between its steps."""
+        return self.thread.submit(self._run, work)
+
+    def _run(self, work: Callable[[Callable[[], None]], T]) -> T:
+        if (faster := self._faster) is None:
+            return work(lambda: None)
+
+        def let_others_pass() -> None:
+            self._turn.release()
+            self._take_turn(faster)
+
+        self._take_turn(faster)
+        try:
+            return work(let_others_pass)
+        finally:
+            self._turn.release()
+
+    def _take_turn(self, faster: "_Lane") -> None:
+        """Queue behind the faster jobs, and then block their thread until `_turn` is released."""
+        has_come = threading.Event()
+
+        def hold(_: object) -> None:
+            has_come.set()
+            self._turn.acquire()
+
+        faster.submit(hold)
+        has_come.wait()
+
+
 class JobQueue:
     def __init__(self) -> None:
-        self._short, self._long = ThreadPoolExecutor(1, "vitscope-short"), ThreadPoolExecutor(1, "vitscope-long")
-        self._turn = threading.Semaphore(0)  # released when a long job hands the models back
+        short = _Lane("short", None)
+        long = _Lane("long", short)
+        self._lanes: dict[Length, _Lane] = {"lasting": _Lane("lasting", long), "long": long, "short": short}
         self._newest: dict[str, Job] = {}
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def submit(self, slot: str, work: Callable[[], Reply], is_long: bool = False) -> Job:
+    def submit(self, slot: str, work: Callable[[], Reply], length: Length = "short") -> Job:
         """Queue a job. A `slot` is one panel in one browser tab, and a new job for a slot cancels the previous one."""
         job = Job(work)
         with self._lock:
@@ -81,7 +122,7 @@ class JobQueue:
             if stale := self._newest.get(slot):
                 stale.cancel()
             self._newest[slot] = job
-            job.outcome = self._long.submit(self._run_long, job) if is_long else self._short.submit(job.run, _nothing)
+            job.outcome = self._lanes[length].submit(job.run)
         job.outcome.add_done_callback(lambda _: self._forget(slot, job))
         return job
 
@@ -90,36 +131,10 @@ class JobQueue:
             self._is_closed = True
             for job in self._newest.values():
                 job.cancel()
-        self._long.shutdown()
-        self._short.shutdown()
-
-    def _run_long(self, job: Job) -> Reply:
-        def let_others_pass() -> None:
-            self._turn.release()
-            self._take_turn()
-
-        self._take_turn()
-        try:
-            return job.run(let_others_pass)
-        finally:
-            self._turn.release()
-
-    def _take_turn(self) -> None:
-        """Queue behind the short jobs, and then block their thread until `_turn` is released."""
-        has_come = threading.Event()
-
-        def hold() -> None:
-            has_come.set()
-            self._turn.acquire()
-
-        self._short.submit(hold)
-        has_come.wait()
+        for lane in self._lanes.values():  # the slowest first, since it needs the others to end its turn
+            lane.thread.shutdown()
 
     def _forget(self, slot: str, job: Job) -> None:
         with self._lock:
             if self._newest.get(slot) is job:
                 del self._newest[slot]
-
-
-def _nothing() -> None:
-    pass

@@ -1,136 +1,94 @@
-"""The Repair view: an audit's cues, and running the repair."""
+"""The second half of the Repair view: running a repair, and exporting its model."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import vitscope
+from vitscope.app.audits import audit_folder, opened_audit
 from vitscope.app.jobs import Reply
-from vitscope.app.workbench import MAIN, NoQuestion, Workbench
-from vitscope.audits import audit_text as text
-from vitscope.audits.audit_page import EXAMPLES, UNTESTED_EXAMPLES, audit_key, is_leading, is_question
-from vitscope.audits.audit_result import Audit
+from vitscope.app.memory import Saved, folder_name
+from vitscope.app.workbench import Workbench
 from vitscope.audits.commands import repair_words
-from vitscope.audits.cues import Cue
-from vitscope.audits.pictures import CUE_LEGEND, SUBJECT_LEGEND, Painter
-from vitscope.audits.repair_page import PAGE
 from vitscope.audits.repair_steps import next_steps
-from vitscope.drawing.commands import data_words
-from vitscope.drawing.pages import short_path
+from vitscope.drawing.commands import base_model_flags, data_words
 from vitscope.errors import InputError
-from vitscope.models.model import Model
-from vitscope.runs.keys import digest
-from vitscope.runs.progress import progress_bar
-from vitscope.runs.results import Table
-
-AUDIT, AUDITED = "audit", "audited"  # the name of the audit's folder, and the key of its model
+from vitscope.exporters.config import ExportConfig
+from vitscope.models.recipes import model_key
+from vitscope.runs.results import Result, Table
+from vitscope.runs.shell import command_line
 
 
 @dataclass(frozen=True)
 class RepairQuestion:
-    """The ids of the cues that should not matter."""
+    """An audit's name, and the ids of the cues that should not matter. With `start`, the repair is run if need be."""
 
+    audit: str
     cues: list[str]
+    start: bool = False
 
 
-def cues(bench: Workbench, question: NoQuestion) -> Reply:
-    audit = _audit(bench)
-    if AUDIT not in bench.finished:
-        cards, painter = [], Painter(audit._findings.survey)
-        with progress_bar("Drawing the cues", len(audit.cues), show=False) as advance:
-            for cue in audit.cues:
-                cards.append(_card(audit, cue, painter))
-                advance(1)
-        bench.finished[AUDIT] = {
-            "key": audit_key(audit._findings),
-            "verdict": audit.verdict,
-            "basis": text.basis(audit.subject_by, audit.reuses_cues),
-            "model": short_path(audit.model),
-            "cues": cards,
-            "subjects": [picture._asdict() for picture in painter.subjects()],
-            "legends": {"cue": CUE_LEGEND, "subject": SUBJECT_LEGEND},
-        }
-    return bench.finished[AUDIT]
+@dataclass(frozen=True)
+class ExportQuestion:
+    """The name of a repair. With `start`, its model is exported if need be."""
 
-
-def repaired(bench: Workbench, question: RepairQuestion) -> Reply:
-    """Return the command for this repair, and its result if it has been run."""
-    name, command = _planned(bench, question)
-    return bench.finished.get(name, {}) | {"commands": [command]}
+    repair: str
+    format: str = ExportConfig.format
+    start: bool = False
 
 
 def repair(bench: Workbench, question: RepairQuestion) -> Reply:
-    """Run the repair. Unless it fails, the repaired model and the audited one are added to the workbench's models."""
-    audit, (name, _) = _audit(bench), _planned(bench, question)
-    original = audit._findings.survey.model
-    if name not in bench.finished:
-        result = vitscope.repair(
-            audit,
-            bench.out / name,
-            ignore=sorted(set(question.cues)),
-            test=bench.test,
-            seed=bench.seed,
-            progress=False,
-        )
-        bench.reports[name] = bench.out / name / PAGE
-        models = None
-        if result.has_new_head:
-            bench.models[name] = result.model.derive(name=name)
-            models = [_key_of(bench, original), name]
-        parts = [part._asdict() if isinstance(part, Table) else part for part in result.view()]
-        bench.finished[name] = {
-            "parts": parts,
-            "report": name,
-            "outcome": result.outcome,
-            "steps": [step._asdict() for step in next_steps(result.reason, original, bench.out / name)],
-            "models": models,
-        }
-    return repaired(bench, question)
-
-
-def _planned(bench: Workbench, question: RepairQuestion) -> tuple[str, str]:
-    """Return the name of the repair's folder, and its command."""
-    audit, chosen = _audit(bench), sorted(set(question.cues))
+    """Return the command for this repair, and its result if it has been run."""
+    audit, chosen = opened_audit(bench, question.audit), sorted(set(question.cues))
     if not audit._findings.survey.find(chosen):
         raise InputError("No cue is ticked. Tick those that should not matter.")
-    test = [] if bench.test is None else ["--test", *data_words(bench.test)]
-    start = repair_words(audit._findings.survey, audit._data, _audit_folder(bench))
-    words = [*start, "--ignore", ",".join(chosen), *test]
-    name = f"repaired-{digest(words, bench.seed, audit.cues)[:8]}"
-    return name, bench.command("repair", *words, "--out", bench.out / name)
+    name = folder_name("repaired", chosen, question.audit, chosen, bench.stamp(bench.test_images), bench.seed)
+    folder, original = bench.out / name, audit._findings.survey.model
+    link = {"view": "repair", "audit": question.audit, "cues": ",".join(chosen)}
+    title = "Repair of " + " and ".join(f"{cue.id} ({cue.description})" for cue in audit.cues if cue.id in chosen)
+
+    def run() -> None:
+        result = vitscope.repair(audit, folder, ignore=chosen, test=bench.test, seed=bench.seed, progress=False)
+        reply = {
+            "parts": _parts(result),
+            "outcome": result.outcome,
+            "steps": [step._asdict() for step in next_steps(result.reason, original, folder)],
+        }
+        saved = Saved(kind="repair", title=title, model=model_key(original), link=link, reply=reply)
+        bench.memory.keep(name, saved)
+        if result.has_new_head:
+            bench.add_model(name, result.model)
+
+    words = repair_words(audit._findings.survey, audit._data, audit_folder(bench, question.audit))
+    words += ["--ignore", ",".join(chosen), *([] if bench.test is None else ["--test", *data_words(bench.test)])]
+    reply: Reply = {"name": name, "commands": [bench.command("repair", *words, "--out", folder)]}
+    if saved := bench.memory.get(name):
+        models = [bench.key_of_base(saved), name] if name in bench.models else None
+        return reply | saved.reply | {"models": models}
+    if question.start:
+        bench.work.start(name, title, link, run)
+    return reply
 
 
-def _audit(bench: Workbench) -> Audit:
-    if bench.audit is None:
-        raise InputError("The server has no audit. Start it with --audit DIR.")
-    return bench.audit
+def export(bench: Workbench, question: ExportQuestion) -> Reply:
+    """Return the command that exports a repaired model, and what it reported if it has been run."""
+    config, repaired = ExportConfig(format=question.format), bench.memory.get(question.repair)
+    if repaired is None or repaired.kind != "repair":
+        raise InputError("The server has no such repair. Run it again.")
+    model, name = bench.model(question.repair), f"{question.repair}-{config.format}"
+    title, link = f"{repaired.title}, for {config.format}", repaired.link | {"format": config.format}
+
+    def run() -> None:
+        reply = {"parts": _parts(vitscope.export(model, bench.out / name, config.format, progress=False))}
+        bench.memory.keep(name, Saved(kind="export", title=title, model=repaired.model, link=link, reply=reply))
+
+    base = bench.bases[repaired.model]
+    words = [bench.out / question.repair, *base_model_flags(base), "--format", config.format, "--out", bench.out / name]
+    reply: Reply = {"name": name, "commands": [command_line("vitscope", "export", *words)]}
+    if name in bench.memory:
+        return reply | bench.memory[name].reply
+    if question.start:
+        bench.work.start(name, f"Export for {config.format}", link, run)
+    return reply
 
 
-def _audit_folder(bench: Workbench) -> Path:
-    """Return the audit's folder. An audit that was passed as an object is saved, so that a command can name it."""
-    if bench.audit_folder is None:
-        _audit(bench).save(bench.out / AUDIT)
-        bench.audit_folder = bench.out / AUDIT
-    return bench.audit_folder
-
-
-def _key_of(bench: Workbench, model: Model) -> str:
-    if model.fingerprint() == bench.model(MAIN).fingerprint():
-        return MAIN
-    bench.models[AUDITED] = model
-    return AUDITED
-
-
-def _card(audit: Audit, cue: Cue, painter: Painter) -> Reply:
-    examples = painter.examples(cue, EXAMPLES if cue.swaps else UNTESTED_EXAMPLES)
-    pictures = painter.swap(cue) if cue.kind == "look" else examples
-    return {
-        "id": cue.id,
-        "title": text.title(cue) + " (model-labelled)" * bool(cue.name),
-        "ticked": cue.ticked,
-        "is_fault": cue.suspect and not is_question(audit._findings),
-        "is_leading": is_leading(cue, audit.cues),
-        "is_tested": cue.swaps > 0,
-        "dependence": text.dependence(cue, audit.subject_by),
-        "figures": " ".join(filter(None, [text.swap_result(cue), text.why_undecided(cue)])) if cue.swaps else "",
-        "pictures": [picture._asdict() for picture in pictures],
-    }
+def _parts(result: Result) -> list[Reply | str]:
+    return [part._asdict() if isinstance(part, Table) else part for part in result.view()]

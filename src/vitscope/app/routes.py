@@ -13,9 +13,10 @@ from fastapi.responses import FileResponse, PlainTextResponse, Response, Streami
 from starlette.requests import ClientDisconnect
 
 import vitscope.drawing
-from vitscope.app import browsing, features, heatmaps, hiding, repairs
+from vitscope.app import audits, browsing, features, findings, heatmaps, hiding, marking, repairs, saved
+from vitscope.app.description import describe
 from vitscope.app.images import check_upload_size
-from vitscope.app.jobs import Job, JobQueue, Reply
+from vitscope.app.jobs import Job, Length, Reply
 from vitscope.app.workbench import Workbench
 from vitscope.errors import InputError, first_line
 
@@ -27,15 +28,24 @@ SHORT: dict[str, Handler] = {
     "occlusion": hiding.occlusion,
     "patch": features.patch,
     "edit": features.edit,
-    "repaired": repairs.repaired,
+    "examples": features.examples,
+    "circuit": features.circuit,
+    "audit": audits.audit,
+    "repair": repairs.repair,
+    "export": repairs.export,
 }
 LONG: dict[str, Handler] = {
     "check": heatmaps.check,
     "curves": hiding.curves,
-    "examples": features.examples,
-    "circuit": features.circuit,
-    "cues": repairs.cues,
-    "repair": repairs.repair,
+    "outlines": marking.outlines,
+    "findings": findings.findings,
+}
+# These only change files. They do not wait in the queue, and nothing cancels them.
+CHANGES: dict[str, Handler] = {
+    "stroke": marking.stroke,
+    "rename": saved.rename,
+    "remove-upload": saved.remove_upload,
+    "dismiss": saved.dismiss,
 }
 PROGRESS_EVERY = 0.25  # seconds
 
@@ -45,7 +55,7 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  #
 _REPORT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
-def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
+def build_app(bench: Workbench) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     @app.exception_handler(InputError)
@@ -77,17 +87,21 @@ def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
 
     @app.get("/api/workbench")
     def workbench() -> Response:
-        return Response(json.dumps(bench.describe()), media_type="application/json")
+        return _json(describe(bench))
+
+    @app.get("/api/work")
+    def work() -> Response:
+        return _json({"work": bench.work.describe(), "revision": bench.revision})
 
     @app.get("/thumbnails/{image}")
     def thumbnail(image: str) -> Response:
         return Response(bench.images.thumbnail(image), media_type="image/jpeg")
 
-    @app.get("/reports/{name}")
-    def report(name: str) -> Response:
-        if name not in bench.reports or not bench.reports[name].is_file():
-            return PlainTextResponse("There is no such report. Draw the circuit or run the repair again.", 404)
-        return FileResponse(bench.reports[name], headers={"Content-Security-Policy": _REPORT_POLICY})
+    @app.get("/reports/{name}/{page}")
+    def report(name: str, page: str) -> Response:
+        if (file := saved.page_file(bench, name, page)) is None:
+            return PlainTextResponse("There is no such report. Look for it under Saved, or make it again.", 404)
+        return FileResponse(file, headers={"Content-Security-Policy": _REPORT_POLICY})
 
     @app.post("/api/uploads")
     async def upload(request: Request, name: str = "the image") -> Response:
@@ -97,22 +111,38 @@ def build_app(bench: Workbench, queue: JobQueue) -> FastAPI:
             content += chunk
             check_upload_size(name, len(content))
         image = await run_in_threadpool(bench.images.add_upload, name, bytes(content))
-        return Response(json.dumps({"image": image}), media_type="application/json")
+        return _json({"image": image})
 
     for kind, handler in (SHORT | LONG).items():
-        app.post(f"/api/{kind}")(_queued(handler, bench, queue, is_long=kind in LONG))
+        app.post(f"/api/{kind}")(_queued(handler, bench, "long" if kind in LONG else "short"))
+    for kind, handler in CHANGES.items():
+        app.post(f"/api/{kind}")(_at_once(handler, bench))
     return app
 
 
-def _queued(handler: Handler, bench: Workbench, queue: JobQueue, is_long: bool) -> Callable[..., Any]:
-    """Return a route that queues the handler. Its request body has the type of the handler's `question`."""
-
+def _queued(handler: Handler, bench: Workbench, length: Length) -> Callable[..., Any]:
     async def route(request: Request, question: Any, slot: str) -> Response:
-        job = queue.submit(slot, lambda: handler(bench, question), is_long)
+        job = bench.queue.submit(slot, lambda: handler(bench, question), length)
         return StreamingResponse(_lines(job, request), media_type="application/x-ndjson")
 
+    return _with_body_of(handler, route)
+
+
+def _at_once(handler: Handler, bench: Workbench) -> Callable[..., Any]:
+    def route(question: Any) -> Response:
+        return _json(handler(bench, question))
+
+    return _with_body_of(handler, route)
+
+
+def _with_body_of(handler: Handler, route: Callable[..., Any]) -> Callable[..., Any]:
+    """Give the route's request body the type of the handler's `question`."""
     route.__annotations__["question"] = get_type_hints(handler)["question"]
     return route
+
+
+def _json(reply: Reply) -> Response:
+    return Response(json.dumps(reply), media_type="application/json")
 
 
 async def _lines(job: Job, request: Request) -> AsyncIterator[str]:

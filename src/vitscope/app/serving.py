@@ -84,15 +84,15 @@ def serve(
 
     Args:
         model: Anything that `load` takes.
-        data: The images to browse. By default, two sample photos.
-        out: The folder for uploads, circuits, edits and repairs.
+        data: The images to browse and to audit. By default, two sample photos.
+        out: The folder for everything that you save. What it already holds for this model is opened again.
         versus: Other models, to compare side by side.
         features: Features or a transcoder to explore, or the folder of either.
         audit: An audit to repair: the result of `audit`, or its folder.
-        test: Labelled images on which to score a repair.
+        test: Labelled images on which to check an audited model, and to score a repair.
         host: The address to listen on. Only this machine can reach the default.
         port: By default 8765, or any free port if that is taken. 0 means any free port.
-        limit: Browse a random sample of this many images.
+        limit: Browse and audit a random sample of this many images.
         seed: The seed for that sample, and for everything else that is drawn at random.
         progress: Whether to print what was read.
 
@@ -131,9 +131,9 @@ def _start(bench: Workbench, listener: socket.socket, host: str) -> Server:
             "leave out --host and use an SSH tunnel.",
             stacklevel=3,
         )
-    token, queue = secrets.token_urlsafe(24), JobQueue()
+    token = secrets.token_urlsafe(24)
     name = socket.gethostname() if address.is_unspecified else host
-    guarded = Guard(build_app(bench, queue), token, f"vitscope-{port}", name, any_address=address.is_unspecified)
+    guarded = Guard(build_app(bench), token, f"vitscope-{port}", name, any_address=address.is_unspecified)
     config = uvicorn.Config(
         guarded, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
     )
@@ -142,7 +142,7 @@ def _start(bench: Workbench, listener: socket.socket, host: str) -> Server:
     thread.start()
     host_in_url = f"[{name}]" if ":" in name else name  # an IPv6 address
     url = f"http://{host_in_url}:{port}/?token={token}"
-    return Server(url, port, token, server, thread, queue)
+    return Server(url, port, token, server, thread, bench.queue)
 
 
 def check_installed() -> None:

@@ -1,6 +1,7 @@
-"""`Workbench`: all that the server keeps in memory. Each browser tab keeps its own view in its URL."""
+"""`Workbench`: the state that all requests share. Each browser tab keeps its own view in its URL."""
 
 import os
+import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,36 +9,44 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vitscope.api.audit import load_audit
+from vitscope.api.audit import Outliner, load_audit
+from vitscope.api.audit_data import with_columns_of
+from vitscope.api.audit_models import load_audited
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for
-from vitscope.api.explain import methods
 from vitscope.api.models import ModelLike, load
 from vitscope.app.config import ServeConfig
+from vitscope.app.drawings import Drawings
 from vitscope.app.images import Images
-from vitscope.app.jobs import Reply
-from vitscope.app.predictions import Predictions
-from vitscope.attribution.measured import can_measure
-from vitscope.attribution.registry import CONTRASTIVE, DEFAULT
+from vitscope.app.jobs import JobQueue, Reply
+from vitscope.app.memory import Memory, Saved
+from vitscope.app.predictions import ImageList, Predictions
+from vitscope.app.work import Work
+from vitscope.audits.audit_page import audit_key
 from vitscope.audits.audit_result import Audit
+from vitscope.audits.stored_repair import repaired_model
+from vitscope.circuits.edits import read_edit
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
-from vitscope.data.images import MAX_DOWNLOAD, SAMPLE
+from vitscope.data.example import Example
+from vitscope.data.image_keys import images_stamp
+from vitscope.data.images import SAMPLE
 from vitscope.data.source import Data
 from vitscope.data.synsets import short
+from vitscope.drawing.commands import data_words, model_flags
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
 from vitscope.explanations.explanation import Explanation
-from vitscope.features.collection import Features
-from vitscope.metrics.hiding import ranks_classes
+from vitscope.features.atlas import label_in_words
 from vitscope.models.model import Model
 from vitscope.models.recipes import model_key
+from vitscope.runs.keys import digest
 from vitscope.runs.shell import command_line
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples
-from vitscope.sparse.ids import FeatureId
 
 MAIN = "0"  # the key of the model that the server was started with
-IMAGES = ".images"  # a hidden folder, so that uploads are not read as data if --out is inside the data folder
+AUDITED = "audited"  # starts the key of an audit's model, if that is another one
+SAMPLE_PHOTOS = SAMPLE.parent
 
 
 @dataclass(frozen=True)
@@ -47,40 +56,46 @@ class NoQuestion:
 
 @dataclass
 class Workbench:
-    """The state that all requests share.
+    """What `vitscope.serve` was given, what has been saved, and caches.
 
     Attributes:
-        models: The models, by key. Saved edits and repairs are added to them.
-        data: The data set that `images` were read from.
-        limit: The size of the sample that was read, if any.
-        explanations: A cache of the latest few explanations.
+        models: The models, by key. The key of a saved edit or repair is the name of its folder.
+        data: The data set to browse and to audit.
+        browsed: Its images, or a sample of `limit` of them.
+        audits: The audits that have been opened, by name.
+        given_audit: The name of the one that the server was started with, if any.
+        given_folder: Its folder, unless it was passed as an object.
+        explanations: The latest few explanations.
         examples: By layer, the features' top examples that were found in the data.
-        finished: The reply to each long job that has been saved, by the name of its folder.
-        reports: The HTML page in each of those folders, by the same name.
+        findings: What the Repair view shows of each audit, by its name.
+        lists: The lists under Images other than that of the data.
     """
 
     models: dict[str, Model]
-    images: Images
     data: Data
+    browsed: Sequence[Example]
     limit: int | None
     out: Path
     seed: int
     features: Dictionary | None
-    audit: Audit | None
-    audit_folder: Path | None
     test: DataLike | None
+    audits: dict[str, Audit] = field(default_factory=dict)
+    given_audit: str | None = None
+    given_folder: Path | None = None
+    outliner: Outliner | None = None
     explanations: OrderedDict[Any, Explanation] = field(default_factory=OrderedDict)
     examples: dict[int, TopExamples] = field(default_factory=dict)
-    finished: dict[str, Reply] = field(default_factory=dict)
-    reports: dict[str, Path] = field(default_factory=dict)
+    findings: dict[str, Reply] = field(default_factory=dict)
+    lists: dict[str, ImageList] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.predictions = Predictions(self.models[MAIN], self.images)
-
-    @cached_property
-    def model_key(self) -> str:
-        """It is part of the name of a saved edit, so that another model's edit gets another folder."""
-        return model_key(self.models[MAIN])
+        self.can_audit = self.has_data and self._is_auditable()
+        others = [lambda: self.to_audit if self.can_audit else [], lambda: self.test_images, self._of_given_audit]
+        self.images = Images(self.browsed, others, self.out, self.models[MAIN].preprocess)
+        self.predictions = Predictions(self.models[MAIN], self.images, self.browsed)
+        self.queue = JobQueue()
+        self.work, self.memory = Work(self.queue), Memory(self.out)
+        self.drawings = Drawings(self.out, self.data_key)
 
     @classmethod
     def open(
@@ -94,52 +109,131 @@ class Workbench:
         config: ServeConfig,
         progress: bool,
     ) -> "Workbench":
-        """Load what `vitscope.serve` was given. The first of `models` is the main one."""
+        """Load what `vitscope.serve` was given, and what `out` holds. The first of `models` is the main one."""
         if test is not None and audit is None:
-            raise InputError("--test is only used to score the repair of an audit. Give --audit too, or leave it out.")
+            if data is None:
+                raise InputError("--test is for an audit and its repair. Give the images to audit too, or --audit.")
+            test = with_columns_of(test, data)
         folder = Path(os.path.abspath(os.path.expanduser(out)))
-        source = Data.of(SAMPLE.parent if data is None else data)
+        source = Data.of(SAMPLE_PHOTOS if data is None else data)
         examples = read_data(source, config.limit, config.seed, progress=progress)
         dictionary = None if features is None else load_dictionary(features)
-        main, *others = models
-        loaded = [load(main) if dictionary is None else model_for(dictionary, main), *map(load, others)]
-        for each in loaded:
+        main = load(models[0]) if dictionary is None else model_for(dictionary, models[0])
+        by_key = _by_key(main, [load(other) for other in models[1:]])
+        for each in by_key.values():
             if each.call.frames:
                 raise InputError(f"{each.name} takes volumes or video, which serve cannot show. Use explain instead.")
         if progress:
-            loaded[0].announce()
-        audit_folder = None
-        if audit is not None and not isinstance(audit, Audit):
-            audit_folder = Path(audit).expanduser().absolute()
-            audit = load_audit(audit_folder, progress=progress)
+            main.announce()
         if test is not None:
             read_data(test, 1, split="test")  # so that bad test data fail here, and not at the first repair
-        by_key = {str(place): each for place, each in enumerate(loaded)}
-        images = Images(examples, folder / IMAGES, loaded[0].preprocess)
-        return cls(by_key, images, source, config.limit, folder, config.seed, dictionary, audit, audit_folder, test)
+        bench = cls(by_key, source, examples, config.limit, folder, config.seed, dictionary, test)
+        if audit is not None:
+            bench._take_audit(audit, progress)
+        bench._remember()
+        return bench
+
+    def _take_audit(self, audit: Audit | str | os.PathLike[str], progress: bool) -> None:
+        if not isinstance(audit, Audit):
+            self.given_folder = Path(audit).expanduser().absolute()
+            audit = load_audit(self.given_folder, progress=progress)
+        findings = audit._findings
+        self.given_audit = f"audit-{digest(audit_key(findings), audit.cues, model_key(findings.survey.model))[:8]}"
+        self.audits[self.given_audit] = audit
+
+    def _remember(self) -> None:
+        """Open what was saved for these models. An edit or a repair shares the weights of its base."""
+        self.memory.read(lambda saved: saved.model in self.bases)
+        for name, saved in list(self.memory.items()):
+            base, folder = self.bases[saved.model], self.out / name
+            try:
+                if saved.kind == "edit":
+                    self.add_model(name, read_edit(folder)[1](base))
+                elif saved.kind == "repair" and saved.reply["outcome"] != "failed":
+                    self.add_model(name, repaired_model(folder, base))
+            except InputError as error:
+                warnings.warn(f"The workbench leaves out {name}. {error}", stacklevel=4)
+                self.memory.leave_out(name)
 
     def model(self, key: str) -> Model:
         if key not in self.models:
             raise InputError("The server has no such model. Choose another, or save the edit or the repair again.")
         return self.models[key]
 
-    def describe(self) -> Reply:
-        """Return what the page needs to know to lay itself out."""
-        return {
-            "models": [_describe(key, model) for key, model in list(self.models.items())],
-            "labels": sorted([name, label] for label, name in self.predictions.names.items()),
-            "layers": list(self.features or ()),
-            "has_one_grid": not self.models[MAIN].structure.family.windowed,
-            "feature_methods": self._feature_methods(),
-            "max_upload": MAX_DOWNLOAD,
-            "can_edit": isinstance(self.features, Features),
-            "has_audit": self.audit is not None,
-        }
+    def add_model(self, name: str, model: Model) -> None:
+        """Add the model of a saved edit or repair, and the model that it is based on."""
+        saved = self.memory[name]
+        self.models.setdefault(self.key_of_base(saved), self.bases[saved.model])
+        is_loadable = bool(self.bases[saved.model].provenance.arguments)
+        provenance = model.provenance.stored_in(self.out / name) if is_loadable else model.provenance
+        self.models[name] = model.derive(name=name, provenance=provenance)
 
-    def _feature_methods(self) -> list[str]:
-        if self.features is None:
+    def title_of(self, key: str) -> str:
+        return self.memory[key].title if key in self.memory else short_path(self.model(key).name)
+
+    def key_of_base(self, saved: Saved) -> str:
+        return MAIN if saved.model == self.model_key else f"{AUDITED}-{saved.model[:6]}"
+
+    def label_of(self, example: Example) -> str | None:
+        return None if example.label is None else short(label_in_words(self.models[MAIN], example))
+
+    @property
+    def revision(self) -> str:
+        """It changes whenever a page has to ask again for what it shows."""
+        titles = [(name, saved.title) for name, saved in self.memory.items()]
+        return digest(titles, list(self.models), list(self.examples))
+
+    @cached_property
+    def model_key(self) -> str:
+        return model_key(self.models[MAIN])
+
+    @cached_property
+    def bases(self) -> dict[str, Model]:
+        """The models for which something can be saved, by their `model_key`."""
+        others = [self.auditable] if self.can_audit else []
+        others += [self.audits[self.given_audit]._findings.survey.model] if self.given_audit else []
+        main = self.models[MAIN]
+        return {model_key(model): model for model in others if model is not main} | {self.model_key: main}
+
+    @cached_property
+    def data_key(self) -> str:
+        return digest(data_words(self.data))[:8]
+
+    @property
+    def has_data(self) -> bool:
+        return self.data.source is not SAMPLE_PHOTOS
+
+    @cached_property
+    def auditable(self) -> Model:
+        """The main model as an audit takes it. It raises for a model that cannot be audited."""
+        return load_audited(self.models[MAIN], self.browsed)
+
+    def _is_auditable(self) -> bool:
+        try:
+            return self.auditable is not None
+        except InputError:
+            return False
+
+    @cached_property
+    def to_audit(self) -> Sequence[Example]:
+        """If the data have splits, an audit takes another one than that which is browsed."""
+        return read_data(self.data, split="train")
+
+    @cached_property
+    def test_images(self) -> Sequence[Example]:
+        return [] if self.test is None else read_data(self.test, split="test")
+
+    def _of_given_audit(self) -> Sequence[Example]:
+        if self.given_audit is None:
             return []
-        return _methods_of(self.features.as_model(self.models[MAIN], [FeatureId(min(self.features), 0)]))
+        findings = self.audits[self.given_audit]._findings
+        return [*findings.survey.examples, *findings.test.examples]
+
+    def stamp(self, examples: Sequence[Example]) -> str:
+        """Return a key that changes with any of the images, or with its label, its group or its masks' names."""
+        described = [(str(each.label), each.group, [region.path for region in each.regions]) for each in examples]
+        with self.images.reading:
+            return digest(described, images_stamp(examples, self.images.preprocess))
 
     def command(self, *words: str | int | Path) -> str:
         """Return a command line, with the server's seed."""
@@ -150,20 +244,12 @@ class Workbench:
         return ["--features", os.path.abspath(folder) if folder else "DIR"]
 
 
-def _methods_of(model: Model) -> list[str]:
-    return [method.name for method in methods(model) if method.why_not is None]
-
-
-def _describe(key: str, model: Model) -> Reply:
-    usable = _methods_of(model)
-    return {
-        "key": key,
-        "name": short_path(model.name),
-        "methods": usable,
-        "default_method": DEFAULT,
-        "first_candidate": CONTRASTIVE if CONTRASTIVE in usable and can_measure(model) else None,
-        "labels": [short(label) for label in model.labels or ()],
-        "has_classes": ranks_classes(model),
-        "needs_prompt": model.output_kind == "answer",
-        "needs_text": model.text is not None and model.labels is None,
-    }
+def _by_key(main: Model, others: Sequence[Model]) -> dict[str, Model]:
+    """The key of another model comes from its name, so that a link keeps its meaning if the models are reordered."""
+    by_key = {MAIN: main}
+    for model in others:
+        key = digest(model.name, model_flags(model))[:6]
+        while key in by_key:
+            key = digest(key)[:6]
+        by_key[key] = model
+    return by_key

@@ -50,9 +50,9 @@ class Audit(Result):
         images: The number of audited images.
         left_out: The number of other images in the data, which `limit` or `classes` left out.
         copies: How many of the audited images are copies of another. An image and its copies count once.
-        subject: What the images show, if you gave that.
-        subject_by: How the subject was found: from your "masks", by an image-text model ("model-labelled"), or guessed
-            from its "place" in the middle of the images.
+        subject: What the images show, if you gave that in words.
+        subject_by: How the subject was found: from your "masks" or your "drawing", by an image-text model
+            ("model-labelled"), or guessed from its "place" in the middle of the images.
         reuses_cues: Whether the cues and the subject are those of an earlier audit, which you gave as `like`.
         cues: Each `Cue` with its measurements, the most suspect first.
         checked: Which of the next five checks could be made. The list of any other says nothing.

@@ -14,6 +14,7 @@ Outcome = Literal["depends", "cleared", "undecided"]
 HEADER = ["cue", "what it is", "common in", "swaps", "flipped (95% interval)", "control", "the model depends on it"]
 _SUBJECT_BY = {
     "masks": "The subject of each image was taken from its mask.",
+    "drawing": "The outlines of the subject were estimated from your drawing, wherever there was no mask.",
     "model-labelled": "An image-text model named the cues, and outlined the subject wherever there was no mask "
     "(model-labelled).",
     "place": "The audit guessed that the subject is what usually lies in the middle of the images. "

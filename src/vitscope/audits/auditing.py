@@ -17,9 +17,7 @@ from vitscope.audits.cue_maps import Pattern
 from vitscope.audits.cues import Cue
 from vitscope.audits.earlier import Earlier
 from vitscope.audits.findings import Findings
-from vitscope.audits.given_cues import GivenCue
-from vitscope.audits.naming import Namer
-from vitscope.audits.survey import Survey, subject_source, take_survey
+from vitscope.audits.survey import Hints, Survey, subject_source, take_survey
 from vitscope.audits.swap_testing import swap_cues
 from vitscope.audits.tasks.task import Task
 from vitscope.audits.tokens import TokenReader
@@ -32,17 +30,11 @@ OTHER_CUES = 2  # how many regions and natural marks are tested. `effort` multip
 
 
 def audit(
-    run: Run,
-    reader: TokenReader,
-    task: Task,
-    examples: Sequence[Example],
-    given: Sequence[GivenCue],
-    namer: Namer | None,
-    config: AuditConfig,
+    run: Run, reader: TokenReader, task: Task, examples: Sequence[Example], hints: Hints, config: AuditConfig
 ) -> Findings:
-    """Find the cues and test them. `namer` looks for what the user put in words."""
-    survey = take_survey(run, reader, task, examples, given, namer, config)
-    layout, subject_by = survey.layout, subject_source(examples, config.subject)
+    """Find the cues and test them."""
+    survey = take_survey(run, reader, task, examples, hints, config)
+    layout, words, subject_by = survey.layout, config.subject_words, subject_source(examples, config)
     _check_given(survey)
     located = without_doubles(layout, list(survey.patterns.values()))
     goes_with = {pattern: associations_of(survey, pattern) for pattern in [*in_every_audit(survey), *located]}
@@ -50,17 +42,17 @@ def audit(
     trials = swap_cues(run, survey, tested, goes_with, config, SWAP_PASSES * config.effort)
 
     to_name = [pattern for pattern in trials if pattern.kind in ("region", "mark") and pattern not in layout.subject]
-    names = namer.names(layout, to_name, examples) if namer and config.subject else {}
-    names |= dict.fromkeys(layout.subject, config.subject) if config.subject else {}
+    names = hints.namer.names(layout, to_name, examples) if hints.namer and words else {}
+    names |= dict.fromkeys(layout.subject, words) if words else {}
     called = {pattern: CueName(None, names.get(pattern), describe(survey, pattern)) for pattern in goes_with}
-    return Findings(*list_cues(survey, called, goes_with, tested, trials, subject_by), config.subject, subject_by)
+    return Findings(*list_cues(survey, called, goes_with, tested, trials, subject_by), words, subject_by)
 
 
 def audit_like(
     run: Run, reader: TokenReader, task: Task, examples: Sequence[Example], earlier: Earlier, config: AuditConfig
 ) -> Findings:
     """Test an earlier audit's cues on this model and these images."""
-    survey = take_survey(run, reader, task, examples, earlier.codebook.given, None, config, earlier)
+    survey = take_survey(run, reader, task, examples, Hints(earlier.codebook.given), config, earlier)
     return _retest(run, survey, earlier, config, OTHER_CUES * config.effort, SWAP_PASSES * config.effort)
 
 

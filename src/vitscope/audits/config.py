@@ -1,5 +1,6 @@
 """The options of `audit`, `repair` and `compare`."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from vitscope.errors import InputError
 from vitscope.runs.config import BatchConfig, SampleConfig, option
 
 SUBJECT_MODEL = "google/siglip2-base-patch16-224"
+DRAWING_SUFFIX = ".json"
 
 CueIds = str | Iterable[str] | None  # a list of ids, or one string such as "C3,C7"
 _Model = Any  # anything that `load` takes; naming that type here would import torch
@@ -18,13 +20,16 @@ _SUBJECT_MODEL_HELP = "The image-text model that looks for what you put in words
 
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig(SampleConfig):
-    subject: str | None = option(
-        None, "What the images show, such as 'a bird'. An image-text model then outlines it, and names the cues."
+    subject: str | os.PathLike[str] | None = option(
+        None,
+        "What the images show: words such as 'a bird', for which an image-text model outlines it and names the cues, "
+        "or a drawing from the workbench, such as subject.json.",
+        flag_type=str | None,
     )
     cue: Any = option(
         None,
-        "A cue of your own to test: words such as 'a ruler', a folder of masks, or a box such as 0,0,0.2,0.1. "
-        "May be repeated.",
+        "A cue of your own to test: words such as 'a ruler', a folder of masks, a box such as 0,0,0.2,0.1, or a "
+        "drawing from the workbench. May be repeated.",
         flag_type=_REPEATABLE,
     )
     effort: int = option(1, "Spend up to this many times as many swaps, and test more cues.", minimum=1)
@@ -44,7 +49,16 @@ class AuditConfig(SampleConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_subject(self.subject)
+        _check_subject(self.subject_words)
+
+    @property
+    def subject_drawing(self) -> str | None:
+        """The absolute path of the drawing, if the subject is one."""
+        return os.path.abspath(os.path.expanduser(self.subject)) if self.subject and is_drawing(self.subject) else None
+
+    @property
+    def subject_words(self) -> str | None:
+        return None if self.subject is None or self.subject_drawing else str(self.subject)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +87,8 @@ class RepairConfig(BatchConfig):
         given = [f"--{name}" for name in ("ignore", "keep", "subject") if getattr(self, name) is not None]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each choose what to swap. Give only one of them.")
+        if self.subject and is_drawing(self.subject):
+            raise InputError(f"repair takes the subject in words. Audit again with --subject {self.subject}.")
         _check_subject(self.subject)
 
 
@@ -98,6 +114,13 @@ def check_takes_cues_over(config: AuditConfig) -> None:
             )
 
 
+def is_drawing(given: object) -> bool:
+    """Whether a subject or a cue names the file of a drawing."""
+    return isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(DRAWING_SUFFIX)
+
+
 def _check_subject(subject: str | None) -> None:
+    if subject is not None and os.path.isabs(subject):
+        raise InputError(f"The subject {subject} is neither words nor a drawing. Give masks in a table's mask column.")
     if subject is not None and not subject.strip():
         raise InputError("The subject is empty. Say what the images show, as in --subject 'a bird'.")

@@ -138,18 +138,18 @@ def _is_ticked(cue: Cue, pattern: Pattern, survey: Survey, subject_by: SubjectBy
     """Without a subject from the user, only what was pasted on, or what the user named, is safe to remove."""
     if cue.part_of_subject or not cue.images:
         return False
-    is_pasted = pattern in survey.layout.pasted
+    is_pasted, is_stated = pattern in survey.layout.pasted, subject_by in ("model-labelled", "drawing")
     if pattern in survey.layout.in_frame and not cue.suspect:
         return False
     if is_pasted and subject_by == "place":  # it could also be a small subject
         is_pasted = has_fixed_colour(survey.layout, pattern, survey.examples, survey.model.preprocess)
     if is_pasted or cue.kind in ("given", "artefact"):
-        return cue.suspect or bool(cue.goes_with) or subject_by == "model-labelled"
+        return cue.suspect or bool(cue.goes_with) or is_stated
     if subject_by == "place":
         return False
     if cue.kind == "look":
         return cue.suspect and _has_backgrounds(survey)
-    return cue.suspect or (cue.kind == "scene" and subject_by == "model-labelled")
+    return cue.suspect or (cue.kind == "scene" and is_stated)
 
 
 def _weight(pattern: Pattern, cue: Cue, survey: Survey) -> float:

@@ -56,14 +56,14 @@ class Codebook:
         marks: The marks.
         subject: Outlines the subject. None if the subject consists of whole regions instead.
         given: The cues that the user named.
-        worded: The locator of each of those that was named by words, by its number.
+        learned: The locator of each of those that was given by words or by a drawing, by its number.
     """
 
     regions: Regions
     marks: Marks
     subject: Locator | None = None
     given: Sequence[GivenCue] = ()
-    worded: dict[int, Locator] = field(default_factory=dict)
+    learned: dict[int, Locator] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, tokens: Tokens, classes: Tensor, regions: int, seed: int) -> "Codebook":
@@ -85,7 +85,7 @@ class Codebook:
     @property
     def key(self) -> str:
         """It changes if anything would be located differently."""
-        locators = filter(None, [self.subject, *self.worded.values()])
+        locators = filter(None, [self.subject, *self.learned.values()])
         return digest(self.regions.centres, self.marks.templates, *(locator.weight for locator in locators))
 
     @property
@@ -102,7 +102,7 @@ class Codebook:
         regions = self.regions.locate(tokens).masked_fill(_under_pasted(self.marks, marks), NO_REGION)
         outlines = self.subject.locate(tokens) if self.subject else torch.full(marks.shape, NO_MASK)
         given = torch.zeros_like(marks)
-        for number, locator in self.worded.items():
+        for number, locator in self.learned.items():
             given |= locator.locate(tokens).to(torch.uint8) << number
         return Located(regions, marks, outlines.to(torch.int8), given)
 
@@ -138,9 +138,9 @@ class CueMaps(NamedTuple):
         shape = located.regions.shape
         regions, marks, outlines, bits = (part.numpy().copy() for part in located)
         maps = cls(regions, marks, outlines, bits, np.full(shape, NO_MASK, np.int8), np.zeros(shape, bool))
-        drawn = [(number, cue) for number, cue in enumerate(given) if cue.form != "words"]
+        placed = [(number, cue) for number, cue in enumerate(given) if not cue.is_learned]
         for index, example in enumerate(examples):
-            if example.regions or example.clean is not None or drawn:
+            if example.regions or example.clean is not None or placed:
                 image = example.read(preprocess)
             if example.regions:
                 maps.objects[index] = object_cells(example, image, preprocess, shape[1:])
@@ -148,7 +148,7 @@ class CueMaps(NamedTuple):
                 clean = example.read_clean(image, preprocess)
                 changed = (preprocess.to_rgb(image.pixels) - preprocess.to_rgb(clean.pixels)).abs().amax(0) > CHANGED
                 maps.artefacts[index] = _share(changed, shape[1:]) > 0.05
-            for number, cue in drawn:
+            for number, cue in placed:
                 maps.given[index][_share(cue.mask(example, image, preprocess), shape[1:]) > 0] |= 1 << number
         return maps
 

@@ -1,4 +1,4 @@
-"""The cues that a user names with `--cue`: by a box, by a folder of masks, or by words."""
+"""The cues that a user names with `--cue`: by a box, by a folder of masks, by words or by a drawing."""
 
 import os
 from collections import Counter
@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vitscope.audits.config import is_drawing
 from vitscope.data.example import OUTSIDE, Example, Input, Region
 from vitscope.data.folders import list_images
 from vitscope.data.preprocess import Preprocess
@@ -25,9 +26,9 @@ CueLike = str | os.PathLike[str] | Sequence[float]
 
 @dataclass(frozen=True)
 class GivenCue:
-    """One `--cue`. Its `text` is the words, the folder's absolute path, or the box as in 0,0,0.2,0.1."""
+    """One `--cue`. Its `text` is the words, the folder's or the drawing's absolute path, or the box."""
 
-    form: Literal["words", "masks", "box"]
+    form: Literal["words", "masks", "box", "drawing"]
     text: str
 
     @classmethod
@@ -37,17 +38,27 @@ class GivenCue:
             raise InputError("A cue is empty. Give words, a folder of masks, or a box such as 0,0,0.2,0.1.")
         if os.path.isdir(folder := os.path.expanduser(text)):
             return cls("masks", os.path.abspath(folder))
+        if is_drawing(text):
+            return cls("drawing", os.path.abspath(folder))
         if isinstance(cue, os.PathLike) or "/" in text or os.sep in text or os.path.exists(folder):
-            raise InputError(f"The cue {text} is not a folder. Give a folder of masks, a box or words.")
+            raise InputError(f"The cue {text} is not a folder. Give a folder of masks, a box, words or a drawing.")
         if isinstance(cue, str) and any(character.isalpha() for character in text):
             return cls("words", text)
         return cls("box", ",".join(f"{side:g}" for side in _box(text)))
 
     @property
     def description(self) -> str:
-        return {"words": self.text, "masks": f"the masks in {Path(self.text).name}", "box": f"the box {self.text}"}[
-            self.form
-        ]
+        return {
+            "words": self.text,
+            "masks": f"the masks in {Path(self.text).name}",
+            "box": f"the box {self.text}",
+            "drawing": f"the drawn cue '{Path(self.text).stem}'",
+        }[self.form]
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether a locator finds it, in any image. Otherwise its `mask` says where it lies."""
+        return self.form in ("words", "drawing")
 
     def mask(self, example: Example, image: Input, preprocess: Preprocess) -> Tensor:
         """Return the pixels of a box or of a mask, at the model's input size. An image with no mask has no such cue."""

@@ -20,11 +20,13 @@ class Lesson(NamedTuple):
         images: Their indices in the tokens.
         cells: 1 on the thing, 0 off it, or UNKNOWN, as (images, rows, columns).
         penalty: The L2 penalty. The less reliable the cells are, the larger it is.
+        is_drawn: The cells that a user drew on. Together they count as much as all the others.
     """
 
     images: list[int]
     cells: Tensor
     penalty: float
+    is_drawn: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,18 @@ class Locator:
         inside = lesson.cells[known].long()
         if len(inside.unique()) == 1:
             return cls(torch.zeros(features.shape[1]), 2.0 * inside[0] - 1)
-        weight, bias = fit_logistic(features, inside, lesson.penalty)
+        is_drawn = torch.zeros_like(inside) if lesson.is_drawn is None else lesson.is_drawn[known]
+        weight, bias = fit_logistic(features, inside, is_drawn, lesson.penalty)
         return cls(weight[1] - weight[0], bias[1] - bias[0])
 
     def locate(self, tokens: Tokens) -> Tensor:
         """Return whether each cell lies on the thing, as (images, rows, columns)."""
+        return self.shares(tokens, SMOOTHING) > 0.5
+
+    def shares(self, tokens: Tokens, smoothing: float) -> Tensor:
+        """Return the probability of that, mixed with the neighbours' by `smoothing`."""
         shares = (_features(tokens) @ self.weight + self.bias).sigmoid()
-        return with_neighbours(shares[..., None], SMOOTHING)[..., 0] > 0.5
+        return with_neighbours(shares[..., None], smoothing)[..., 0]
 
 
 def _features(tokens: Tokens) -> Tensor:

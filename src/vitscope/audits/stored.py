@@ -122,7 +122,7 @@ def save_audit(folder: Path, findings: Findings, data: str | None, figures: Mapp
     tensors |= {f"maps.{name}": torch.from_numpy(cells) for name, cells in survey.layout.maps._asdict().items()}
     codebook = survey.codebook
     parts = {"regions": codebook.regions, "marks": codebook.marks, "subject": codebook.subject}
-    for name, part in (parts | {f"worded{number}": each for number, each in codebook.worded.items()}).items():
+    for name, part in (parts | {f"worded{number}": each for number, each in codebook.learned.items()}).items():
         tensors |= {f"{name}.{key}": value for key, value in vars(part).items()} if part else {}
     source = survey.reader.source
     with AUDIT.writing(folder) as stored:
@@ -195,11 +195,9 @@ class StoredAudit:
             return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
         given = [_moved_along(cue, survey.model.saved_in, folder) for cue in survey.given]
-        worded = {
-            number: Locator(**part(f"worded{number}.")) for number, cue in enumerate(given) if cue.form == "words"
-        }
+        learned = {number: Locator(**part(f"worded{number}.")) for number, cue in enumerate(given) if cue.is_learned}
         subject = Locator(**part("subject.")) if part("subject.") else None
-        codebook = Codebook(Regions(**part("regions.")), Marks(**part("marks.")), subject, given, worded)
+        codebook = Codebook(Regions(**part("regions.")), Marks(**part("marks.")), subject, given, learned)
         cells = {name: grid.numpy() for name, grid in part("maps.").items()}
         shape = cells["regions"].shape  # format 1 has no outlines, and no cues of the user's
         maps = CueMaps(**{"outlines": np.full(shape, NO_MASK, np.int8), "given": np.zeros(shape, np.uint8)} | cells)
@@ -349,4 +347,5 @@ def _with_replaced(value: Any, texts: Mapping[str | None, str]) -> Any:
 
 
 def _moved_along(cue: GivenCue, saved_in: str | None, folder: Path) -> GivenCue:
-    return replace(cue, text=moved_along(cue.text, saved_in, folder)) if cue.form == "masks" else cue
+    is_path = cue.form in ("masks", "drawing")
+    return replace(cue, text=moved_along(cue.text, saved_in, folder)) if is_path else cue

@@ -45,3 +45,9 @@ def read_repair(folder: Path) -> tuple[Provenance, Callable[[Model], Model]]:
             f"{folder} repairs a module in memory, which cannot be loaded by name. Use vitscope.export instead."
         )
     return original, lambda model: with_weights(model, weights, str(folder))
+
+
+def repaired_model(folder: Path, original: Model) -> Model:
+    """Give the new weights to an original model that is already loaded."""
+    stored = REPAIR.read(folder)
+    return with_weights(original, stored.tensors(stored.index), str(folder))

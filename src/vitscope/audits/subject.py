@@ -1,7 +1,8 @@
 """Where the subject lies. A model is supposed to depend on it, so only what lies outside it can be a shortcut.
 
-A locator outlines it in every image. It is taught by the user's masks, or by an image-text model that looks for the
-user's words (`naming.py`). With neither, it is taught by a guess: photographers keep the subject in the middle.
+A locator outlines it in every image. It is taught by the user's masks, by their drawing (`outlining.py`), or by an
+image-text model that looks for their words (`naming.py`). With none of these, it is taught by a guess: photographers
+keep the subject in the middle.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from vitscope.audits.locator import UNKNOWN, Lesson
 from vitscope.data.example import Example
 from vitscope.data.preprocess import Preprocess
 
-SubjectBy = Literal["masks", "model-labelled", "place"]
+SubjectBy = Literal["masks", "drawing", "model-labelled", "place"]
 
 MOST_TAUGHT = 48  # images
 MASKS_PENALTY, GUESS_PENALTY = 0.03, 3.0

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vitscope.audits.given_cues import GivenCue
 from vitscope.audits.locator import Locator
 from vitscope.audits.naming import SEGMENTED, Namer
 from vitscope.audits.observing import Descriptors, Observed, observe, read_tokens
+from vitscope.audits.outlining import Drawn
 from vitscope.audits.previews import Previews, read_previews
 from vitscope.audits.subject import SubjectBy, lesson_from_masks, lesson_from_place, with_roles
 from vitscope.audits.survey_checks import check_classes, check_count, check_predictions
@@ -36,6 +38,20 @@ from vitscope.runs.run import Run
 
 SAMPLE = 512  # the number of images from whose tokens the cues are learned
 LEAST_SHOWN = 3  # the number of images that must show a cue
+
+
+class Hints(NamedTuple):
+    """What the user has said about the images, ready for use.
+
+    Attributes:
+        given: Their own cues.
+        namer: Looks for what they put in words.
+        drawn: Locates what they drew.
+    """
+
+    given: Sequence[GivenCue]
+    namer: Namer | None = None
+    drawn: Drawn = Drawn(None, {})
 
 
 @dataclass(frozen=True)
@@ -142,8 +158,10 @@ def common(layout: Layout, patterns: Iterable[Pattern]) -> list[Pattern]:
     return [pattern for pattern in patterns if layout.shows(pattern).sum() >= LEAST_SHOWN]
 
 
-def subject_source(examples: Sequence[Example], subject: str | None) -> SubjectBy:
-    return "model-labelled" if subject else "masks" if any(example.regions for example in examples) else "place"
+def subject_source(examples: Sequence[Example], config: AuditConfig) -> SubjectBy:
+    if config.subject:
+        return "drawing" if config.subject_drawing else "model-labelled"
+    return "masks" if any(example.regions for example in examples) else "place"
 
 
 def take_survey(
@@ -151,8 +169,7 @@ def take_survey(
     reader: TokenReader,
     task: Task,
     examples: Sequence[Example],
-    given: Sequence[GivenCue],
-    namer: Namer | None,
+    hints: Hints,
     config: AuditConfig,
     earlier: Earlier | None = None,
 ) -> Survey:
@@ -173,7 +190,7 @@ def take_survey(
         observed = observe(run, reader, task, codebook, examples, config.batch_size, "Locating cues")
     else:
         first = sorted(order, key=lambda index: not examples[index].regions)[:SAMPLE]
-        codebook, observed = _learn_and_observe(run, reader, task, examples, first, labels, given, namer, config)
+        codebook, observed = _learn_and_observe(run, reader, task, examples, first, labels, hints, config)
 
     predicted, confidence, _ = observed.predictions
     targets = predicted.clone() if targets is None else targets
@@ -183,7 +200,7 @@ def take_survey(
     layout = replace(earlier.layout, maps=maps) if earlier else Layout(maps, frozenset(), codebook.pasted)
     found = common(layout, codebook.patterns)
     if not earlier:
-        layout = with_roles(layout, codebook, found, subject_source(examples, config.subject), previews.miniatures)
+        layout = with_roles(layout, codebook, found, subject_source(examples, config), previews.miniatures)
     patterns = {str(pattern): pattern for pattern in found}
     suggested = torch.zeros_like(classes)
     suggested[order] = suggested_classes(observed.descriptors.backgrounds[order], classes[order])
@@ -214,15 +231,14 @@ def _learn_and_observe(
     examples: Sequence[Example],
     first: list[int],
     labels: Tensor | None,
-    given: Sequence[GivenCue],
-    namer: Namer | None,
+    hints: Hints,
     config: AuditConfig,
 ) -> tuple[Codebook, Observed]:
     """Learn the cues from the `first` images, and locate them in all. No image goes through a model twice."""
     sampled, rest = [examples[index] for index in first], sorted(set(range(len(examples))) - set(first))
     predictions, tokens = read_tokens(run, reader, task, sampled, config.batch_size)
     classes = predictions.predicted if labels is None else labels[first]
-    codebook = _learn(run, tokens, sampled, classes, reader.model, given, namer, config)
+    codebook = _learn(run, tokens, sampled, classes, reader.model, hints, config)
     chunks = zip(tokens.chunks(), *(tensor.split(CHUNK) for tensor in predictions), strict=True)
     parts = [Observed.of(Predictions(*rows), chunk, codebook) for chunk, *rows in chunks]
     del tokens, chunks
@@ -257,14 +273,13 @@ def _learn(
     examples: Sequence[Example],
     classes: Tensor,
     model: Model,
-    given: Sequence[GivenCue],
-    namer: Namer | None,
+    hints: Hints,
     config: AuditConfig,
 ) -> Codebook:
     """Learn to locate the cues and the subject. One process does so, and the others get its result."""
-    grid = tokens.late.shape[1:3]
-    if namer and config.subject:
-        lesson = namer.subject_lesson(config.subject, examples, tokens)
+    grid, (given, namer, drawn) = tokens.late.shape[1:3], hints
+    if namer and config.subject_words:
+        lesson = namer.subject_lesson(config.subject_words, examples, tokens)
     else:
         lesson = lesson_from_masks(examples, model.preprocess, grid) or lesson_from_place(len(examples), grid)
     words = {number: cue.text for number, cue in enumerate(given) if cue.form == "words"}
@@ -273,8 +288,8 @@ def _learn(
     codebook = None
     if run.group.is_main:
         found = Codebook.fit(tokens, classes, min(max(len(examples) // 12, 10), 24), config.seed)
-        worded = {number: Locator.fit(tokens, each) for number, each in lessons.items()}
-        codebook = replace(found, subject=Locator.fit(tokens, lesson), given=given, worded=worded)
+        learned = {number: Locator.fit(tokens, each) for number, each in lessons.items()} | drawn.cues
+        codebook = replace(found, subject=drawn.subject or Locator.fit(tokens, lesson), given=given, learned=learned)
     shared = run.group.broadcast(codebook)
     assert shared is not None
     return shared

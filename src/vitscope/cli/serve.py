@@ -20,21 +20,22 @@ def serve(
     context: typer.Context,
     options: o.Values,
     data: Annotated[
-        str | None, typer.Argument(help="The images to browse. Default: two sample photos.", show_default=False)
+        str | None,
+        typer.Argument(help="The images to browse and audit. Default: two sample photos.", show_default=False),
     ] = None,
     versus: Annotated[
         list[str] | None, typer.Option(help="Another model, to compare side by side. Repeat it for several.")
     ] = None,
     features: Annotated[Path | None, typer.Option(help="A folder of features to explore and steer.")] = None,
     audit: Annotated[Path | None, typer.Option(help="A folder from 'vitscope audit', to repair the model.")] = None,
-    test: Annotated[str | None, typer.Option(help="Labelled images on which to score a repair.")] = None,
-    out: Annotated[Path, typer.Option(help="The folder for uploads, circuits, edits and repairs.")] = Path(OUT),
+    test: Annotated[str | None, typer.Option(help="Labelled images that test an audit and a repair.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for what you save. It is read at the start.")] = Path(OUT),
     json: o.Json = False,
     model: Annotated[
         str | None, o.of_model(f"{o.MODEL_HELP} Default: that of --features or --audit, or {o.DEFAULT_MODEL}.")
     ] = None,
 ) -> None:
-    """Explore a model in the browser: heatmaps, hidden regions, features and repairs, with the model kept in memory."""
+    """Explore a model in the browser: heatmaps, hidden regions, features, audits and repairs."""
     from vitscope.api.audit import audited_model
     from vitscope.app.serving import check_installed
     from vitscope.audits.stored import StoredAudit

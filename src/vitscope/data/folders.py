@@ -10,7 +10,7 @@ from vitscope.data.images import ARRAYS, SUFFIXES
 from vitscope.data.outputs import is_our_picture
 from vitscope.errors import InputError
 
-_OURS = re.compile(r"vitscope-out.*|vitscope-work|atlas-data-[0-9a-f]{12}")
+_OURS = re.compile(r"vitscope-out.*|vitscope-(work|uploads|copies)|atlas-data-[0-9a-f]{12}")
 
 
 def is_ignored_folder(folder: str) -> bool:

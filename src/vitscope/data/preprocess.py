@@ -173,6 +173,13 @@ class Preprocess:
         x, y = photo.width / width, photo.height / height
         return left * x, top * y, right * x, bottom * y
 
+    def box_in_shares(self, photo: Image.Image | None) -> tuple[float, float, float, float]:
+        """The same box in shares of the photo. An input that arrived preprocessed has no photo, and is seen whole."""
+        if photo is None:
+            return 0, 0, 1, 1
+        left, top, right, bottom = self.box(photo)
+        return left / photo.width, top / photo.height, right / photo.width, bottom / photo.height
+
     def normalise(self, view: Image.Image) -> Tensor:
         colours = np.atleast_3d(np.array(view.convert("L") if self.channels == 1 else view))
         return self.from_unit(torch.from_numpy(colours).permute(2, 0, 1).contiguous() / 255)

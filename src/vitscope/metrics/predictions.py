@@ -41,12 +41,12 @@ class Grader:
     def __init__(self, model: Model, examples: Sequence[Example]) -> None:
         self.model, self.examples = model, examples
         self.has_classes = len(model.labels or ()) > 1 and model.structure.task == "classes"
-        self._classes: dict[str | int, int] = {}
+        self.classes: dict[str | int | None, int] = {}
         self.unknown: dict[str | int, InputError] = {}
         for label, example in {example.label: example for example in examples}.items():
             if label is not None and self.has_classes:
                 try:
-                    self._classes[label] = label_class(model, label, example)
+                    self.classes[label] = label_class(model, label, example)
                 except InputError as error:
                     self.unknown[label] = error
 
@@ -67,7 +67,7 @@ class Grader:
         labels, predicted = self.model.labels or [], int(outputs.argmax())
         probabilities = self.model.probabilities(outputs[None])
         confidence = None if probabilities is None else probabilities[0, predicted].item()
-        if example.label not in self._classes:
+        if example.label not in self.classes:
             return Outcome(true_label, labels[predicted], confidence)
-        true_class = self._classes[example.label]
+        true_class = self.classes[example.label]
         return Outcome(labels[true_class], labels[predicted], confidence, predicted == true_class)

@@ -94,8 +94,8 @@ def refit(
     return new_weight, bias.index_copy(0, present, start_bias + shift[:, 0] - step @ mean / scale)
 
 
-def fit_logistic(features: Tensor, classes: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    """Return the weight and bias of a new head, in whose loss each class counts the same. Every class must occur."""
+def fit_logistic(features: Tensor, classes: Tensor, groups: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """Return the weight and bias of a new head. Every class must occur, and each of its groups counts the same."""
     weight = torch.zeros(int(classes.max()) + 1, features.shape[1])
-    importance, settings = balanced(classes.tolist()), RefitSettings(0, 0, penalty)
+    importance, settings = balanced(classes.tolist(), groups.tolist()), RefitSettings(0, 0, penalty)
     return refit(weight, weight[:, 0], features, classes, importance, None, settings)

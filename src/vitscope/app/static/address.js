@@ -1,12 +1,14 @@
 // A tab's whole state is kept in its URL, after the #.
 
+import { bench } from "./server.js";
+
 let draw;
 
-export const state = () => ({ view: "heatmap", image: "0", model: "0", ...Object.fromEntries(settings()) });
+export const state = () => ({ view: "heatmap", image: bench.first_image, model: "0", ...Object.fromEntries(settings()) });
 
-// Returns the URL with these changes. A null or an empty text removes an entry.
-export function address(changes) {
-  const entries = Object.entries({ ...Object.fromEntries(settings()), ...changes });
+// Returns the URL with these changes. A null or an empty text removes an entry. `afresh` drops all other entries.
+export function address(changes, { afresh = false } = {}) {
+  const entries = Object.entries({ ...(afresh ? {} : Object.fromEntries(settings())), ...changes });
   return `#${new URLSearchParams(entries.filter(([, value]) => (value ?? "") !== ""))}`;
 }
 

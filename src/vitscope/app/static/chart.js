@@ -1,13 +1,8 @@
 // A chart of the score against the share of patches that are hidden.
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [440, 220, 44, 18, 10, 38];
+import { shape } from "./parts.js";
 
-function shape(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [440, 220, 44, 18, 10, 38];
 
 // Returns round values that cover the range from `low` to `high`.
 function ticks(low, high) {

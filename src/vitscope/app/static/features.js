@@ -4,13 +4,13 @@ import { go, link, listed, state } from "./address.js";
 import { Board } from "./board.js";
 import { Panel } from "./panel.js";
 import { action, button, keyed, report, table } from "./parts.js";
-import { bench, describe } from "./server.js";
-import { showSubject } from "./subject.js";
+import { bench } from "./server.js";
+import { showSubject, withoutFeature } from "./subject.js";
+import { isRunning, start, watchWork } from "./work.js";
 
 const MAIN = "0"; // the model that the features are for
 const CLASS_TOKEN = -1;
-const [firing, edit] = [new Panel("firing"), new Panel("edit")];
-const [examples, circuit] = [new Panel("examples", { lasting: true }), new Panel("circuit", { lasting: true })];
+const [firing, edit, circuit] = [new Panel("firing"), new Panel("edit"), new Panel("circuit")];
 const choose = (patch) => go({ patch }, { replace: true });
 const board = new Board("picker", (from, to) => choose(to));
 board.grid.onclick = ({ target }) => board.cells.includes(target) && choose(board.cells.indexOf(target));
@@ -42,17 +42,10 @@ function markScales() {
 }
 
 function feature({ id, name, activation, examples: crops }) {
-  const heatmap = keyed(id, link(() => ({ view: "heatmap", model: MAIN, target: id }), { title: "Show this feature's heatmap" }, id));
+  const heatmap = keyed(id, link(() => ({ view: "heatmap", model: MAIN, target: id, was: withoutFeature().target }), { title: "Show this feature's heatmap" }, id));
   const facts = make("div", {}, make("b", {}, heatmap), ` ${name ?? ""} `, make("small", {}, `activation ${activation.toPrecision(3)}`), bench.can_edit ? controls(id) : "");
   const pictures = make("div", { className: "crops" }, ...crops.map((src) => make("img", { src, alt: `A top example of ${id}` })));
   return make("div", { className: "feature" }, facts, pictures);
-}
-
-async function findExamples() {
-  if (await examples.show("examples", {}, () => [])) {
-    firing.clear();
-    go({});
-  }
 }
 
 function drawFiring(reply) {
@@ -61,46 +54,57 @@ function drawFiring(reply) {
     make("h2", {}, `${reply.patch === CLASS_TOKEN ? "Class token" : board.name(reply.patch)}, block ${reply.layer}`),
     ...reply.features.map(feature),
     reply.features.length ? "" : make("p", {}, "No feature fires here."),
-    reply.has_examples ? "" : action("examples", "Find examples of these features in the data", findExamples),
+    reply.has_examples ? "" : action("examples", "Find examples of these features in the data", () => start("examples", {})),
   ];
+}
+
+// These stand outside the panel, so that an edit that fails can still be undone.
+function showUndo() {
+  const undo = ([id, factor]) => button(`undo ${id}`, `Undo ${id} × ${factor}`, () => steer(id, 1), { ariaLabel: `Undo ${id} times ${factor}` });
+  if (byId("undoing").scales !== state().scales) byId("undoing").replaceChildren(...Object.entries(scales()).map(undo));
+  byId("undoing").scales = state().scales;
 }
 
 async function showEdit({ image, target }, save = false) {
   const question = { image, target, scales: scales(), save };
+  showUndo();
   if (!Object.keys(question.scales).length) return edit.clear(make("p", {}, bench.can_edit ? "Remove or steer a feature to see how the prediction changes." : ""));
-  const undo = ([id, factor]) => button(`undo ${id}`, `Undo ${id} × ${factor}`, () => steer(id, 1), { ariaLabel: `Undo ${id} times ${factor}` });
   const draw = ({ table: changes, saved }) => {
     const compare = saved && keyed("save", link(() => ({ view: "heatmap", model: MAIN, model2: saved.model }), { className: "action" }, "Compare the heatmaps"));
     const saving = saved ? ["Saved in ", make("code", {}, saved.folder), ". ", compare] : [action("save", "Save the edit", () => showEdit(state(), true))];
-    return [make("p", { className: "controls" }, ...Object.entries(question.scales).map(undo)), table(changes, "changes"), make("p", {}, ...saving)];
+    return [table(changes, "changes"), make("p", {}, ...saving)];
   };
-  if ((await edit.show("edit", question, draw)) && save) {
-    await describe();
-    go({});
-  }
+  if ((await edit.show("edit", question, draw)) && save) watchWork();
 }
 
-function drawCircuit({ label, picture, report: name }) {
+function drawCircuit({ name, label, picture, has_examples: hasExamples }) {
+  if (!picture) return [];
   window.requestAnimationFrame(() => circuit.element.scrollIntoView({ block: "start" }));
   return [
     make("h2", {}, `The circuit for ${label}, in the unedited model`),
-    make("p", {}, report(name, "Open it as a page, with each node's examples and heatmap")),
+    make("p", {}, report(name, "circuit.html", `Open it as a page, with each node's ${hasExamples ? "examples and " : ""}heatmap`)),
     make("img", { src: picture, alt: `The circuit for ${label}` }),
   ];
+}
+
+// A circuit is only drawn at a press of its button. After that it is shown whenever its image and target are.
+async function showCircuit({ image, target, circuit: isWanted }) {
+  byId("draw").disabled = false;
+  if (!isWanted) return circuit.clear();
+  const reply = await circuit.show("circuit", { image, target, revision: bench.revision }, drawCircuit);
+  if (reply) byId("draw").disabled = isRunning(reply.name);
 }
 
 let latest = 0;
 
 export async function showFeatures(now) {
-  const { image, target, patch, layer = bench.layers.at(-1) } = now;
+  const { image, patch, layer = bench.layers.at(-1) } = now;
   const turn = ++latest;
   showSubject(now, [MAIN]);
-  byId("draw").ariaPressed = Boolean(now.circuit);
   board.expect(image);
-  const asked = firing.show("patch", { image, layer, patch }, drawFiring);
+  const asked = firing.show("patch", { image, layer, patch, revision: bench.revision }, drawFiring);
   showEdit(now);
-  if (now.circuit) circuit.show("circuit", { image, target }, drawCircuit);
-  else circuit.clear();
+  showCircuit(now);
 
   const reply = await asked;
   if (turn !== latest || reply === undefined) return;
@@ -113,4 +117,9 @@ export async function showFeatures(now) {
 }
 
 byId("token").onclick = () => choose(CLASS_TOKEN);
-byId("draw").onclick = () => go({ circuit: state().circuit ? null : 1 });
+byId("draw").onclick = () => {
+  const { image, target } = state();
+  go({ circuit: 1 });
+  start("circuit", { image, target });
+  if (circuit.body.firstChild) circuit.element.scrollIntoView({ block: "start" });
+};

@@ -15,7 +15,7 @@ let chosen = new Set();
 let stroke = null; // while the pointer is down: whether it adds patches, and where it was last
 let latest = 0;
 
-const commit = () => go({ patches: [...chosen].sort((a, b) => a - b).join(), top: null }, { replace: true });
+const commit = () => go({ patches: [...chosen].sort((a, b) => a - b).join(), brushed: null, top: null }, { replace: true });
 
 // A fast pointer skips patches, so this follows the line from its last position.
 function brushTo(x, y) {
@@ -52,11 +52,11 @@ slider.oninput = () => {
   byId("top-count").value = slider.value;
   pause ??= window.setTimeout(() => {
     pause = null;
-    go({ top: slider.value, patches: null }, { replace: true });
+    go({ top: slider.value, patches: null, brushed: null }, { replace: true });
   }, 120);
 };
-byId("clear").onclick = () => go({ patches: null, top: null });
-byId("borrow").onclick = () => go({ view: "images", choosing: 1 });
+byId("clear").onclick = () => go({ patches: null, brushed: null, top: null });
+byId("borrow").onclick = () => go({ view: "images", among: null, choosing: 1 });
 byId("donor").onclick = () => {
   go({ donor: null });
   byId("borrow").focus();
@@ -71,7 +71,7 @@ function drawCurves(traced, now) {
 let traceKey = null;
 
 export async function showHide(now) {
-  const { patches = "", top, donor } = now;
+  const { patches = "", brushed, top, donor } = now;
   const [question, turn] = [mapQuestion(now, now.model, now.method), ++latest];
   showSubject(now, [now.model]);
   [byId("donor").hidden, byId("borrow").hidden] = [!donor, Boolean(donor)];
@@ -84,9 +84,9 @@ export async function showHide(now) {
     slider.disabled = board.element.hidden = true;
     return scores.clear(make("p", {}, question));
   }
-  if (top === undefined) board.mark((chosen = new Set(listed(patches).map(Number))));
+  if (top === undefined && !brushed) board.mark((chosen = new Set(listed(patches).map(Number))));
 
-  const which = top === undefined ? { patches, method: undefined } : { top };
+  const which = top === undefined ? { patches, brushed, method: undefined } : { top };
   const reply = await scores.show("occlusion", { ...question, ...which, donor }, (result) => [make("h2", {}, result.caption), table(result.table, "changes")]);
   if (turn !== latest || reply === undefined) return;
   slider.disabled = board.element.hidden = !reply;

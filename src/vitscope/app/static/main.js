@@ -1,6 +1,7 @@
 // Shows the view that the URL names, and writes each field's value back to the URL.
 
 import { address, follow, go, state } from "./address.js";
+import { showAudit } from "./audit.js";
 import { showFeatures } from "./features.js";
 import { showHeatmap } from "./heatmap.js";
 import { showHide } from "./hide.js";
@@ -8,15 +9,18 @@ import { showImages } from "./images.js";
 import { isSettled, showCommands, stopHiddenWork } from "./panel.js";
 import { notify, offer } from "./parts.js";
 import { showRepair } from "./repair.js";
+import { showSaved } from "./saved.js";
 import { bench, describe, modelOf } from "./server.js";
 import { saveAsPng } from "./snapshot.js";
-import { isFeature } from "./subject.js";
+import { isFeature, withoutFeature } from "./subject.js";
 import { acceptUploads } from "./uploads.js";
+import { watchWork } from "./work.js";
 
-const VIEWS = { images: showImages, heatmap: showHeatmap, hide: showHide, features: showFeatures, repair: showRepair };
+const VIEWS = { images: showImages, heatmap: showHeatmap, hide: showHide, features: showFeatures, audit: showAudit, repair: showRepair, saved: showSaved };
+const OF_ONE_IMAGE = ["heatmap", "hide", "features"];
 const fields = [...document.querySelectorAll("main [name]")];
 const tabs = [...document.querySelectorAll("nav a")];
-let shownView = null;
+let [shownView, shownAddress] = [null, null];
 
 function methodsOf(model, target) {
   const { methods } = modelOf(model);
@@ -31,10 +35,11 @@ function showFields(now) {
     model2: models,
     method: methods(now.model),
     method2: methods(now.model2),
-    label: [["any", ""], ...bench.labels],
+    audit: bench.audits.map(({ title, name }) => [title, name]),
+    format: bench.formats.map((format) => [format, format]),
     layer: bench.layers.map((layer) => [layer, layer]),
   };
-  const values = { layer: bench.layers.at(-1), ...now };
+  const values = { layer: bench.layers.at(-1), format: bench.formats[0], ...now };
   for (const field of fields) {
     if (field.name in choices) offer(field, choices[field.name]);
     const value = String(values[field.name] ?? "");
@@ -44,14 +49,13 @@ function showFields(now) {
 
 // Returns the entries of the URL to clear when one field gets a new value.
 function outdatedBy(name, value, now) {
-  const lacking = (field, model, target) => (methodsOf(model, target).includes(now[field]) ? {} : { [field]: null });
-  const place = { patches: null, top: null };
+  const place = { patches: null, brushed: null, top: null };
   if (name === "model") {
     const [before, after] = [modelOf(now.model), modelOf(value)];
     const isAlike = String([before.labels, before.needs_prompt]) === String([after.labels, after.needs_prompt]);
-    return { ...place, ...lacking("method", value, now.target), ...(isAlike ? {} : { target: null }) };
+    return { top: null, brushed: now.patches && (now.brushed ?? now.model), ...(isAlike ? {} : { target: null }) };
   }
-  if (name === "model2") return lacking("method2", value, now.target);
+  if (name === "audit") return { cues: null };
   if (["prompt", "answer", "tiles"].includes(name)) return { target: null, ...(name === "tiles" ? place : {}) };
   if (name === "layer") return bench.has_one_grid ? {} : { patch: null };
   return now.view === "images" ? { page: null } : {};
@@ -65,17 +69,35 @@ function submit(form) {
   go(Object.assign({}, ...changes));
 }
 
+// Returns what the URL lacks for a link to keep its meaning, and removes a method that does not suit the model or the target.
+function corrections(now, view) {
+  const changes = {};
+  if (OF_ONE_IMAGE.includes(view) && !settings().has("image")) changes.image = now.image;
+  if (view === "repair" && !now.audit) changes.audit = bench.audits[0].name;
+  for (const side of ["", "2"]) {
+    const method = now[`method${side}`];
+    if (method && !methodsOf(now[`model${side}`], now.target).includes(method)) changes[`method${side}`] = null;
+  }
+  return changes;
+}
+
 function show() {
   const now = state();
+  const isAbsent = { features: !bench.layers.length, audit: !bench.can_audit, repair: !bench.audits.length };
+  for (const tab of tabs) tab.hidden = isAbsent[tab.dataset.view] ?? false;
   const view = tabs.find((tab) => !tab.hidden && tab.dataset.view === now.view)?.dataset.view ?? "heatmap";
-  notify("");
+  if (Object.keys(corrections(now, view)).length) return go(corrections(now, view), { replace: true });
+  if (location.hash !== shownAddress) notify("");
+  shownAddress = location.hash;
   for (const tab of tabs) {
-    tab.href = address({ view: tab.dataset.view, choosing: null });
+    const target = tab.dataset.view === "features" && view !== "features" ? withoutFeature() : {};
+    tab.href = address({ view: tab.dataset.view, choosing: null, ...target });
     tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
     byId(tab.dataset.view).hidden = tab.dataset.view !== view;
   }
-  byId("subject").hidden = ["images", "repair"].includes(view);
+  byId("subject").hidden = !OF_ONE_IMAGE.includes(view);
   if (shownView && view !== shownView) {
+    watchWork();
     window.scrollTo(0, 0);
     if (!document.activeElement.closest("nav")) byId(view).focus({ preventScroll: true });
   }
@@ -101,8 +123,7 @@ async function snapshot() {
 
 async function start() {
   await describe();
-  for (const tab of tabs) tab.hidden = { features: !bench.layers.length, repair: !bench.has_audit }[tab.dataset.view] ?? false;
-  for (const form of document.forms) {
+  for (const form of new Set(fields.map((field) => field.form))) {
     form.onsubmit = (event) => {
       event.preventDefault();
       submit(form);
@@ -112,6 +133,7 @@ async function start() {
   byId("snapshot").onclick = snapshot;
   acceptUploads();
   follow(show);
+  watchWork();
 }
 
 start().catch((error) => notify(error.message));

@@ -1,5 +1,6 @@
 // A panel is a place on the page that shows the reply to one question, with its progress, its errors and its commands.
 
+import { progress } from "./parts.js";
 import { ask } from "./server.js";
 
 const panels = [];
@@ -10,10 +11,8 @@ export class Panel {
   #reply = null;
   commands = [];
 
-  // A `lasting` panel's work goes on while another view is shown.
-  constructor(id, { lasting = false } = {}) {
+  constructor(id) {
     this.element = byId(id);
-    this.lasting = lasting;
     this.body = make("div", { className: "body" });
     this.status = make("p", { className: "status", role: "status" });
     this.element.classList.add("panel");
@@ -52,10 +51,7 @@ export class Panel {
   }
 
   async #answer(kind, question, draw, request, isQuiet, preview) {
-    const onProgress = ({ title, done, total }) => {
-      if (isQuiet || request.signal.aborted) return;
-      this.status.replaceChildren(`${title}…`, total > 1 ? make("progress", { value: done, max: total }) : "");
-    };
+    const onProgress = (step) => !isQuiet && !request.signal.aborted && this.status.replaceChildren(...progress(step));
     try {
       const early = preview && (await ask(kind, preview.question, this.element.id, request.signal, onProgress));
       if (request.signal.aborted) return undefined;
@@ -100,7 +96,7 @@ export class Panel {
 export const isSettled = () => panels.every((panel) => !panel.isShown || panel.element.ariaBusy !== "true");
 
 export function stopHiddenWork() {
-  for (const panel of panels) if (panel.isBusy && !panel.isShown && !panel.lasting) panel.clear();
+  for (const panel of panels) if (panel.isBusy && !panel.isShown) panel.clear();
 }
 
 export function showCommands() {

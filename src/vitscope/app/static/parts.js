@@ -11,7 +11,15 @@ export function keyed(key, element) {
 
 export const button = (key, text, onclick, properties = {}) => keyed(key, make("button", { type: "button", onclick, ...properties }, text));
 export const action = (key, text, onclick) => button(key, text, onclick, { className: "action" });
-export const report = (name, text) => make("a", { href: `reports/${name}`, target: "_blank", className: "action" }, text);
+export const report = (name, page, text) => make("a", { href: `reports/${name}/${page}`, target: "_blank", className: "action" }, text);
+export const progress = ({ title, done, total }) => [`${title}…`, total > 1 ? make("progress", { value: done, max: total }) : ""];
+
+export function shape(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
 
 export function table({ header, rows }, className = "") {
   const head = make("tr", {}, ...header.map((cell) => make("th", { scope: "col" }, cell)));

@@ -1,16 +1,17 @@
-// The Repair view: tick cues, run the repair, and compare the model before and after.
+// The Repair view: read an audit's findings, tick cues, run the repair, and export the model.
 
 import { go, link, listed, state } from "./address.js";
+import { listing } from "./images.js";
 import { Panel } from "./panel.js";
-import { report, table } from "./parts.js";
-import { describe } from "./server.js";
+import { action, report, table } from "./parts.js";
+import { bench } from "./server.js";
+import { isRunning, start } from "./work.js";
 
 const NONE = "none"; // in the URL. Without any entry there, the audit's own ticks are used
-const [cues, repairing] = [new Panel("cues", { lasting: true }), new Panel("repairing", { lasting: true })];
-const repaired = new Panel("repaired");
-const boxes = () => [...cues.body.querySelectorAll("input")];
+const [findings, repaired, exported] = [new Panel("cues"), new Panel("repaired"), new Panel("exported")];
+const boxes = () => [...findings.body.querySelectorAll("input")];
 const ticked = () => boxes().filter((box) => box.checked).map((box) => box.value);
-let auditKey; // ticks in the URL count only for the audit that they were made in
+const imagesOf = (finding, text) => link(() => listing(finding), { className: "action" }, text);
 
 function figure({ src, role, about, file }) {
   const caption = make("figcaption", {}, role ? make("b", {}, role) : "", make("span", {}, about), make("span", {}, file));
@@ -21,77 +22,81 @@ const gallery = (pictures) => make("div", { className: "captioned enlarges" }, .
 const fold = (title, ...children) => make("details", {}, make("summary", {}, title), ...children);
 
 function card({ id, title, ticked: defaultChecked, is_fault: isFault, dependence, figures, pictures }) {
-  const onchange = () => go({ cues: ticked().join() || NONE, of: auditKey }, { replace: true });
+  const onchange = () => go({ cues: ticked().join() || NONE }, { replace: true });
   return make(
     "div",
     { className: "cue" },
     make("label", {}, make("input", { type: "checkbox", value: id, defaultChecked, onchange }), ` ${id}: ${title}`),
-    make("p", {}, "The model depends on it: ", make("b", { className: isFault ? "warning" : "" }, dependence), `. ${figures}`),
+    make("p", {}, "The model depends on it: ", make("b", { className: isFault ? "warning" : "" }, dependence), `. ${figures} `, imagesOf(id, `Show the images of ${id}`)),
     gallery(pictures),
   );
 }
 
-function drawCues({ key, verdict, model, basis, cues: all, subjects, legends }) {
-  auditKey = key;
+function check({ title, text, is_problem: isProblem, lists }) {
+  const links = lists.flatMap(([finding, label]) => [" ", imagesOf(finding, label)]);
+  return make("p", { className: "check" }, make("b", { className: isProblem ? "warning" : "" }, `${title}: `), text, ...links);
+}
+
+function drawFindings({ name, verdict, model, basis, cues: all, checks, subjects, legends }) {
   const folded = (title, isTested) => {
     const others = all.filter((cue) => !cue.is_leading && cue.is_tested === isTested);
     return others.length ? fold(`${title} (${others.length})`, ...others.map(card)) : "";
   };
   return [
     make("h2", {}, verdict),
-    make("p", {}, `This is the audit of ${model}. Tick the cues that should not matter. ${legends.cue}`),
+    make("p", {}, `This is the audit of ${model}. Tick the cues that should not matter. ${legends.cue} `, report(name, "audit.html", "Open the whole audit")),
     ...all.filter((cue) => cue.is_leading).map(card),
     make("p", {}, basis),
     fold("The subject", make("p", {}, legends.subject), gallery(subjects)),
     folded("Other tested cues", true),
     folded("Cues that were not tested", false),
+    checks.length ? make("div", { className: "cue" }, make("h3", {}, "Other checks"), ...checks.map(check)) : "",
   ];
 }
 
-function drawResult({ parts, report: name, outcome, steps, models }) {
-  if (!parts) return [make("p", {}, "The repair swaps the ticked cues between the classes, and refits the head to ignore them.")];
+const drawPart = (part) => (typeof part === "string" ? make("p", { className: "text" }, part) : table(part));
+
+function drawResult({ name, parts, outcome, steps, models }) {
+  if (!parts) {
+    const untested = bench.has_test ? "" : " The server has no --test images, and without real images that show a gain, a repair stays unconfirmed.";
+    return [make("p", {}, `The repair swaps the ticked cues between the classes, and refits the head to ignore them.${untested}`)];
+  }
   const [verdict, ...rest] = parts;
   const compare = () => ({ view: "heatmap", model: models[0], model2: models[1], method2: state().method, target: null });
+  const pages = [report(name, "repair.html", "Open the whole repair"), report(name, "report.html", "Open the report for a reviewer")];
   return [
     make("h2", { className: `outcome ${outcome}` }, verdict),
-    ...rest.map((part) => (typeof part === "string" ? make("p", {}, part) : table(part))),
+    make("p", { className: "controls" }, models ? link(compare, { className: "action" }, "Compare the heatmaps") : "", ...pages),
+    ...rest.map(drawPart),
     ...steps.map(({ text, command }) => make("p", { className: "text" }, `${text} `, command ? make("code", {}, command) : "")),
-    make("p", { className: "controls" }, models ? link(compare, { className: "action" }, "Compare the heatmaps") : "", report(name, "Open the report")),
   ];
 }
 
-function showButtons() {
-  for (const box of boxes()) box.disabled = repairing.isBusy;
-  byId("run").disabled = repairing.isBusy || !ticked().length;
-  byId("stop").hidden = !repairing.isBusy;
+async function showExport({ name: repair, outcome }) {
+  const question = { repair, format: state().format ?? bench.formats[0] };
+  byId("unconfirmed").hidden = outcome === "helped";
+  const reply = await exported.show("export", { ...question, revision: bench.revision }, () => []);
+  if (!reply) return;
+  const run = Object.assign(action("export", outcome === "helped" ? "Export the model" : "Export it anyway", () => start("export", question)), { disabled: isRunning(reply.name) });
+  exported.fill(reply.parts?.map(drawPart) ?? [run]);
 }
 
-export async function showRepair() {
-  showButtons();
-  if (!(await cues.show("cues", {}, drawCues))) return;
-  const kept = (state().of ?? auditKey) === auditKey ? state().cues : undefined;
+let latest = 0;
+
+export async function showRepair({ audit, cues }) {
+  const turn = ++latest;
+  byId("run").disabled = true;
+  const found = await findings.show("findings", { audit }, drawFindings);
+  if (turn !== latest) return;
   for (const box of boxes()) {
-    box.checked = kept === undefined ? box.defaultChecked : listed(kept).includes(box.value);
+    box.checked = cues === undefined ? box.defaultChecked : listed(cues).includes(box.value);
     if (box.checked) box.closest("details")?.setAttribute("open", "");
   }
-  showButtons();
-  if (ticked().length) repaired.show("repaired", { cues: ticked() }, drawResult);
-  else repaired.clear(make("p", {}, "Nothing is ticked."));
+  const question = { audit, cues: ticked(), revision: bench.revision };
+  const reply = question.cues.length ? await repaired.show("repair", question, drawResult) : repaired.clear(found ? make("p", {}, "Nothing is ticked.") : "");
+  if (turn !== latest) return;
+  Object.assign(byId("run"), { disabled: !reply || isRunning(reply.name), hidden: Boolean(reply?.parts), onclick: () => start("repair", question) });
+  byId("export").hidden = !reply?.models;
+  if (reply?.models) showExport(reply);
+  else exported.clear();
 }
-
-byId("run").onclick = async () => {
-  const running = repairing.show("repair", { cues: ticked() }, () => []);
-  showButtons();
-  byId("stop").focus();
-  const result = await running;
-  const hadFocus = [byId("stop"), document.body].includes(document.activeElement);
-  if (result) {
-    repairing.commands = []; // or they would still be shown after the ticks change
-    repaired.clear();
-    await describe();
-  }
-  showButtons();
-  if (hadFocus) byId("run").focus();
-  go({});
-};
-byId("stop").onclick = () => repairing.clear();

@@ -3,7 +3,7 @@
 const TAB = Math.random().toString(36).slice(2);
 const GONE = "The server does not answer. Start vitscope serve again, and open the URL that it prints.";
 
-// The models, the data's labels, and whether there are features and an audit.
+// The models, what has been saved, and whether there are features and audits.
 export const bench = {};
 
 export const modelOf = (key) => bench.models.find((model) => model.key === key) ?? bench.models[0];
@@ -15,8 +15,13 @@ async function request(path, options) {
   return response;
 }
 
+const posting = (question) => ({ method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(question) });
+
+export const get = async (kind) => (await request(`api/${kind}`)).json();
+export const change = (kind, question) => request(`api/${kind}`, posting(question));
+
 export async function describe() {
-  Object.assign(bench, await (await request("api/workbench")).json());
+  Object.assign(bench, await get("workbench"));
 }
 
 // Returns the key of the image.
@@ -26,9 +31,8 @@ export async function upload(file) {
 }
 
 // Returns the `result` and its `warnings`. The reply is lines of JSON: any number with progress, and then the outcome.
-export async function ask(kind, question, slot, signal, onProgress) {
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(question), signal };
-  const response = await request(`api/${kind}?slot=${TAB}-${slot}`, options);
+export async function ask(kind, question, slot, signal, onProgress = () => {}) {
+  const response = await request(`api/${kind}?slot=${TAB}-${slot}`, { ...posting(question), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let [rest, outcome] = ["", {}];
   for (;;) {

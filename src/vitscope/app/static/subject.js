@@ -10,12 +10,18 @@ let lookedAt = null;
 
 export const isFeature = (target) => /^\s*L\d+#\d+\s*$/i.test(target ?? "");
 
-// Returns the changes to the URL that open another image. A target that is a typed text or a feature is kept.
+// Returns the changes to the URL that go back from a feature's heatmap to the target that the user had before.
+export function withoutFeature() {
+  const { target, was } = state();
+  return { target: isFeature(target) ? was : target, was: null };
+}
+
+// Returns the changes to the URL that open another image. A target that is a typed text is kept.
 export function openImage(image) {
-  const { view, model, target, choosing } = state();
+  const { view, model, choosing } = state();
   if (choosing && view === "images") return { view: "hide", choosing: null, donor: image };
-  const kept = modelOf(model).needs_text || isFeature(target) ? target : null;
-  const ofPreviousImage = { patches: null, top: null, patch: null, answer: null, circuit: null };
+  const kept = modelOf(model).needs_text ? withoutFeature().target : null;
+  const ofPreviousImage = { was: null, patches: null, brushed: null, top: null, patch: null, answer: null, circuit: null };
   return { view: ["hide", "features"].includes(view) ? view : "heatmap", image, target: kept, ...ofPreviousImage };
 }
 
@@ -60,9 +66,11 @@ function markChosen(panel) {
   }
 }
 
-function showPhoto({ picture, name, label }) {
+function showPhoto({ picture, seen, name, label }) {
   const truth = label === null ? "" : make("p", {}, "True label: ", make("b", {}, label));
-  byId("photo").replaceChildren(make("img", { src: picture, alt: "What the model sees" }), make("p", {}, name), truth);
+  const crop = `The model sees only the ${Math.round(100 * seen)}% of this photo that is in the frame.`;
+  const cropped = seen < 0.99 ? make("p", { className: seen < 0.5 ? "warning" : "" }, crop) : "";
+  byId("photo").replaceChildren(make("img", { src: picture, alt: "The image" }), make("p", {}, name), cropped, truth);
 }
 
 // `models` are the keys of the one or two that the view shows.
@@ -81,7 +89,7 @@ export function showSubject({ image }, models) {
   if (lookedAt !== `${image} ${models[0]}`) byId("photo").replaceChildren();
   lookedAt = `${image} ${models[0]}`;
   const draw = (reply) => (showPhoto(reply), ranking(first, reply));
-  first.show("classes", { image, model: models[0] }, draw).then(() => markChosen(first));
+  first.show("classes", { image, model: models[0], name: shown[0].name }, draw).then(() => markChosen(first));
   if (models[1] === undefined || models[1] === models[0]) second.clear();
-  else second.show("classes", { image, model: models[1] }, (reply) => ranking(second, reply)).then(() => markChosen(second));
+  else second.show("classes", { image, model: models[1], name: shown[1].name }, (reply) => ranking(second, reply)).then(() => markChosen(second));
 }

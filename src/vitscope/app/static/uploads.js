@@ -14,7 +14,9 @@ async function open(file) {
   notify(`Reading ${file.name}…`);
   try {
     const image = await upload(file);
-    if (turn === latest) go(openImage(image));
+    if (turn !== latest) return;
+    notify("");
+    go(openImage(image));
   } catch (error) {
     if (turn === latest) notify(error.message);
   }

@@ -65,8 +65,8 @@ def presences(survey: Survey, cues: Sequence[Cue], audited: ImageSet, test: Imag
 
 def _can_be_located(survey: Survey, pattern: Pattern) -> bool:
     """A user's masks and clean versions may exist only for the audited images."""
-    is_drawn = pattern.kind == "given" and survey.codebook.given[pattern.number].form != "words"
-    return pattern.kind != "artefact" and not is_drawn
+    is_placed = pattern.kind == "given" and not survey.codebook.given[pattern.number].is_learned
+    return pattern.kind != "artefact" and not is_placed
 
 
 def _background(survey: Survey, cue: Cue, audited: ImageSet, test: ImageSet) -> list[Presence]:
