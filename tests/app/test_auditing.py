@@ -4,12 +4,14 @@ import json
 import shlex
 import shutil
 import threading
+import time
 
 import pytest
 import torch
 import transformers as hf
 import zoo
 from audits import planted
+from PIL import Image
 from playwright.sync_api import expect
 
 import vitscope
@@ -51,6 +53,7 @@ def choose_image(page, place):
     card = page.locator("#outlines .gallery button").nth(place)
     card.click()
     expect(card).to_have_attribute("aria-pressed", "true")
+    expect(page.locator("#sketch .board")).to_be_visible()
     number = int(card.get_attribute("title").rpartition("/")[2].removesuffix(".png"))
     return planted.draw(label := planted.LABELS[number % 2], label, number)[1:]
 
@@ -89,6 +92,7 @@ def test_from_clicks_to_an_exported_repair(serve, tab, run, cheat, tmp_path, mon
 
     page.get_by_label("The name of a new cue").fill("sticker")
     page.keyboard.press("Enter")
+    expect(page.locator("#wipe")).to_be_disabled()  # or it would clear the subject
     for place in range(4):
         click(page, planted.middle(choose_image(page, place)[1]))
     expect(page.locator("#outlines figcaption b")).to_have_count(4)
@@ -114,14 +118,15 @@ def test_from_clicks_to_an_exported_repair(serve, tab, run, cheat, tmp_path, mon
     page.get_by_text("Export the model").click()
     expect(page.locator("#exported")).to_contain_text("Wrote")
     fits_a_phone_and_paper(page)
-    exported = hf.AutoModelForImageClassification.from_pretrained(next(tmp_path.glob("served/*-transformers")))
+    exported = hf.AutoModelForImageClassification.from_pretrained(next(tmp_path.glob("served/export-*")))
     repaired, pixels = vitscope.load(next(tmp_path.glob("served/*/repair.json")).parent), torch.rand(2, 3, 64, 64)
     zoo.assert_same(exported(pixels).logits.detach(), repaired.predict(pixels))
 
     outcome, address = page.locator("#repaired h2").text_content(), page.url.partition("#")[2]
     first.stop()
     shutil.rmtree(next(tmp_path.glob("served/drawings/current-*")))  # the audit has its own copy
-    page = tab(f"{serve(model, train, test=test).url}#{address}")
+    page = tab(f"{serve(model, train).url}#{address}")
+    expect(page.locator("#run")).to_contain_text("Repair again")  # since there are no test images now
     expect(page.locator("#repaired h2")).to_have_text(outcome)
     expect(page.locator("#exported")).to_contain_text("Wrote")
     stored = json.loads(next(tmp_path.glob("served/audit-*/audit.json")).read_text())
@@ -166,3 +171,29 @@ def test_a_given_audits_findings_open_their_images_and_its_repair_can_be_stopped
     monkeypatch.setattr(vitscope, "repair", lambda *_, **__: 1 / 0)
     page.click("#run")
     expect(page.locator("#work .warning")).to_contain_text("That failed")
+
+
+def test_an_audit_is_not_taken_for_that_of_other_data_or_another_command(serve, ask, send, cheat, tmp_path):
+    def plan(**question):
+        ask(server, "list-again")
+        return ask(server, "audit", **question)["result"]
+
+    model, train, _ = cheat
+    Image.fromarray(planted.draw("blue", "blue", 0)[1]).save(tmp_path / "mask.png")
+    table = train.read_text().replace("group", "mask").replace("train/0.png,blue,", "train/0.png,blue,mask.png")
+    train.write_text(table)
+    server = serve(model, train)
+    name = plan(start=True)["name"]
+    while "progress" in json.loads(send(server, "/api/work")[1])["work"][0]:
+        time.sleep(0.05)
+    assert "verdict" in plan()
+    train.write_text(table.replace("train/2.png,blue", "train/2.png,red"))
+    assert "verdict" not in plan()
+    train.write_text(table)
+    assert "verdict" in plan()
+
+    vitscope.audit(model, train, tmp_path / "served" / name, limit=30, progress=False)
+    assert plan()["name"] == f"{name}-2" and "verdict" not in plan()
+    assert "no such audit" in ask(server, "findings", audit=name)["error"]
+    Image.fromarray(planted.draw("blue", "blue", 0)[2]).save(tmp_path / "mask.png")
+    assert not plan()["name"].startswith(name)

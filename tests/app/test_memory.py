@@ -105,3 +105,7 @@ def test_only_this_models_whole_results_are_remembered(serve, ask, send, key, ti
 def test_uploads_are_not_read_as_data(serve, send, tiny, photos):
     send(serve(tiny, photos, out=photos / "out"), "/api/uploads?name=a.png", (photos / "teapot/0.png").read_bytes())
     assert len(list(photos.rglob("*.png"))) == 13 and len(read_data(photos)) == 12
+
+
+def test_a_link_to_a_view_that_the_server_lacks_says_so(serve, tab, tiny):
+    expect(tab(serve(tiny).url + "#view=features").locator("#notice")).to_contain_text("with --features")

@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import vitscope
-from vitscope.api.audit_data import source_path
+from vitscope.api.audit_data import source_path, with_columns_of
 from vitscope.app.drawings import DrawingFolder
 from vitscope.app.jobs import Reply
-from vitscope.app.memory import Saved, folder_name
-from vitscope.app.workbench import MAIN, Workbench
+from vitscope.app.memory import Saved
+from vitscope.app.workbench import MAIN, NoQuestion, Workbench
 from vitscope.audits.audit_result import Audit
 from vitscope.audits.config import is_drawing
+from vitscope.data.aliases import DataLike
 from vitscope.drawing.commands import data_words, model_flags
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
+
+_FEW_IMAGES = 3  # a drawing on fewer often teaches a place in the image, and not a thing
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,15 @@ def audit(bench: Workbench, question: AuditQuestion) -> Reply:
     words, drawings = question.words, bench.drawings.as_they_are()
     if is_drawing(words):
         raise InputError("Say in words what the images show, such as: a bird.")
+    if question.start:
+        bench.list_again()
     if words:
         drawings.pop(None, None)
     images = bench.stamp(bench.to_audit), bench.stamp(bench.test_images)
     data = short_path(data_words(bench.data)[0])
-    name = folder_name("audit", [Path(data).stem], bench.model_key, images, words, drawings, bench.limit, bench.seed)
+    name = bench.memory.name_for(
+        "audit", [Path(data).stem], bench.model_key, images, words, drawings, bench.limit, bench.seed
+    )
     if name in bench.memory:
         return {"name": name} | bench.memory[name].reply
 
@@ -54,6 +61,7 @@ def audit(bench: Workbench, question: AuditQuestion) -> Reply:
             seed=bench.seed,
             progress=False,
         )
+        bench.findings.pop(name, None)
         reply = {"verdict": result.verdict, "data": bench.data_key, "commands": [_command(bench, name, words, kept)]}
         bench.memory.keep(name, Saved(kind="audit", title=title, model=bench.model_key, link=link, reply=reply))
 
@@ -63,16 +71,23 @@ def audit(bench: Workbench, question: AuditQuestion) -> Reply:
         "name": name,
         "images": min(len(bench.to_audit), bench.limit or len(bench.to_audit)),
         "said": said,
+        "is_sparse": any(len(drawing.images) < _FEW_IMAGES for drawing in drawings.values()),
         "is_guessed": not subject and not any(example.regions for example in bench.to_audit),
         "commands": [_command(bench, name, words, bench.drawings.current)],
     }
 
 
-def opened_audit(bench: Workbench, name: str | None) -> Audit:
+def list_again(bench: Workbench, question: NoQuestion) -> Reply:
+    bench.list_again()
+    return {}
+
+
+def opened_audit(bench: Workbench, name: str) -> Audit:
     """Return the audit that the server was started with, or one that it has saved."""
+    saved = bench.memory.get(name)
+    if name != bench.given_audit and not (saved and saved.kind == "audit"):
+        raise InputError("The server has no such audit. Choose another, run one under Audit, or give it as --audit.")
     if name not in bench.audits:
-        if name is None or name not in bench.memory or bench.memory[name].kind != "audit":
-            raise InputError("The server has no such audit. Choose another, or run one under Audit.")
         is_same_data = bench.memory[name].reply["data"] == bench.data_key
         data = bench.data if is_same_data and source_path(bench.data) is None else None
         bench.audits[name] = vitscope.load_audit(bench.out / name, model=bench.model(MAIN), data=data, progress=False)
@@ -92,6 +107,12 @@ def _command(bench: Workbench, name: str, words: str | None, drawings: DrawingFo
     flags: list[str | int | Path] = [*data_words(bench.data), *model_flags(bench.model(MAIN))]
     flags += ["--subject", subject] if (subject := words or drawings.subject) else []
     flags += [word for cue in drawings.cues for word in ("--cue", cue)]
-    flags += [] if bench.test is None else ["--test", data_words(bench.test)[0]]
+    flags += [] if bench.test is None else ["--test", _test_word(bench.test, bench.data)]
     flags += ["--limit", bench.limit] if bench.limit else []
     return bench.command("audit", *flags, "--out", bench.out / name)
+
+
+def _test_word(test: DataLike, data: DataLike) -> str:
+    """The flags of `audit` describe its data. Test images that are read in another way get a placeholder."""
+    path = data_words(test)[0]
+    return path if with_columns_of(test, data).options() == with_columns_of(path, data).options() else "TEST"

@@ -8,6 +8,7 @@ from vitscope.app.jobs import Reply
 from vitscope.app.predictions import ImageList, Predictions
 from vitscope.app.workbench import MAIN, Workbench
 from vitscope.audits.finding_images import images_of_findings
+from vitscope.data.listing import counted
 from vitscope.data.synsets import short
 from vitscope.drawing.commands import data_words, model_flags
 from vitscope.drawing.pages import short_path
@@ -35,7 +36,7 @@ class Filters:
     """
 
     among: str | None = None
-    audit: str | None = None
+    audit: str = ""
     label: str | None = None
     predicted: str | None = None
     only: Literal["wrong", "right"] | None = None
@@ -106,6 +107,8 @@ def _listed(bench: Workbench, question: Filters) -> ImageList:
             raise InputError("That audit has no such finding. Choose one under Repair.")
         predictions = Predictions(model, bench.images, [example for example, _ in found.images])
         title = f"{found.title}. The predictions are those of {short_path(model.name)}."
+        if found.missing:
+            title += f" Not shown: {counted(found.missing, 'test image')} that the audit can no longer open."
         bench.lists[key] = ImageList(predictions, title, [note for _, note in found.images])
     return bench.lists[key]
 
@@ -115,7 +118,7 @@ def _command(bench: Workbench, question: Filters, predictions: Predictions, show
 
     `explain` only has the `only` filter. With any other filter, the command names the images on this page.
     """
-    if replace(question, audit=None, only=None, page=1) == Filters():
+    if replace(question, audit="", only=None, page=1) == Filters():
         words = data_words(bench.data) + (["--only", question.only] if question.only else [])
         words += ["--limit", str(bench.limit)] if bench.limit else []
     else:

@@ -8,7 +8,7 @@ import vitscope
 from vitscope.api.occlude import read_target
 from vitscope.app.heatmaps import class_word
 from vitscope.app.jobs import Reply
-from vitscope.app.memory import Saved, folder_name
+from vitscope.app.memory import Saved
 from vitscope.app.predictions import step_size
 from vitscope.app.workbench import MAIN, NoQuestion, Workbench
 from vitscope.data.example import prepare
@@ -128,7 +128,7 @@ def edit(bench: Workbench, question: EditQuestion) -> Reply:
     if not scales:
         raise InputError("The edit is empty. Remove or steer a feature first.")
     described = [_in_words(feature, factor) for feature, factor in sorted(scales.items())]
-    name = folder_name("edit", described, bench.model_key, features.key, sorted(scales.items()))
+    name = bench.memory.name_for("edit", described, bench.model_key, features.key, sorted(scales.items()))
     folder = bench.out / name
     edited = vitscope.edit(features, (), folder if question.save else None, scale=scales, model=model, progress=False)
     edited = edited.derive(provenance=edited.provenance.stored_in(folder), name=name)
@@ -162,7 +162,7 @@ def circuit(bench: Workbench, question: CircuitQuestion) -> Reply:
     features, model = _features(bench), bench.model(MAIN)
     source, image = bench.images.source(question.image), short_path(bench.images.example(question.image).name)
     asked = contents_of(question.image), question.target, question.nodes, bench.seed
-    name = folder_name("circuit", [PurePath(image).stem], bench.model_key, features.key, asked)
+    name = bench.memory.name_for("circuit", [PurePath(image).stem], bench.model_key, features.key, asked)
     folder = bench.out / name
     link = {"view": "features", "image": question.image, "target": question.target or "", "circuit": "1"}
 

@@ -16,12 +16,12 @@ from vitscope.runs.progress import progress_bar
 
 @dataclass(frozen=True)
 class FindingsQuestion:
-    audit: str
+    audit: str = ""
 
 
 def findings(bench: Workbench, question: FindingsQuestion) -> Reply:
+    audit = opened_audit(bench, question.audit)
     if question.audit not in bench.findings:
-        audit = opened_audit(bench, question.audit)
         cards, painter = [], Painter(audit._findings.survey)
         with progress_bar("Drawing the cues", len(audit.cues), show=False) as advance:
             for cue in audit.cues:

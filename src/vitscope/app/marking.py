@@ -6,10 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
-import vitscope
 from vitscope.app.jobs import Reply
 from vitscope.app.pictures import SIDE, Photo
-from vitscope.app.workbench import MAIN, Workbench
+from vitscope.app.workbench import Workbench
 from vitscope.audits.drawings import Drawing, Stroke
 from vitscope.audits.outlining import UnfinishedDrawing
 from vitscope.audits.pictures import CUE_COLOUR, SUBJECT_COLOUR
@@ -94,6 +93,7 @@ def outlines(bench: Workbench, question: OutlinesQuestion) -> Reply:
         "page": page,
         "pages": pages,
         "hint": hint,
+        "has_masks": any(example.regions for example in others),
         "cues": [file.stem for file in bench.drawings.current.cues],
     }
 
@@ -105,7 +105,6 @@ def _masks(
     if not (drawing.images and pixels):
         return {}, None
     try:
-        bench.outliner = bench.outliner or vitscope.Outliner(bench.model(MAIN), bench.data)
         masks = bench.outliner.masks(bench.drawings.current.file(cue), list(pixels.values()), is_cue=cue is not None)
     except UnfinishedDrawing as error:
         return {}, error.next_step

@@ -1,11 +1,12 @@
 """The second half of the Repair view: running a repair, and exporting its model."""
 
 from dataclasses import dataclass
+from textwrap import shorten
 
 import vitscope
 from vitscope.app.audits import audit_folder, opened_audit
 from vitscope.app.jobs import Reply
-from vitscope.app.memory import Saved, folder_name
+from vitscope.app.memory import Saved
 from vitscope.app.workbench import Workbench
 from vitscope.audits.commands import repair_words
 from vitscope.audits.repair_steps import next_steps
@@ -16,13 +17,23 @@ from vitscope.models.recipes import model_key
 from vitscope.runs.results import Result, Table
 from vitscope.runs.shell import command_line
 
+_LONGEST_TITLE = 70  # characters
+
 
 @dataclass(frozen=True)
 class RepairQuestion:
-    """An audit's name, and the ids of the cues that should not matter. With `start`, the repair is run if need be."""
+    """Which repair to show.
 
-    audit: str
+    Attributes:
+        audit: The name of an audit.
+        cues: The ids of the cues that should not matter.
+        repair: The name of a saved repair. It is shown even if its audit or its test images have changed since.
+        start: Whether to run the repair of those cues, unless that has been done.
+    """
+
     cues: list[str]
+    audit: str = ""
+    repair: str | None = None
     start: bool = False
 
 
@@ -36,20 +47,41 @@ class ExportQuestion:
 
 
 def repair(bench: Workbench, question: RepairQuestion) -> Reply:
-    """Return the command for this repair, and its result if it has been run."""
+    """Return a repair's command, and its result if it has been run. `planned` names the one that the cues ask for."""
+    saved = bench.memory.get(question.repair or "")
+    if question.repair and saved and saved.kind == "repair":
+        planned = _plan(bench, question)["name"] if question.cues else question.repair
+        return _result(bench, question.repair) | {"planned": planned}
+    plan = _plan(bench, question)
+    return (_result(bench, plan["name"]) if plan["name"] in bench.memory else plan) | {"planned": plan["name"]}
+
+
+def _result(bench: Workbench, name: str) -> Reply:
+    saved = bench.memory[name]
+    return saved.reply | {"name": name, "models": [bench.key_of_base(saved), name] if name in bench.models else None}
+
+
+def _plan(bench: Workbench, question: RepairQuestion) -> Reply:
+    if question.start:
+        bench.list_again()
     audit, chosen = opened_audit(bench, question.audit), sorted(set(question.cues))
     if not audit._findings.survey.find(chosen):
         raise InputError("No cue is ticked. Tick those that should not matter.")
-    name = folder_name("repaired", chosen, question.audit, chosen, bench.stamp(bench.test_images), bench.seed)
+    name = bench.memory.name_for("repaired", chosen, question.audit, chosen, bench.stamp(bench.test_images), bench.seed)
     folder, original = bench.out / name, audit._findings.survey.model
-    link = {"view": "repair", "audit": question.audit, "cues": ",".join(chosen)}
-    title = "Repair of " + " and ".join(f"{cue.id} ({cue.description})" for cue in audit.cues if cue.id in chosen)
+    link = {"view": "repair", "audit": question.audit, "cues": ",".join(chosen), "repair": name}
+    described = "; ".join(cue.description for cue in audit.cues if cue.id in chosen)
+    title = shorten(f"Repair of {', '.join(chosen)}: {described}", _LONGEST_TITLE, placeholder="…")
+    words = repair_words(audit._findings.survey, audit._data, audit_folder(bench, question.audit))
+    words += ["--ignore", ",".join(chosen), *([] if bench.test is None else ["--test", *data_words(bench.test)])]
+    commands = [bench.command("repair", *words, "--out", folder)]
 
     def run() -> None:
         result = vitscope.repair(audit, folder, ignore=chosen, test=bench.test, seed=bench.seed, progress=False)
         reply = {
             "parts": _parts(result),
             "outcome": result.outcome,
+            "commands": commands,
             "steps": [step._asdict() for step in next_steps(result.reason, original, folder)],
         }
         saved = Saved(kind="repair", title=title, model=model_key(original), link=link, reply=reply)
@@ -57,15 +89,9 @@ def repair(bench: Workbench, question: RepairQuestion) -> Reply:
         if result.has_new_head:
             bench.add_model(name, result.model)
 
-    words = repair_words(audit._findings.survey, audit._data, audit_folder(bench, question.audit))
-    words += ["--ignore", ",".join(chosen), *([] if bench.test is None else ["--test", *data_words(bench.test)])]
-    reply: Reply = {"name": name, "commands": [bench.command("repair", *words, "--out", folder)]}
-    if saved := bench.memory.get(name):
-        models = [bench.key_of_base(saved), name] if name in bench.models else None
-        return reply | saved.reply | {"models": models}
-    if question.start:
+    if question.start and name not in bench.memory:
         bench.work.start(name, title, link, run)
-    return reply
+    return {"name": name, "commands": commands}
 
 
 def export(bench: Workbench, question: ExportQuestion) -> Reply:
@@ -73,8 +99,11 @@ def export(bench: Workbench, question: ExportQuestion) -> Reply:
     config, repaired = ExportConfig(format=question.format), bench.memory.get(question.repair)
     if repaired is None or repaired.kind != "repair":
         raise InputError("The server has no such repair. Run it again.")
-    model, name = bench.model(question.repair), f"{question.repair}-{config.format}"
-    title, link = f"{repaired.title}, for {config.format}", repaired.link | {"format": config.format}
+    model, name = (
+        bench.model(question.repair),
+        bench.memory.name_for("export", [config.format], repaired.contents, config.format),
+    )
+    title, link = f"Export for {config.format}: {repaired.title}", repaired.link | {"format": config.format}
 
     def run() -> None:
         reply = {"parts": _parts(vitscope.export(model, bench.out / name, config.format, progress=False))}

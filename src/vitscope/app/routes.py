@@ -30,6 +30,7 @@ SHORT: dict[str, Handler] = {
     "edit": features.edit,
     "examples": features.examples,
     "circuit": features.circuit,
+    "list-again": audits.list_again,
     "audit": audits.audit,
     "repair": repairs.repair,
     "export": repairs.export,

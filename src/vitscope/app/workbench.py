@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vitscope.api.audit import Outliner, load_audit
-from vitscope.api.audit_data import with_columns_of
+from vitscope.api.audit_data import source_path, with_columns_of
 from vitscope.api.audit_models import load_audited
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for
 from vitscope.api.models import ModelLike, load
@@ -32,14 +32,14 @@ from vitscope.data.image_keys import images_stamp
 from vitscope.data.images import SAMPLE
 from vitscope.data.source import Data
 from vitscope.data.synsets import short
-from vitscope.drawing.commands import data_words, model_flags
+from vitscope.drawing.commands import model_flags
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
 from vitscope.explanations.explanation import Explanation
 from vitscope.features.atlas import label_in_words
 from vitscope.models.model import Model
 from vitscope.models.recipes import model_key
-from vitscope.runs.keys import digest
+from vitscope.runs.keys import digest, stamp
 from vitscope.runs.shell import command_line
 from vitscope.sparse.dictionary import Dictionary
 from vitscope.sparse.examples import TopExamples
@@ -59,7 +59,8 @@ class Workbench:
     """What `vitscope.serve` was given, what has been saved, and caches.
 
     Attributes:
-        models: The models, by key. The key of a saved edit or repair is the name of its folder.
+        given_models: The models that the server was started with, by key.
+        saved_models: Those of the saved edits and repairs, by the names of their folders.
         data: The data set to browse and to audit.
         browsed: Its images, or a sample of `limit` of them.
         audits: The audits that have been opened, by name.
@@ -71,7 +72,7 @@ class Workbench:
         lists: The lists under Images other than that of the data.
     """
 
-    models: dict[str, Model]
+    given_models: dict[str, Model]
     data: Data
     browsed: Sequence[Example]
     limit: int | None
@@ -79,10 +80,10 @@ class Workbench:
     seed: int
     features: Dictionary | None
     test: DataLike | None
+    saved_models: dict[str, Model] = field(default_factory=dict)
     audits: dict[str, Audit] = field(default_factory=dict)
     given_audit: str | None = None
     given_folder: Path | None = None
-    outliner: Outliner | None = None
     explanations: OrderedDict[Any, Explanation] = field(default_factory=OrderedDict)
     examples: dict[int, TopExamples] = field(default_factory=dict)
     findings: dict[str, Reply] = field(default_factory=dict)
@@ -91,8 +92,8 @@ class Workbench:
     def __post_init__(self) -> None:
         self.can_audit = self.has_data and self._is_auditable()
         others = [lambda: self.to_audit if self.can_audit else [], lambda: self.test_images, self._of_given_audit]
-        self.images = Images(self.browsed, others, self.out, self.models[MAIN].preprocess)
-        self.predictions = Predictions(self.models[MAIN], self.images, self.browsed)
+        self.images = Images(self.browsed, others, self.out, self.given_models[MAIN].preprocess)
+        self.predictions = Predictions(self.given_models[MAIN], self.images, self.browsed)
         self.queue = JobQueue()
         self.work, self.memory = Work(self.queue), Memory(self.out)
         self.drawings = Drawings(self.out, self.data_key)
@@ -155,18 +156,23 @@ class Workbench:
                 warnings.warn(f"The workbench leaves out {name}. {error}", stacklevel=4)
                 self.memory.leave_out(name)
 
+    @property
+    def models(self) -> dict[str, Model]:
+        saved = self.saved_models.copy()  # another thread may add one
+        return self.given_models | {name: model for name, model in saved.items() if name in self.memory}
+
     def model(self, key: str) -> Model:
-        if key not in self.models:
+        if (model := self.given_models.get(key) or self.models.get(key)) is None:
             raise InputError("The server has no such model. Choose another, or save the edit or the repair again.")
-        return self.models[key]
+        return model
 
     def add_model(self, name: str, model: Model) -> None:
         """Add the model of a saved edit or repair, and the model that it is based on."""
         saved = self.memory[name]
-        self.models.setdefault(self.key_of_base(saved), self.bases[saved.model])
+        self.given_models.setdefault(self.key_of_base(saved), self.bases[saved.model])
         is_loadable = bool(self.bases[saved.model].provenance.arguments)
         provenance = model.provenance.stored_in(self.out / name) if is_loadable else model.provenance
-        self.models[name] = model.derive(name=name, provenance=provenance)
+        self.saved_models[name] = model.derive(name=name, provenance=provenance)
 
     def title_of(self, key: str) -> str:
         return self.memory[key].title if key in self.memory else short_path(self.model(key).name)
@@ -175,7 +181,7 @@ class Workbench:
         return MAIN if saved.model == self.model_key else f"{AUDITED}-{saved.model[:6]}"
 
     def label_of(self, example: Example) -> str | None:
-        return None if example.label is None else short(label_in_words(self.models[MAIN], example))
+        return None if example.label is None else short(label_in_words(self.given_models[MAIN], example))
 
     @property
     def revision(self) -> str:
@@ -185,19 +191,20 @@ class Workbench:
 
     @cached_property
     def model_key(self) -> str:
-        return model_key(self.models[MAIN])
+        return model_key(self.given_models[MAIN])
 
     @cached_property
     def bases(self) -> dict[str, Model]:
         """The models for which something can be saved, by their `model_key`."""
         others = [self.auditable] if self.can_audit else []
         others += [self.audits[self.given_audit]._findings.survey.model] if self.given_audit else []
-        main = self.models[MAIN]
+        main = self.given_models[MAIN]
         return {model_key(model): model for model in others if model is not main} | {self.model_key: main}
 
     @cached_property
     def data_key(self) -> str:
-        return digest(data_words(self.data))[:8]
+        """It ignores how the data are read. Data in memory have no path, and are known by their first image."""
+        return digest(source_path(self.data) or self.images.key(read_data(self.data)[0]))[:8]
 
     @property
     def has_data(self) -> bool:
@@ -206,7 +213,8 @@ class Workbench:
     @cached_property
     def auditable(self) -> Model:
         """The main model as an audit takes it. It raises for a model that cannot be audited."""
-        return load_audited(self.models[MAIN], self.browsed)
+        main = self.given_models[MAIN]
+        return load_audited(main, self.to_audit if main.num_outputs == 1 else [])  # no other model needs the labels
 
     def _is_auditable(self) -> bool:
         try:
@@ -223,6 +231,15 @@ class Workbench:
     def test_images(self) -> Sequence[Example]:
         return [] if self.test is None else read_data(self.test, split="test")
 
+    @cached_property
+    def outliner(self) -> Outliner:
+        return Outliner(self.given_models[MAIN], self.to_audit)
+
+    def list_again(self) -> None:
+        """Forget the lists of images, since the user may have corrected the data."""
+        for cached in "to_audit", "test_images", "outliner":
+            vars(self).pop(cached, None)
+
     def _of_given_audit(self) -> Sequence[Example]:
         if self.given_audit is None:
             return []
@@ -230,8 +247,13 @@ class Workbench:
         return [*findings.survey.examples, *findings.test.examples]
 
     def stamp(self, examples: Sequence[Example]) -> str:
-        """Return a key that changes with any of the images, or with its label, its group or its masks' names."""
-        described = [(str(each.label), each.group, [region.path for region in each.regions]) for each in examples]
+        """Return a key that changes with any of the images, or with its label, its group or its other files."""
+
+        def files_of(example: Example) -> list[object]:
+            files = [*(region.path for region in example.regions), example.clean]
+            return [(file, stamp(file)) for file in files if isinstance(file, Path) and file.is_file()]
+
+        described = [(str(example.label), example.group, files_of(example)) for example in examples]
         with self.images.reading:
             return digest(described, images_stamp(examples, self.images.preprocess))
 

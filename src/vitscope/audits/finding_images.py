@@ -12,17 +12,18 @@ from vitscope.data.synsets import short
 
 
 class FindingImages(NamedTuple):
-    """What was found, in a few words, and its images. Each has a note on its part in the finding."""
+    """What was found, in a few words, and its images. Each has a note on its part in the finding.
+
+    `missing` counts the test images that have moved or changed since the audit, or were only in memory.
+    """
 
     title: str
     images: list[tuple[Example, str]]
+    missing: int = 0
 
 
 def images_of_findings(findings: Findings) -> dict[str, FindingImages]:
-    """The keys are the cues' ids, "leaks", "duplicates", "doubtful_labels", and "slices-1" and so on.
-
-    Test images that have moved or changed since the audit are left out.
-    """
+    """The keys are the cues' ids, "leaks", "duplicates", "doubtful_labels", and "slices-1" and so on."""
     checks = findings.checks
     audited = {path_of(example): example for example in findings.survey.examples}
     test = {path_of(example): example for example in findings.test.examples}
@@ -42,10 +43,11 @@ def images_of_findings(findings: Findings) -> dict[str, FindingImages]:
     for number, found in enumerate(checks.slices, 1):
         images = [(test.get(image), "Test image") for image in found.images]
         of_checks[f"slices-{number}"] = f"The weak slice of {found.description}, with the mistakes first", images
-    return _of_cues(findings) | {
-        key: FindingImages(title, [(example, note) for example, note in images if example])
-        for key, (title, images) in of_checks.items()
-    }
+    listed = _of_cues(findings)
+    for key, (title, images) in of_checks.items():
+        present = [(example, note) for example, note in images if example]
+        listed[key] = FindingImages(title, present, len(images) - len(present))
+    return listed
 
 
 def _of_cues(findings: Findings) -> dict[str, FindingImages]:

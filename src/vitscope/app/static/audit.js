@@ -1,9 +1,9 @@
 // The Audit view: the user shows what the subject is, marks cues of their own, and runs the audit.
 
-import { go, link, state } from "./address.js";
+import { address, go, link, state } from "./address.js";
 import { Panel } from "./panel.js";
 import { action, button, notify } from "./parts.js";
-import { bench, change } from "./server.js";
+import { ask, bench, change } from "./server.js";
 import { Sketch } from "./sketch.js";
 import { isRunning, start } from "./work.js";
 
@@ -20,7 +20,7 @@ function save(edit) {
     .then(() => null, (error) => error.message)
     .then((problem) => {
       changes++;
-      go(state().on === undefined ? { on: question.image } : {}, { replace: true });
+      go({});
       if (problem) notify(`That was not saved. ${problem}`);
     });
 }
@@ -54,16 +54,15 @@ function card({ image, name, label, picture, strokes, error }, chosen) {
   return button(image, figure, () => go({ on: image }, { replace: true }), { title: name, ariaPressed: image === chosen.image });
 }
 
-function drawOutlines({ chosen, images, page, pages, hint, cues }) {
+function drawOutlines({ chosen, images, page, pages, hint, cues, has_masks: hasMasks }) {
   const { cue } = state();
   showDrawings(cues, cue);
   drawnOn = { image: chosen.image, cue };
   if (chosen.picture) sketch.draw(chosen);
-  else sketch.board.element.hidden = true;
-  byId("undo").disabled = byId("wipe").disabled = !chosen.strokes.length;
   const turn = (text, step) => Object.assign(action(text, text, () => go({ others: page + step })), { disabled: page + step < 1 || page + step > pages });
   const isDrawn = images.some((each) => each.strokes.length);
-  const advice = isDrawn ? "Stripes show what the audit will take for it. Choose an image on which they are wrong, and correct them." : "Choose an image to draw on.";
+  const exception = hasMasks && !cue ? " An image that has a mask keeps that instead." : "";
+  const advice = isDrawn ? `Stripes show the outlines that your drawing gives. Choose an image on which they are wrong, and correct them.${exception}` : "Choose an image to draw on.";
   return [
     make("p", { className: hint ? "verdict" : "" }, hint ?? advice),
     make("div", { className: "gallery" }, ...images.map((each) => card(each, chosen))),
@@ -71,26 +70,41 @@ function drawOutlines({ chosen, images, page, pages, hint, cues }) {
   ];
 }
 
-function drawPlan({ name, verdict, images, said, is_guessed: isGuessed }, words) {
-  if (verdict) return [make("h3", { className: "verdict" }, verdict), make("p", {}, link(() => ({ view: "repair", audit: name, cues: null }), { className: "action" }, "Read the findings, and repair"))];
+function drawPlan({ name, verdict, images, said, is_guessed: isGuessed, is_sparse: isSparse }, words) {
+  if (verdict) return [make("h3", { className: "verdict" }, verdict), make("p", {}, link(() => ({ view: "repair", audit: name, cues: null, repair: null }), { className: "action" }, "Read the findings, and repair"))];
   const run = Object.assign(action("audit", "Run the audit", () => start("audit", { words })), { id: "run-audit", disabled: isRunning(name) });
   const sentences = [
     `It will audit ${images.toLocaleString("en")} images${said.length ? `, with ${said.join(" and ")}` : ""}.`,
     isGuessed ? "You have not shown it the subject, so it will guess." : "",
+    words ? "The words take the place of any drawing of the subject." : "",
+    isSparse ? "A drawing on fewer than three images often outlines the wrong thing, and the verdict is about what the stripes cover." : "",
     bench.has_test ? "" : "The server has no --test images, so it cannot look for leaks or weak slices.",
   ];
   return [make("p", {}, sentences.join(" ")), make("p", {}, run)];
 }
 
-export async function showAudit({ cue, on, others, words }) {
-  showTools(cue);
-  sketch.board.expect(cue, on ?? drawnOn?.image);
-  const shown = outlines.show("outlines", { cue, image: on, page: others, changes }, drawOutlines);
+let [latest, listing] = [0, null];
+
+async function showPlan(words) {
   const reply = await plan.show("audit", { words, changes, revision: bench.revision }, () => []);
   if (reply) plan.fill(drawPlan(reply, words));
-  const drawn = await shown;
-  if (drawn) sketch.board.element.hidden = !drawn.chosen.picture;
-  if (drawn === null) showDrawings([], cue);
+}
+
+export async function showAudit({ cue, on, others, words }, isEntering) {
+  const turn = ++latest;
+  showTools(cue);
+  const isSameDrawing = drawnOn !== null && drawnOn.cue === cue && on !== undefined && drawnOn.image === on;
+  if (!isSameDrawing) sketch.board.element.hidden = byId("undo").disabled = byId("wipe").disabled = true; // they would act on the last one
+  if (isEntering) listing = ask("list-again", {}, "list-again").then(() => changes++, () => {});
+  await listing;
+  if (turn !== latest) return;
+  showPlan(words);
+  const drawn = await outlines.show("outlines", { cue, image: on, page: others, changes }, drawOutlines);
+  if (turn !== latest || drawn === undefined) return;
+  if (drawn && on !== drawn.chosen.image) history.replaceState(null, "", address({ on: drawn.chosen.image }));
+  sketch.board.element.hidden = !drawn?.chosen.picture;
+  byId("undo").disabled = byId("wipe").disabled = !drawn?.chosen.strokes.length;
+  if (!drawn) showDrawings([], cue);
 }
 
 for (const [id, inside] of [["inside", true], ["beside", false]]) {

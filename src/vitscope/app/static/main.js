@@ -18,6 +18,11 @@ import { watchWork } from "./work.js";
 
 const VIEWS = { images: showImages, heatmap: showHeatmap, hide: showHide, features: showFeatures, audit: showAudit, repair: showRepair, saved: showSaved };
 const OF_ONE_IMAGE = ["heatmap", "hide", "features"];
+const NEEDS = {
+  features: "This link is to the Features view. Start the server with --features.",
+  audit: "This link is to the Audit view. Start the server with images, and a model that classifies them.",
+  repair: "This link is to an audit that the server does not have. Run it again, or start the server with --audit.",
+};
 const fields = [...document.querySelectorAll("main [name]")];
 const tabs = [...document.querySelectorAll("nav a")];
 let [shownView, shownAddress] = [null, null];
@@ -55,7 +60,7 @@ function outdatedBy(name, value, now) {
     const isAlike = String([before.labels, before.needs_prompt]) === String([after.labels, after.needs_prompt]);
     return { top: null, brushed: now.patches && (now.brushed ?? now.model), ...(isAlike ? {} : { target: null }) };
   }
-  if (name === "audit") return { cues: null };
+  if (name === "audit") return { cues: null, repair: null };
   if (["prompt", "answer", "tiles"].includes(name)) return { target: null, ...(name === "tiles" ? place : {}) };
   if (name === "layer") return bench.has_one_grid ? {} : { patch: null };
   return now.view === "images" ? { page: null } : {};
@@ -73,7 +78,7 @@ function submit(form) {
 function corrections(now, view) {
   const changes = {};
   if (OF_ONE_IMAGE.includes(view) && !settings().has("image")) changes.image = now.image;
-  if (view === "repair" && !now.audit) changes.audit = bench.audits[0].name;
+  if (view === "repair" && !now.audit && bench.audits.length) changes.audit = bench.audits[0].name;
   for (const side of ["", "2"]) {
     const method = now[`method${side}`];
     if (method && !methodsOf(now[`model${side}`], now.target).includes(method)) changes[`method${side}`] = null;
@@ -83,11 +88,11 @@ function corrections(now, view) {
 
 function show() {
   const now = state();
-  const isAbsent = { features: !bench.layers.length, audit: !bench.can_audit, repair: !bench.audits.length };
+  const isAbsent = { features: !bench.layers.length, audit: !bench.can_audit, repair: !bench.audits.length && !bench.saved.some(({ kind }) => kind === "repair") };
   for (const tab of tabs) tab.hidden = isAbsent[tab.dataset.view] ?? false;
   const view = tabs.find((tab) => !tab.hidden && tab.dataset.view === now.view)?.dataset.view ?? "heatmap";
   if (Object.keys(corrections(now, view)).length) return go(corrections(now, view), { replace: true });
-  if (location.hash !== shownAddress) notify("");
+  if (location.hash !== shownAddress) notify(isAbsent[now.view] ? NEEDS[now.view] : "");
   shownAddress = location.hash;
   for (const tab of tabs) {
     const target = tab.dataset.view === "features" && view !== "features" ? withoutFeature() : {};
@@ -101,10 +106,11 @@ function show() {
     window.scrollTo(0, 0);
     if (!document.activeElement.closest("nav")) byId(view).focus({ preventScroll: true });
   }
+  const isEntering = view !== shownView;
   shownView = view;
   document.title = `${view[0].toUpperCase()}${view.slice(1)} · ${modelOf(now.model).name} · vitscope`;
   showFields(now);
-  VIEWS[view](now);
+  VIEWS[view](now, isEntering);
   stopHiddenWork();
   showCommands();
 }

@@ -1,6 +1,6 @@
 // The Repair view: read an audit's findings, tick cues, run the repair, and export the model.
 
-import { go, link, listed, state } from "./address.js";
+import { address, go, link, listed, state } from "./address.js";
 import { listing } from "./images.js";
 import { Panel } from "./panel.js";
 import { action, report, table } from "./parts.js";
@@ -22,7 +22,7 @@ const gallery = (pictures) => make("div", { className: "captioned enlarges" }, .
 const fold = (title, ...children) => make("details", {}, make("summary", {}, title), ...children);
 
 function card({ id, title, ticked: defaultChecked, is_fault: isFault, dependence, figures, pictures }) {
-  const onchange = () => go({ cues: ticked().join() || NONE }, { replace: true });
+  const onchange = () => go({ cues: ticked().join() || NONE, repair: null }, { replace: true });
   return make(
     "div",
     { className: "cue" },
@@ -77,13 +77,18 @@ async function showExport({ name: repair, outcome }) {
   byId("unconfirmed").hidden = outcome === "helped";
   const reply = await exported.show("export", { ...question, revision: bench.revision }, () => []);
   if (!reply) return;
-  const run = Object.assign(action("export", outcome === "helped" ? "Export the model" : "Export it anyway", () => start("export", question)), { disabled: isRunning(reply.name) });
-  exported.fill(reply.parts?.map(drawPart) ?? [run]);
+  const exporting = Object.assign(action("export", outcome === "helped" ? "Export the model" : "Export it anyway", () => start("export", question)), { disabled: isRunning(reply.name) });
+  exported.fill(reply.parts?.map(drawPart) ?? [exporting]);
 }
 
 let latest = 0;
 
-export async function showRepair({ audit, cues }) {
+function run(question) {
+  go({ repair: null }, { replace: true });
+  start("repair", { ...question, repair: undefined });
+}
+
+export async function showRepair({ audit, cues, repair }) {
   const turn = ++latest;
   byId("run").disabled = true;
   const found = await findings.show("findings", { audit }, drawFindings);
@@ -92,10 +97,16 @@ export async function showRepair({ audit, cues }) {
     box.checked = cues === undefined ? box.defaultChecked : listed(cues).includes(box.value);
     if (box.checked) box.closest("details")?.setAttribute("open", "");
   }
-  const question = { audit, cues: ticked(), revision: bench.revision };
-  const reply = question.cues.length ? await repaired.show("repair", question, drawResult) : repaired.clear(found ? make("p", {}, "Nothing is ticked.") : "");
+  const question = { audit, cues: ticked(), repair, revision: bench.revision };
+  const reply = repair || question.cues.length ? await repaired.show("repair", question, drawResult) : repaired.clear(found ? make("p", {}, "Nothing is ticked.") : "");
   if (turn !== latest) return;
-  Object.assign(byId("run"), { disabled: !reply || isRunning(reply.name), hidden: Boolean(reply?.parts), onclick: () => start("repair", question) });
+  if (reply?.parts && repair !== reply.name) history.replaceState(null, "", address({ repair: reply.name })); // so that a link keeps to this one
+  Object.assign(byId("run"), {
+    textContent: reply?.parts ? "Repair again, with the server's present test images and seed" : "Repair",
+    disabled: !reply || isRunning(reply.planned),
+    hidden: Boolean(reply?.parts) && reply.name === reply.planned,
+    onclick: () => run(question),
+  });
   byId("export").hidden = !reply?.models;
   if (reply?.models) showExport(reply);
   else exported.clear();

@@ -23,7 +23,7 @@ function row({ name, title, link, progress: step, error, warnings = [] }) {
   const [, text, end] = rows.get(name).children;
   const problem = make("span", { className: "warning" }, error ?? warnings.join(" "));
   if (step) text.replaceChildren(...progress(step));
-  else if (end.textContent !== "Dismiss") text.replaceChildren(...(error ? [] : ["done. ", make("a", { href: address(link) }, "Show it"), " "]), problem);
+  else if (end.textContent !== "Dismiss") text.replaceChildren(...(error ? [] : ["done. ", make("a", { href: address(link, { afresh: true }) }, "Show it"), " "]), problem);
   end.textContent = step ? "Stop" : "Dismiss";
   return rows.get(name);
 }
