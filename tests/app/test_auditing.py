@@ -178,17 +178,23 @@ def test_an_audit_is_not_taken_for_that_of_other_data_or_another_command(serve, 
         ask(server, "list-again")
         return ask(server, "audit", **question)["result"]
 
+    def finished():
+        while "progress" in (work := json.loads(send(server, "/api/work")[1])["work"][-1]):
+            time.sleep(0.05)
+        return work
+
     model, train, _ = cheat
     Image.fromarray(planted.draw("blue", "blue", 0)[1]).save(tmp_path / "mask.png")
     table = train.read_text().replace("group", "mask").replace("train/0.png,blue,", "train/0.png,blue,mask.png")
     train.write_text(table)
     server = serve(model, train)
     name = plan(start=True)["name"]
-    while "progress" in json.loads(send(server, "/api/work")[1])["work"][0]:
-        time.sleep(0.05)
+    assert "result" in finished()
     assert "verdict" in plan()
     train.write_text(table.replace("train/2.png,blue", "train/2.png,red"))
     assert "verdict" not in plan()
+    ask(server, "repair", audit=name, cues=["C0"], start=True)
+    assert "had the label 'blue'" in finished()["error"]
     train.write_text(table)
     assert "verdict" in plan()
 

@@ -55,7 +55,7 @@ def test_the_audit_takes_the_outlines_that_the_outliner_shows(home, cheat, subje
     assert (audit.subject, audit.subject_by, by_kind["scene"].ticked) == (None, "drawing", True)
     assert by_kind["given"].dependence == "yes" and by_kind["given"].goes_with[0].label == "red"
     assert np.array_equal(audit.mask(images[1], by_kind["given"].id), squares[1])
-    assert not (audit.mask(images[0], by_kind["scene"].id).numpy() & discs[0])[24:40, 24:40].any()
+    assert np.array_equal(audit._findings.survey.codebook.subject.weight, outliner.locators(subject, []).subject.weight)
 
 
 def test_a_correction_changes_the_outlines_of_other_images(home, cheat, tmp_path):

@@ -16,7 +16,7 @@ from vitscope.drawing.commands import data_words, model_flags
 from vitscope.drawing.pages import short_path
 from vitscope.errors import InputError
 
-_FEW_IMAGES = 3  # a drawing on fewer often teaches a place in the image, and not a thing
+_FEW_IMAGES = 3  # a drawing on fewer can teach a place in the image, and not a thing
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def audit(bench: Workbench, question: AuditQuestion) -> Reply:
         bench.list_again()
     if words:
         drawings.pop(None, None)
-    images = bench.stamp(bench.to_audit), bench.stamp(bench.test_images)
+    images = bench.data_key, bench.stamp(bench.to_audit), bench.stamp(bench.test_images)
     data = short_path(data_words(bench.data)[0])
     name = bench.memory.name_for(
         "audit", [Path(data).stem], bench.model_key, images, words, drawings, bench.limit, bench.seed
@@ -88,10 +88,24 @@ def opened_audit(bench: Workbench, name: str) -> Audit:
     if name != bench.given_audit and not (saved and saved.kind == "audit"):
         raise InputError("The server has no such audit. Choose another, run one under Audit, or give it as --audit.")
     if name not in bench.audits:
-        is_same_data = bench.memory[name].reply["data"] == bench.data_key
-        data = bench.data if is_same_data and source_path(bench.data) is None else None
-        bench.audits[name] = vitscope.load_audit(bench.out / name, model=bench.model(MAIN), data=data, progress=False)
+        bench.audits[name] = _load(bench, name)
     return bench.audits[name]
+
+
+def checked_audit(bench: Workbench, name: str) -> Audit:
+    """Open an audit again as `vitscope repair` would, which raises if its images or labels have changed since."""
+    audit = opened_audit(bench, name)
+    if name != bench.given_audit:
+        return _load(bench, name)
+    if bench.given_folder is None:
+        return audit
+    return vitscope.load_audit(bench.given_folder, model=audit._findings.survey.model, progress=False)
+
+
+def _load(bench: Workbench, name: str) -> Audit:
+    is_same_data = bench.memory[name].reply["data"] == bench.data_key
+    data = bench.data if is_same_data and source_path(bench.data) is None else None
+    return vitscope.load_audit(bench.out / name, model=bench.model(MAIN), data=data, progress=False)
 
 
 def audit_folder(bench: Workbench, name: str) -> Path:

@@ -70,7 +70,7 @@ class Memory(Mapping[str, Saved]):
             self._notes[file.stem] = saved
             if contents != saved.contents:
                 warnings.warn(
-                    f"The workbench leaves out {file.stem}, which has been replaced. Open it with --versus or --audit.",
+                    f"The workbench no longer lists {file.stem}, since a command has written another result there.",
                     stacklevel=2,
                 )
 

@@ -1,10 +1,11 @@
 """The second half of the Repair view: running a repair, and exporting its model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from textwrap import shorten
 
 import vitscope
-from vitscope.app.audits import audit_folder, opened_audit
+from vitscope.app.audits import audit_folder, checked_audit, opened_audit
 from vitscope.app.jobs import Reply
 from vitscope.app.memory import Saved
 from vitscope.app.workbench import Workbench
@@ -50,7 +51,9 @@ def repair(bench: Workbench, question: RepairQuestion) -> Reply:
     """Return a repair's command, and its result if it has been run. `planned` names the one that the cues ask for."""
     saved = bench.memory.get(question.repair or "")
     if question.repair and saved and saved.kind == "repair":
-        planned = _plan(bench, question)["name"] if question.cues else question.repair
+        planned = question.repair
+        with suppress(InputError):  # there is then nothing that could be run in its place
+            planned = _plan(bench, question)["name"]
         return _result(bench, question.repair) | {"planned": planned}
     plan = _plan(bench, question)
     return (_result(bench, plan["name"]) if plan["name"] in bench.memory else plan) | {"planned": plan["name"]}
@@ -77,7 +80,8 @@ def _plan(bench: Workbench, question: RepairQuestion) -> Reply:
     commands = [bench.command("repair", *words, "--out", folder)]
 
     def run() -> None:
-        result = vitscope.repair(audit, folder, ignore=chosen, test=bench.test, seed=bench.seed, progress=False)
+        checked = checked_audit(bench, question.audit)
+        result = vitscope.repair(checked, folder, ignore=chosen, test=bench.test, seed=bench.seed, progress=False)
         reply = {
             "parts": _parts(result),
             "outcome": result.outcome,

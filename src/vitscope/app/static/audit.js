@@ -3,7 +3,7 @@
 import { address, go, link, state } from "./address.js";
 import { Panel } from "./panel.js";
 import { action, button, notify } from "./parts.js";
-import { ask, bench, change } from "./server.js";
+import { bench, change, listedData } from "./server.js";
 import { Sketch } from "./sketch.js";
 import { isRunning, start } from "./work.js";
 
@@ -62,7 +62,7 @@ function drawOutlines({ chosen, images, page, pages, hint, cues, has_masks: hasM
   const turn = (text, step) => Object.assign(action(text, text, () => go({ others: page + step })), { disabled: page + step < 1 || page + step > pages });
   const isDrawn = images.some((each) => each.strokes.length);
   const exception = hasMasks && !cue ? " An image that has a mask keeps that instead." : "";
-  const advice = isDrawn ? `Stripes show the outlines that your drawing gives. Choose an image on which they are wrong, and correct them.${exception}` : "Choose an image to draw on.";
+  const advice = isDrawn ? `Stripes show the outlines that your drawing gives, and ✎ the images that you drew on. Choose an image on which the stripes are wrong, and correct them.${exception}` : "Choose an image to draw on.";
   return [
     make("p", { className: hint ? "verdict" : "" }, hint ?? advice),
     make("div", { className: "gallery" }, ...images.map((each) => card(each, chosen))),
@@ -77,16 +77,16 @@ function drawPlan({ name, verdict, images, said, is_guessed: isGuessed, is_spars
     `It will audit ${images.toLocaleString("en")} images${said.length ? `, with ${said.join(" and ")}` : ""}.`,
     isGuessed ? "You have not shown it the subject, so it will guess." : "",
     words ? "The words take the place of any drawing of the subject." : "",
-    isSparse ? "A drawing on fewer than three images often outlines the wrong thing, and the verdict is about what the stripes cover." : "",
+    isSparse ? "A drawing on fewer than three images can outline the wrong thing, and the verdict is about what the stripes cover." : "",
     bench.has_test ? "" : "The server has no --test images, so it cannot look for leaks or weak slices.",
   ];
   return [make("p", {}, sentences.join(" ")), make("p", {}, run)];
 }
 
-let [latest, listing] = [0, null];
+let latest = 0;
 
-async function showPlan(words) {
-  const reply = await plan.show("audit", { words, changes, revision: bench.revision }, () => []);
+async function showPlan(words, listed) {
+  const reply = await plan.show("audit", { words, changes, listed, revision: bench.revision }, () => []);
   if (reply) plan.fill(drawPlan(reply, words));
 }
 
@@ -95,11 +95,10 @@ export async function showAudit({ cue, on, others, words }, isEntering) {
   showTools(cue);
   const isSameDrawing = drawnOn !== null && drawnOn.cue === cue && on !== undefined && drawnOn.image === on;
   if (!isSameDrawing) sketch.board.element.hidden = byId("undo").disabled = byId("wipe").disabled = true; // they would act on the last one
-  if (isEntering) listing = ask("list-again", {}, "list-again").then(() => changes++, () => {});
-  await listing;
+  const listed = await listedData(isEntering);
   if (turn !== latest) return;
-  showPlan(words);
-  const drawn = await outlines.show("outlines", { cue, image: on, page: others, changes }, drawOutlines);
+  showPlan(words, listed);
+  const drawn = await outlines.show("outlines", { cue, image: on, page: others, changes, listed }, drawOutlines);
   if (turn !== latest || drawn === undefined) return;
   if (drawn && on !== drawn.chosen.image) history.replaceState(null, "", address({ on: drawn.chosen.image }));
   sketch.board.element.hidden = !drawn?.chosen.picture;

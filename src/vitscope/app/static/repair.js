@@ -4,7 +4,7 @@ import { address, go, link, listed, state } from "./address.js";
 import { listing } from "./images.js";
 import { Panel } from "./panel.js";
 import { action, report, table } from "./parts.js";
-import { bench } from "./server.js";
+import { bench, listedData } from "./server.js";
 import { isRunning, start } from "./work.js";
 
 const NONE = "none"; // in the URL. Without any entry there, the audit's own ticks are used
@@ -88,16 +88,18 @@ function run(question) {
   start("repair", { ...question, repair: undefined });
 }
 
-export async function showRepair({ audit, cues, repair }) {
+export async function showRepair({ audit, cues, repair }, isEntering) {
   const turn = ++latest;
   byId("run").disabled = true;
+  const listing = await listedData(isEntering);
+  if (turn !== latest) return;
   const found = await findings.show("findings", { audit }, drawFindings);
   if (turn !== latest) return;
   for (const box of boxes()) {
     box.checked = cues === undefined ? box.defaultChecked : listed(cues).includes(box.value);
     if (box.checked) box.closest("details")?.setAttribute("open", "");
   }
-  const question = { audit, cues: ticked(), repair, revision: bench.revision };
+  const question = { audit, cues: ticked(), repair, listing, revision: bench.revision };
   const reply = repair || question.cues.length ? await repaired.show("repair", question, drawResult) : repaired.clear(found ? make("p", {}, "Nothing is ticked.") : "");
   if (turn !== latest) return;
   if (reply?.parts && repair !== reply.name) history.replaceState(null, "", address({ repair: reply.name })); // so that a link keeps to this one

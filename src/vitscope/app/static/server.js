@@ -24,6 +24,14 @@ export async function describe() {
   Object.assign(bench, await get("workbench"));
 }
 
+// The user may have corrected the data, so a view that depends on them has the server list them again when it is entered.
+// This waits for that, and returns a number to put in the view's questions.
+let [listing, listings] = [null, 0];
+export async function listedData(isEntering) {
+  if (isEntering) listing = ask("list-again", {}, "list-again").catch(() => {}).then(() => ++listings);
+  return listing;
+}
+
 // Returns the key of the image.
 export async function upload(file) {
   const response = await request(`api/uploads?${new URLSearchParams({ name: file.name })}`, { method: "POST", body: file });
