@@ -232,3 +232,12 @@ def following_a_mark():
         nn.functional.cross_entropy(network(images()), marked).backward()
         optimiser.step()
     return vitscope.load(network.eval()), [*images(), *0.2 * torch.randn(16, 3, 32, 32)]
+
+
+class OneAtATime(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels):
+        return self.network(pixels).view(1, CLASSES)

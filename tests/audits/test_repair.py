@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 import zoo
 from audits import planted
+from zoo import assert_same
 
 import vitscope
 from vitscope.audits.comparison import compare_predictions
@@ -206,7 +207,7 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
     audited, cheat, home, quick, one_thread, run, torchrun, monkeypatch, name
 ):
     inputs = {
-        "audit": (home / "train.csv", "--model", home / "cheat", "--limit=24"),
+        "audit": (home / "train.csv", "--model", home / "cheat", "--limit=24", "--batch-size=4"),
         "repair": (home / "audit", "--blocks=1", "--batch-size=6"),
     }
     patch = quick | dict([ALWAYS_KEEP_BLOCKS])
@@ -274,3 +275,28 @@ def test_the_options_of_the_data_are_stored_with_the_audit(run, home, quick, tmp
     assert run("audit", "table.csv", "--model", home / "cheat", *options, "--out", "audit")[0] == 0
     code, _, err = run("repair", "audit", "--test", "table.csv", "--keep", "C0")
     assert code == 0 and "24 images in 2 classes" in err and "20 images in 2 classes" in err
+
+
+def test_a_repair_takes_the_features_of_the_images_from_the_audit(audited, cheat, home, quick, monkeypatch):
+    survey = vitscope.load_audit(home / "audit", progress=False)._findings.survey
+    assert_same(survey.head_features, linear_head(cheat).features(read_pixels(survey.examples, cheat.preprocess)))
+    images, call = [], forward._call
+
+    def counted(model, module, pixels, trace):
+        images.append(len(pixels))
+        return call(model, module, pixels, trace)
+
+    monkeypatch.setattr(forward, "_call", counted)
+    reused, passes = repair(audited), sum(images)
+    images.clear()
+    monkeypatch.setitem(vars(audited._findings.survey), "head_features", None)  # as in a large audit, or an old one
+    recomputed = repair(audited)
+    assert sum(images) == passes + len(survey.examples)
+    pixels = read_pixels(survey.examples, cheat.preprocess)
+    assert_same(reused.model.predict(pixels), recomputed.model.predict(pixels), 0.01)
+
+
+def test_the_head_of_a_model_that_takes_one_image_at_a_time_is_found():
+    batched = zoo.model("timm-vit")
+    single = vitscope.load(zoo.OneAtATime(batched.module), image_size=32)
+    assert_same(*(linear_head(model).features(zoo.pixels(3)) for model in (single, batched)))

@@ -70,19 +70,10 @@ def test_reading_the_concepts_measures_the_circuit(tiny_features):
     assert found["concepts"] == [] and found.concepts and found.nodes[0].measured is not None
 
 
-class OneAtATime(torch.nn.Module):
-    def __init__(self, network):
-        super().__init__()
-        self.network = network
-
-    def forward(self, pixels):
-        return self.network(pixels).view(1, zoo.CLASSES)
-
-
 @pytest.mark.parametrize("train", [vitscope.train_features, vitscope.train_transcoder])
 def test_a_model_that_takes_one_image_at_a_time_is_measured_alike(train):
     batched = zoo.model("timm-vit")
-    single = vitscope.load(OneAtATime(batched.module), image_size=32)
+    single = vitscope.load(zoo.OneAtATime(batched.module), image_size=32)
     assert not single.structure.takes_batches
     features = train(batched, list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False)
     measured = []

@@ -122,13 +122,14 @@ class ClassLooks:
         """Compare two classes in each part that most images of both have."""
         if (look, source, target) not in self._compared:
             first, second = self._table(look, source), self._table(look, target)
-            compared = self._compared[look, source, target] = {}
+            compared = {}
             for part in range(len(self._parts)):
                 before, after = (table[~np.isnan(table[:, part, 0]), part] for table in (first, second))
                 if 2 * len(before) >= len(first) and 2 * len(after) >= len(second):
                     test = mannwhitneyu(before, after, method="asymptotic")
                     separation = np.abs(2 * test.statistic / (len(before) * len(after)) - 1).max()
                     compared[part] = _Comparison(before, after, test.pvalue < LEVEL, float(separation))
+            self._compared[look, source, target] = compared  # only now, since other threads compose swaps too
         return self._compared[look, source, target]
 
     def shifts(self, looks: Sequence[int], image: int, donor: int) -> dict[int, np.ndarray]:

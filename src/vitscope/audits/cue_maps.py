@@ -168,6 +168,8 @@ def _share(mask: Tensor, grid: Sequence[int]) -> np.ndarray:
 
 def to_mask(cells: np.ndarray, size: Sequence[int]) -> Tensor:
     """Scale a (rows, columns) grid up to the last two sides of `size`, with rounded corners."""
+    if not cells.any():
+        return torch.zeros(*size[-2:], dtype=torch.bool)
     return F.interpolate(torch.tensor(cells)[None, None].float(), tuple(size[-2:]), mode="bilinear")[0, 0] > 0.4
 
 

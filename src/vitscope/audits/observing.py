@@ -1,6 +1,7 @@
 """What one pass through the models shows of each image."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,12 @@ from vitscope.audits.tasks.task import Predictions, Task
 from vitscope.audits.tokens import TokenReader, Tokens
 from vitscope.data.example import Example
 from vitscope.errors import InputError
+from vitscope.models.heads import LinearHead, linear_head
+from vitscope.models.model import Model
 from vitscope.models.passes import collect_several
 from vitscope.runs.run import Run
+
+MOST_KEPT = 2**24  # numbers of the head's inputs, which take 64 MB
 
 
 class Descriptors(NamedTuple):
@@ -29,18 +34,22 @@ class Descriptors(NamedTuple):
 
 
 class Observed(NamedTuple):
+    """`head_features` are the inputs of the head, for a repair. Their width is 0 if they are not kept."""
+
     predictions: Predictions
+    head_features: Tensor
     descriptors: Descriptors
     located: Located
 
     @classmethod
-    def of(cls, predictions: Predictions, tokens: Tokens, codebook: Codebook) -> "Observed":
+    def of(cls, predictions: Predictions, head_features: Tensor, tokens: Tokens, codebook: Codebook) -> "Observed":
         located = codebook.locate(tokens)
-        return cls(predictions, Descriptors(tokens.embedding, _background_token(tokens, located)), located)
+        descriptors = Descriptors(tokens.embedding, _background_token(tokens, located))
+        return cls(predictions, head_features, descriptors, located)
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "Observed":
-        return cls(Predictions(*tensors[:3]), Descriptors(*tensors[3:5]), Located(*tensors[5:]))
+        return cls(Predictions(*tensors[:3]), tensors[3], Descriptors(*tensors[4:6]), Located(*tensors[6:]))
 
     @classmethod
     def joined(cls, parts: Sequence["Observed"], order: Tensor) -> "Observed":
@@ -50,21 +59,29 @@ class Observed(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*self.predictions, *self.descriptors, *self.located]
+        return [*self.predictions, self.head_features, *self.descriptors, *self.located]
+
+
+def head_to_watch(model: Model, images: int) -> LinearHead | None:
+    """Return the head whose inputs to keep, which spares a repair one pass. Beyond a size, that is not worth it."""
+    with suppress(InputError):  # such a model cannot be repaired
+        head = linear_head(model)
+        return head if images * head.weight.shape[1] <= MOST_KEPT else None
+    return None
 
 
 def read_tokens(
-    run: Run, reader: TokenReader, task: Task, examples: Sequence[Example], batch_size: int
-) -> tuple[Predictions, Tokens]:
-    """Keep all the tokens of these images, to learn cues from."""
+    run: Run, reader: TokenReader, task: Task, examples: Sequence[Example], batch_size: int, head: LinearHead | None
+) -> tuple[Predictions, Tensor, Tokens]:
+    """Keep all the tokens of these images, to learn cues from. The tensor holds the inputs of the `head`."""
 
     def read(pixels: Tensor) -> list[Tensor]:
-        predictions, tokens = _read(reader, task, pixels)
-        return [*predictions, *tokens]
+        predictions, head_features, tokens = _read(reader, task, pixels, head)
+        return [*predictions, head_features, *tokens]
 
-    key = reader.key, task.key
+    key = reader.key, task.key, bool(head)
     tensors = collect_several(run, reader.model, examples, batch_size, "Reading the images", read, key)
-    return Predictions(*tensors[:3]), Tokens(*tensors[3:])
+    return Predictions(*tensors[:3]), tensors[3], Tokens(*tensors[4:])
 
 
 def observe(
@@ -75,21 +92,25 @@ def observe(
     examples: Sequence[Example],
     batch_size: int,
     title: str,
+    head: LinearHead | None = None,
 ) -> Observed:
     """Locate the cues that are already known. The tokens are not kept."""
 
     def read(pixels: Tensor) -> list[Tensor]:
-        return Observed.of(*_read(reader, task, pixels), codebook).tensors
+        return Observed.of(*_read(reader, task, pixels, head), codebook).tensors
 
-    key = reader.key, task.key, codebook.key
+    key = reader.key, task.key, codebook.key, bool(head)
     return Observed.from_tensors(collect_several(run, reader.model, examples, batch_size, title, read, key))
 
 
-def _read(reader: TokenReader, task: Task, pixels: Tensor) -> tuple[Predictions, Tokens]:
-    model, (outputs, tokens) = reader.model, reader.with_outputs(pixels)
+def _read(
+    reader: TokenReader, task: Task, pixels: Tensor, head: LinearHead | None
+) -> tuple[Predictions, Tensor, Tokens]:
+    with head.watching(len(pixels)) if head else nullcontext(lambda: torch.zeros(len(pixels), 0)) as head_features:
+        model, (outputs, tokens) = reader.model, reader.with_outputs(pixels)
     if not outputs.isfinite().all():
         raise InputError(f"{model.name} returned NaN or infinity in {model.dtype}. Try --dtype float32.")
-    return task.predictions(task.logits(outputs)), tokens
+    return task.predictions(task.logits(outputs)), head_features(), tokens
 
 
 def _background_token(tokens: Tokens, located: Located) -> Tensor:

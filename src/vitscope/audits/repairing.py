@@ -1,6 +1,6 @@
 """A repair, step by step. The combination is ours; DFR (Kirichenko et al.) refits a head on labelled groups.
 
-1. One pass gives the head's input features for the images, their swaps and their controls.
+1. One pass gives the head's input features for the swaps and their controls. Those of the images come from the audit.
 2. The head is refitted on all of them. It is also refitted without each fold, to give held-out predictions.
 3. Those predictions, and any test images, decide the outcome (`judging.py`). If it is "failed", the original head
    is kept. Otherwise the audit's cues are tested again, on the repaired model.
@@ -95,7 +95,7 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
     unseen = unseen_images(run, survey, test)
     rows = training_rows(survey, choice.patterns, config.seed)
-    features = _row_features(run, head, rows, config.batch_size)
+    features = _row_features(run, head, rows, survey.head_features, config.batch_size)
     problem = problem_type(task)(head, task, rows, features, survey.targets[[row.image for row in rows]])
     candidate = (_fine_tuned(run, problem, config) if config.blocks else None) or _refitted(run, problem)
 
@@ -152,11 +152,15 @@ def _made_features(run: Run, head: LinearHead, made: Sequence[Example], batch_si
     return collect(run, head.model, made, batch_size, title, read)
 
 
-def _row_features(run: Run, head: LinearHead, rows: Sequence[Row], batch_size: int) -> Tensor:
-    originals = [row.example for row in rows if row.kind == "original"]
+def _row_features(run: Run, head: LinearHead, rows: Sequence[Row], audited: Tensor | None, batch_size: int) -> Tensor:
+    """`audited` has the features of the survey's images, if the audit kept them."""
     changed = [place for place, row in enumerate(rows) if row.is_changed]
-    features = collect(run, head.model, originals, batch_size, "Reading the images", head.features)
-    features = features[[row.original for row in rows]]
+    if audited is None:
+        originals = [row.example for row in rows if row.kind == "original"]
+        features = collect(run, head.model, originals, batch_size, "Reading the images", head.features)
+        features = features[[row.original for row in rows]]
+    else:
+        features = audited[[row.image for row in rows]]
     features[changed] = _made_features(run, head, [rows[at].example for at in changed], batch_size, "Swapping cues")
     if not features.isfinite().all():
         raise InputError(f"{head.model.name} returned NaN or infinity in {head.model.dtype}. Try --dtype float32.")

@@ -117,8 +117,8 @@ def save_audit(folder: Path, findings: Findings, data: str | None, figures: Mapp
         "confidence": survey.confidence,
         "thumbnails": survey.previews.thumbnails,
     }
-    if survey.background_classes is not None:
-        tensors["background_classes"] = survey.background_classes
+    optional = {"background_classes": survey.background_classes, "head_features": survey.head_features}
+    tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
     tensors |= {f"maps.{name}": torch.from_numpy(cells) for name, cells in survey.layout.maps._asdict().items()}
     codebook = survey.codebook
     parts = {"regions": codebook.regions, "marks": codebook.marks, "subject": codebook.subject}
@@ -172,6 +172,7 @@ class StoredAudit:
     confidence: Tensor
     thumbnails: Tensor
     background_classes: Tensor | None
+    head_features: Tensor | None
     codebook: Codebook
     layout: Layout
     patterns: dict[str, Pattern]
@@ -223,6 +224,7 @@ class StoredAudit:
             confidence=tensors["confidence"],
             thumbnails=tensors["thumbnails"],
             background_classes=tensors.get("background_classes"),
+            head_features=tensors.get("head_features"),
             codebook=codebook,
             layout=Layout(maps, frozenset(survey.subject), frozenset(pasted), frozenset(survey.in_frame)),
             patterns=survey.patterns,
@@ -275,6 +277,7 @@ class StoredAudit:
             correct=task.is_correct(self.predicted, self.targets),
             previews=previews,
             background_classes=self.background_classes,
+            head_features=self.head_features,
             copies=first_copies(previews.miniatures),
             codebook=self.codebook,
             layout=self.layout,

@@ -17,7 +17,7 @@ from vitscope.audits.earlier import Earlier
 from vitscope.audits.given_cues import GivenCue
 from vitscope.audits.locator import Locator
 from vitscope.audits.naming import SEGMENTED, Namer
-from vitscope.audits.observing import Descriptors, Observed, observe, read_tokens
+from vitscope.audits.observing import Descriptors, Observed, head_to_watch, observe, read_tokens
 from vitscope.audits.outlining import Drawn
 from vitscope.audits.previews import Previews, read_previews
 from vitscope.audits.subject import SubjectBy, lesson_from_masks, lesson_from_place, with_roles
@@ -73,6 +73,7 @@ class Survey:
         layout: Where they lie.
         patterns: The pattern of each cue, by its id.
         background_classes: The class that each image's background suggests by itself. An audit of format 1 has none.
+        head_features: The inputs of the model's head, if they were kept.
         odds: The margin of each correct prediction. Only the swaps of an audit need them, so they are not stored.
         descriptors: A vector for each image and for its background. Only the checks need them, so nor are they.
     """
@@ -91,6 +92,7 @@ class Survey:
     layout: Layout
     patterns: dict[str, Pattern]
     background_classes: Tensor | None
+    head_features: Tensor | None = None
     odds: Tensor | None = None
     descriptors: Descriptors | None = None
 
@@ -187,7 +189,8 @@ def take_survey(
     order = _sample(known, copies, config.seed)
     if earlier:
         codebook = earlier.codebook
-        observed = observe(run, reader, task, codebook, examples, config.batch_size, "Locating cues")
+        head = head_to_watch(model, len(examples))
+        observed = observe(run, reader, task, codebook, examples, config.batch_size, "Locating cues", head)
     else:
         first = sorted(order, key=lambda index: not examples[index].regions)[:SAMPLE]
         codebook, observed = _learn_and_observe(run, reader, task, examples, first, labels, hints, config)
@@ -219,6 +222,7 @@ def take_survey(
         layout=layout,
         patterns=patterns,
         background_classes=suggested[_voters(copies, known)],
+        head_features=observed.head_features if observed.head_features.numel() else None,
         odds=task.correct_margins(observed.predictions, targets),
         descriptors=observed.descriptors,
     )
@@ -236,15 +240,16 @@ def _learn_and_observe(
 ) -> tuple[Codebook, Observed]:
     """Learn the cues from the `first` images, and locate them in all. No image goes through a model twice."""
     sampled, rest = [examples[index] for index in first], sorted(set(range(len(examples))) - set(first))
-    predictions, tokens = read_tokens(run, reader, task, sampled, config.batch_size)
+    head = head_to_watch(reader.model, len(examples))
+    predictions, head_features, tokens = read_tokens(run, reader, task, sampled, config.batch_size, head)
     classes = predictions.predicted if labels is None else labels[first]
     codebook = _learn(run, tokens, sampled, classes, reader.model, hints, config)
-    chunks = zip(tokens.chunks(), *(tensor.split(CHUNK) for tensor in predictions), strict=True)
-    parts = [Observed.of(Predictions(*rows), chunk, codebook) for chunk, *rows in chunks]
+    chunks = zip(tokens.chunks(), *(tensor.split(CHUNK) for tensor in (head_features, *predictions)), strict=True)
+    parts = [Observed.of(Predictions(*rows), features, chunk, codebook) for chunk, features, *rows in chunks]
     del tokens, chunks
     if rest:
         others = [examples[index] for index in rest]
-        parts.append(observe(run, reader, task, codebook, others, config.batch_size, "Locating cues"))
+        parts.append(observe(run, reader, task, codebook, others, config.batch_size, "Locating cues", head))
     return codebook, Observed.joined(parts, torch.tensor(first + rest).argsort())
 
 

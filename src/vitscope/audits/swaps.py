@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import distance_transform_edt, maximum_filter
 from torch import Tensor
 
 from vitscope.audits.class_looks import NOISE, SHARPNESS, ClassLooks
@@ -30,7 +29,7 @@ from vitscope.audits.cue_maps import (
     to_mask,
     typical_area,
 )
-from vitscope.data.example import Example, Input
+from vitscope.data.example import Composed, Example, Input
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
@@ -99,6 +98,7 @@ class Swapper:
         looks: ClassLooks,
     ) -> None:
         self._examples, self._preprocess, self._class_looks = examples, preprocess, looks
+        self._is_thread_safe = all(example.is_thread_safe for example in examples)
         self._looks = sorted(pattern.number for pattern in patterns if pattern.kind == "look")
         self._patterns = {pattern for pattern in patterns if pattern.kind != "look"}
         small = {pattern for pattern in patterns if pattern.kind == "mark" or pattern in layout.stickers}
@@ -126,7 +126,8 @@ class Swapper:
     def example(self, swap: Swap) -> Example:
         """Return the swapped image as an example. Its pixels are computed only when it is read."""
         recipient, donor = self._examples[swap.recipient], self._examples[swap.donor]
-        return Example(f"{recipient.name} with {donor.name}", partial(self.pixels, swap), recipient.label)
+        source = Composed(partial(self.pixels, swap), self._is_thread_safe)
+        return Example(f"{recipient.name} with {donor.name}", source, recipient.label)
 
     def pixels(self, swap: Swap) -> Tensor:
         image = self._examples[swap.recipient].read(self._preprocess)
@@ -196,9 +197,7 @@ def _area(mask: Tensor) -> float:
 
 
 def _grown(mask: Tensor, pixels: int) -> Tensor:
-    side = 2 * pixels + 1
-    across = F.max_pool2d(mask[None].float(), (1, side), 1, (0, pixels))
-    return F.max_pool2d(across, (side, 1), 1, (pixels, 0))[0].bool()
+    return torch.from_numpy(maximum_filter(mask.numpy(), 2 * pixels + 1, mode="constant"))
 
 
 def _trimmed(mask: Tensor, pixels: int) -> Tensor:
@@ -213,9 +212,11 @@ def painted_over(pixels: Tensor, hidden: Tensor) -> Tensor:
     """Give each `hidden` pixel of (3, H, W) the colour of its reflection about the nearest visible pixel."""
     if hidden.all():
         return pixels.mean((1, 2), keepdim=True).expand_as(pixels)
-    nearest = torch.from_numpy(distance_transform_edt(hidden.numpy(), return_distances=False, return_indices=True))
-    last = torch.tensor(hidden.shape).view(2, 1, 1) - 1
-    beyond = 2 * nearest - torch.from_numpy(np.indices(hidden.shape))
-    reflected = (last - (last - beyond.abs()).abs()).clamp_min(0)  # also reflect at the image's edges
-    rows, columns = torch.where(hidden[reflected[0], reflected[1]], nearest, reflected)
-    return pixels[:, rows, columns]
+    is_hidden, last = hidden.numpy(), np.array(hidden.shape)[:, None] - 1
+    rows, columns = places = np.stack(is_hidden.nonzero())
+    nearest = distance_transform_edt(is_hidden, return_distances=False, return_indices=True)[:, rows, columns]
+    reflected = (last - np.abs(last - np.abs(2 * nearest - places))).clip(0)  # also reflect at the image's edges
+    from_rows, from_columns = np.where(is_hidden[reflected[0], reflected[1]], nearest, reflected)
+    painted = pixels.numpy().copy()
+    painted[:, rows, columns] = painted[:, from_rows, from_columns]
+    return torch.from_numpy(painted)

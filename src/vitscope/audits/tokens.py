@@ -88,7 +88,8 @@ class TokenReader:
     def with_outputs(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
         if self.source is None:
             return _outputs_and_tokens(self.model, pixels)
-        return self.model.predict(pixels, len(pixels)).cpu(), self.tokens(pixels)
+        tokens = self.tokens(pixels)  # first, so that a hook on a layer that both models share ends on the audited one
+        return self.model.predict(pixels, len(pixels)).cpu(), tokens
 
 
 def _outputs_and_tokens(model: Model, pixels: Tensor) -> tuple[Tensor, Tokens]:

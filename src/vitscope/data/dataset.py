@@ -193,17 +193,16 @@ def with_levels_of(examples: Sequence[Example], preprocess: Preprocess) -> Prepr
 def readers(examples: Iterable[Example], preprocess: Preprocess, ahead: int) -> Iterator[Callable[[], Input]]:
     """Yield a function for each example that returns its input or raises its error.
 
-    Worker threads read up to `ahead` files in advance. A user's own data set may not be thread-safe, so it is read on
-    demand.
+    Worker threads read or compose up to `ahead` images in advance. Those that are not thread-safe are read on demand.
     """
 
-    def read_file(example: Example) -> Input | None:
-        return example.read(preprocess) if isinstance(example.source, os.PathLike) else None
+    def read_ahead(example: Example) -> Input | None:
+        return example.read(preprocess) if example.is_thread_safe else None
 
     def result(example: Example, reading: Future[Input | None]) -> Input:
         return reading.result() or example.read(preprocess)
 
-    return (partial(result, *pair) for pair in in_workers(read_file, examples, ahead))
+    return (partial(result, *pair) for pair in in_workers(read_ahead, examples, ahead))
 
 
 def read_batches(

@@ -133,6 +133,17 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Composed:
+    """The source of an image that is made from others, such as a swap. `make` returns its preprocessed pixels."""
+
+    make: Callable[[], Tensor]
+    is_thread_safe: bool
+
+    def __call__(self) -> Tensor:
+        return self.make()
+
+
+@dataclass(frozen=True)
 class Example:
     name: str
     source: Any  # anything `prepare` takes, or a function that returns it
@@ -146,6 +157,11 @@ class Example:
     def file(self) -> Path | None:
         """The file that holds the image, or None if the image is in memory or in a shard, or the file is gone."""
         return Path(self.source) if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source) else None
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether any thread may read it. A user's own data set may not allow that."""
+        return self.source.is_thread_safe if isinstance(self.source, Composed) else isinstance(self.source, os.PathLike)
 
     def read(self, preprocess: Preprocess) -> Input:
         return prepare(self.source() if callable(self.source) else self.source, preprocess)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from vitscope.data.dataset import read_batches
-from vitscope.data.example import Example
+from vitscope.data.example import Composed, Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.runs.keys import digest, stamp
 
@@ -19,7 +19,7 @@ def images_stamp(examples: Sequence[Example], preprocess: Preprocess) -> str:
 
     It opens no file, and reads only a sample of the images that are not files.
     """
-    sampled = range(0, len(examples), len(examples) // _SAMPLED + 1)
+    sampled = _sampled(examples)
 
     def identity(index: int, example: Example) -> object:
         if file := example.file:
@@ -27,6 +27,18 @@ def images_stamp(examples: Sequence[Example], preprocess: Preprocess) -> str:
         return _pixels_key(example, preprocess) if index in sampled else example.name
 
     return digest([identity(*pair) for pair in enumerate(examples)])
+
+
+def with_sample_composed(examples: Sequence[Example]) -> Sequence[Example]:
+    """Compose the images that a stamp will read, so that a pass over them need not compose them again."""
+    composed = {index for index in _sampled(examples) if isinstance(examples[index].source, Composed)}
+    if not composed:
+        return examples
+    return [replace(each, source=each.source()) if index in composed else each for index, each in enumerate(examples)]
+
+
+def _sampled(examples: Sequence[Example]) -> range:
+    return range(0, len(examples), len(examples) // _SAMPLED + 1)
 
 
 def contents_key(example: Example, preprocess: Preprocess) -> str:

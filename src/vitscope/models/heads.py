@@ -1,6 +1,7 @@
 """Finding a classifier's last linear layer, and deriving a model in which some weights are replaced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,12 +43,23 @@ class LinearHead:
 
     def features(self, pixels: Tensor) -> Tensor:
         """Return the layer's input for each image, as (images, width) on the CPU."""
-        read: list[Tensor] = []
-        with Hooks() as hooks, torch.no_grad():
-            hooks.before(self.layer, lambda args, kwargs: read.append(stream_in(args, kwargs)))
+        with self.watching(len(pixels)) as read, torch.no_grad():
             self.model(pixels)
-        features = read[-1].float().flatten(1).cpu()
-        return F.normalize(features) if isinstance(self.layer, ZeroShotHead) else features
+        return read()
+
+    @contextmanager
+    def watching(self, images: int) -> Iterator[Callable[[], Tensor]]:
+        """Yield a function that returns the `features` of the caller's last pass within the block."""
+        inputs: list[Tensor] = []
+        calls = 1 if self.model.structure.takes_batches else images
+
+        def read() -> Tensor:
+            features = torch.cat(inputs[-calls:]).float().flatten(1).cpu()
+            return F.normalize(features) if isinstance(self.layer, ZeroShotHead) else features
+
+        with Hooks() as hooks:
+            hooks.before(self.layer, lambda args, kwargs: inputs.append(stream_in(args, kwargs)))
+            yield read
 
     def named(self, weight: Tensor, bias: Tensor) -> Weights:
         """Return new values for the layer in the form that `with_weights` takes."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitscope.data.dataset import read_batches
 from vitscope.data.example import Example
-from vitscope.data.image_keys import images_stamp
+from vitscope.data.image_keys import images_stamp, with_sample_composed
 from vitscope.models.model import Model
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
@@ -55,6 +55,7 @@ def collect_several(
     key: Any = None,
 ) -> list[Tensor]:
     """Like `collect`, for a `read` that returns several tensors."""
+    examples = with_sample_composed(examples) if run.folder else examples
     share = run.group.share(examples)
     checkpoint = checkpoint_for(run, model, examples, "rows", title, key, run.group)
     done, tensors = checkpoint.read() or (0, [])
