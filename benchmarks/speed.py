@@ -15,6 +15,7 @@ from vitscope.models.precision import has_native_bfloat16
 
 HERE = Path(__file__).parent
 PARTS = [
+    "start",
     "lxt",
     "target",
     "answer",

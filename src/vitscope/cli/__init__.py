@@ -1,5 +1,7 @@
 """The command line. Torch is imported only when a command runs."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -73,12 +75,24 @@ def _root(
     """See why a Vision Transformer decided what it did."""
 
 
+def _skip_needless_collections() -> None:
+    """Python would search all the objects of torch and transformers for garbage, as they are imported and at the exit.
+
+    That takes a fifth of a short command's time. Young objects are collected as often as usual.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
+
+
 def main(args: list[str] | None = None) -> None:
     """Run the command line. The exit code is 0 on success, 2 on bad input, 3 from `--fail-on`, and otherwise 1."""
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         say(f"Warning: {message}")
 
+    if args is None:  # the process is ours
+        _skip_needless_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):  # when redirected on Windows, its encoding cannot write γ
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
