@@ -2,6 +2,7 @@
 
 All three get the same batches of standardised tokens, fused Adam and the same learning rates. Ours runs as in
 `features train`, with its auxiliary loss and its tracking of dead features. The other two run without either.
+The first size is DINOv2-S's default, with a typical k. In bfloat16, the other two run under autocast.
 """
 
 import os
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -24,7 +26,7 @@ from vitscope.sparse.activations import Activations
 from vitscope.sparse.base_trainer import BATCH
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "0" if torch.cuda.is_available() else "1"
-SIZES = (3072, 32), (1536, 96)
+SIZES = (1536, 96), (3072, 32)
 Trainer = tuple[Callable[[Tensor, float], object], Callable[[Tensor], Tensor]]  # a step at a rate, and the model
 
 
@@ -75,10 +77,14 @@ def race(train: Tensor, held_out: Tensor, features: int, k: int, steps: int, dty
         with lowered(dtype):
             our_trainer.step(batch)
 
+    def in_precision(trainer: Trainer) -> Trainer:
+        step, model = trainer
+        return torch.autocast(train.device.type, torch.bfloat16, enabled=dtype is not None)(step), model
+
     trainers: dict[str, Trainer] = {
         "vitscope": (our_step, lambda batch: ours.decode(ours.codes(batch))),
-        "sparsify": sparsify_trainer(start, features, k),
-        "SAELens": saelens_trainer(start, features, k),
+        "sparsify": in_precision(sparsify_trainer(start, features, k)),
+        "SAELens": in_precision(saelens_trainer(start, features, k)),
     }
     seconds: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(steps):
@@ -91,7 +97,7 @@ def race(train: Tensor, held_out: Tensor, features: int, k: int, steps: int, dty
             error = sum((model(part) - part).square().sum() for part in held_out.split(BATCH))
         fvu = error / (held_out - held_out.mean(0)).square().sum()
         cells = f"{BATCH / median(seconds[name]):,.0f} | {ratio(seconds, name, 'vitscope')} | {fvu:.3f}"
-        print(f"| {features}, {k} | {name} | {cells} |", flush=True)
+        print(f"| {features}, {k} | {'bfloat16' if dtype else 'float32'} | {name} | {cells} |", flush=True)
 
 
 def main() -> None:
@@ -105,16 +111,10 @@ def main() -> None:
         source = Activations(model, read_data(args.photos or crops(Path(folder), 100), 100), [6])
         tokens = standardise(source.read(range(100))[6].unpack(model.device)).tokens
     held = torch.arange(len(tokens)) % 10 == 0
-    print("| F, k | Trainer | Tokens a second | Time relative to vitscope | Held-out FVU |\n|---|---|---|---|---|")
-    for features, k in SIZES:
-        race(
-            tokens[~held].flatten(0, 1),
-            tokens[held].flatten(0, 1),
-            features,
-            k,
-            args.rounds,
-            model.precision.product_dtype,
-        )
+    print("| F, k | Precision | Trainer | Tokens a second | Time relative to vitscope | Held-out FVU |")
+    print("|---|---|---|---|---|---|")
+    for (features, k), dtype in product(SIZES, dict.fromkeys([None, model.precision.product_dtype])):
+        race(tokens[~held].flatten(0, 1), tokens[held].flatten(0, 1), features, k, args.rounds, dtype)
 
 
 if __name__ == "__main__":

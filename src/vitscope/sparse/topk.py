@@ -115,13 +115,21 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         (size for size in (1, 2, 3, 4, 6, 8, 12, 16) if columns % size == 0 and size**2 * k <= columns), default=1
     )
     if size == 1 or not scores.is_cpu:
-        values, indices = scores.topk(k, sorted=False)
-        return values, indices
+        return _largest(scores, k)
     grouped, groups = scores.view(rows, size, -1), columns // size
-    best = grouped.amax(1).topk(k, sorted=False).indices
-    values, places = grouped.gather(2, best[:, None].expand(-1, size, -1)).flatten(1).topk(k, sorted=False)
+    best = _largest(grouped.amax(1), k)[1]
+    values, places = _largest(grouped.gather(2, best[:, None].expand(-1, size, -1)).flatten(1), k)
     member = places.int().div_(k, rounding_mode="trunc")
     return values, best.gather(1, places.sub_(member, alpha=k)).add_(member, alpha=groups)
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """NumPy selects with SIMD instructions, over twice as fast as torch, but on only one thread."""
+    if not (scores.is_cpu and scores.dtype == torch.float32 and torch.get_num_threads() <= 2):
+        values, indices = scores.topk(k, sorted=False)
+        return values, indices
+    indices = torch.from_numpy(scores.detach().numpy().argpartition(-k, axis=1)[:, -k:].copy())
+    return scores.gather(1, indices), indices
 
 
 def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None, signed: bool = False) -> Codes:
