@@ -22,7 +22,7 @@ def test_an_image_keeps_its_most_important_features_and_the_others_are_at_their_
     tokens, gradient = torch.randn(2, 3, 10, 16)
     coder = Autoencoder.initial(tokens.flatten(0, 1), 60, 6, 0)
     baseline = torch.rand(10, 60) * (torch.arange(60) % 4 == 0)
-    decoded = as_circuit(coder, tokens, baseline, gradient, [3, 64, 12])
+    decoded = as_circuit(coder, tokens, baseline, gradient, torch.arange(64) < torch.tensor([[3], [64], [12]]))
     for image, size in enumerate([3, 60, 12]):
         change = coder.codes(tokens[image]).dense() - baseline
         kept = (gradient[image] @ coder.decoder.T * change).sum(0).topk(size).indices
@@ -52,17 +52,20 @@ def test_the_loss_is_that_of_all_reconstructions_together(tiny, photos, monkeypa
 
 def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch):
     generator = torch.Generator().manual_seed(0)
-    images = list(torch.nn.functional.interpolate(torch.randn(200, 3, 3, 3, generator=generator), 32, mode="bilinear"))
+    images = torch.nn.functional.interpolate(torch.randn(1200, 3, 3, 3, generator=generator), 32, mode="bilinear")
+    seen, unseen = images[:200], images[200:]
 
-    def cosine():
-        features = vitscope.train_features(tiny, images, steps=60, **OPTIONS)
-        return features.details["all_replaced"]["output_cosine"]
+    def error():
+        x = tiny.hidden_states(unseen, [0])[0]
+        for layer, coder in vitscope.train_features(tiny, list(seen), steps=120, **OPTIONS).items():
+            x = coder.reconstruct(tiny.blocks[layer](x) if layer else x)
+        return (tiny.read_out(x, unseen.shape) - tiny.predict(unseen, 200)).square().mean()
 
     monkeypatch.setattr(chain, "CIRCUIT_SIZES", [None])
     monkeypatch.setattr(chain, "SHARE", 0.5)
-    chained = cosine()
+    chained = error()
     monkeypatch.setattr(chain, "SHARE", 0)
-    assert 1 - chained < 0.9 * (1 - cosine())
+    assert chained < 0.9 * error()
 
 
 def test_a_run_that_is_stopped_in_the_chained_phase_ends_as_an_unbroken_one(tiny, photos, tmp_path, monkeypatch):

@@ -99,13 +99,14 @@ class Chain:
         """Return the loss, summed over the images. With `sizes`, each keeps only so many features in a block."""
         spread, unchanged = self.spread, self._unchanged(pixels, with_gradients=bool(sizes))
         (first, *rest), errors = self.trainers, []
+        kept = (torch.arange(max(sizes, default=0)) < torch.tensor(sizes)[:, None]).to(pixels.device)
 
         def replaced(trainer: NestedTrainer, x: Tensor) -> Tensor:
             tokens, mean, std = standardise(x.float())
             if sizes:
                 assert trainer.baseline_codes is not None
                 gradient = unchanged.gradients[trainer.layer] * std.detach()
-                decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, sizes)
+                decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, kept)
             else:
                 decoded = trainer.coder.decode(trainer.coder.codes(tokens.flatten(0, 1))).view_as(tokens)
             wanted = standardise(unchanged.tokens[trainer.layer]).tokens
@@ -184,13 +185,17 @@ def _size_at(place: int) -> int | None:
     return CIRCUIT_SIZES[place % len(CIRCUIT_SIZES)]
 
 
-def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Reconstruct (images, tokens, width) from each image's most important features, and the others' baselines."""
+def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: Tensor, kept: Tensor) -> Tensor:
+    """Reconstruct (images, tokens, width) from each image's most important features, and the others' baselines.
+
+    `kept` is (images, ranks), and says whether an image keeps the feature that has this rank in it.
+    """
     change = coder.codes(tokens.flatten(0, 1)).dense().unflatten(0, tokens.shape[:2]) - baseline
+    kept = kept[:, : coder.features]
     with torch.no_grad():
         importance = F.linear(gradient, coder.decoder).mul_(change).sum(1)
-        best = importance.topk(min(max(sizes), coder.features)).indices  # (images, ranks)
-    kept = torch.arange(best.shape[1], device=best.device) < best.new_tensor(sizes)[:, None]
+        best = importance.topk(kept.shape[1]).indices  # (images, ranks)
     # Unlike `gather`, indexing does not keep all of `change` for the backward pass.
-    changes = change[torch.arange(len(best))[:, None], :, best].mT * kept[:, None]  # (images, tokens, ranks)
+    images = torch.arange(len(best), device=best.device)[:, None]
+    changes = change[images, :, best].mT * kept[:, None]  # (images, tokens, ranks)
     return changes @ F.embedding(best, coder.decoder) + baseline @ coder.decoder + coder.decoder_bias

@@ -9,6 +9,7 @@
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ CHAIN_WEIGHT = 1.0  # the length of the chain's gradient, relative to the block'
 FULL_RATE_WIDTH, RATE_POWER = 384, 1.5  # wider blocks learn more slowly; on ViT-B/16, a third of the rate did better
 
 
+@lru_cache(maxsize=1)  # every block uses the same, so they are copied to the device once
+def _mixing_weights(step: int, count: int, device: torch.device) -> Tensor:
+    return torch.randn(count, 1, generator=torch.Generator().manual_seed(step)).to(device)
+
+
 class NestedTrainer(AutoencoderTrainer):
     """`has_subsets` is off for the model's last block, of which the head reads too few tokens to need them."""
 
@@ -45,6 +51,7 @@ class NestedTrainer(AutoencoderTrainer):
         super().__init__(coder, steps, search, group, layer)
         self.peak_rates = [rate * min(FULL_RATE_WIDTH / coder.width, 1) ** RATE_POWER for rate in self.peak_rates]
         self.token_groups, self.has_subsets = groups, has_subsets
+        self.subset_sizes = torch.tensor(SUBSET_SIZES, device=self.device)
         self.chain_gradients: Sequence[Tensor] = ()  # for the next step, one for each of the coder's parameters
         self.baseline_codes: Tensor | None = None  # (tokens, features), as the chain last measured them
 
@@ -53,7 +60,7 @@ class NestedTrainer(AutoencoderTrainer):
         count = self.token_groups.class_tokens
         by_image = super().read(batch).unflatten(0, (-1, self.token_groups.length))  # (images, length, width)
         others, own, patches = by_image[:, :count], by_image[:, count : 2 * count], by_image[:, 2 * count :]
-        weights = torch.randn(count, 1, generator=torch.Generator().manual_seed(self.done)).to(own)
+        weights = _mixing_weights(self.done, count, self.device)
         return torch.cat([standardise(own + weights * others).tokens, patches], dim=1).flatten(0, 1)
 
     def further_losses(self, tokens: Tensor, codes: Codes) -> list[Tensor]:
@@ -70,8 +77,8 @@ class NestedTrainer(AutoencoderTrainer):
         order = energy.scatter_add_(1, indices, values.detach().flatten(1).square()).argsort(1, descending=True)
         ranks = order.argsort(1).gather(1, indices).view_as(values)
         # An image's subset size follows from its place in its lane, which does not depend on the number of processes.
-        turns = [self.done * groups.per_lane + image % groups.per_lane for image in range(len(values))]
-        sizes = ranks.new_tensor([SUBSET_SIZES[turn % len(SUBSET_SIZES)] for turn in turns])
+        turns = self.done * groups.per_lane + torch.arange(len(values), device=self.device) % groups.per_lane
+        sizes = self.subset_sizes[turns % len(SUBSET_SIZES)]
         # An image's tokens share their few features, so a small dense product is faster than a sparse one.
         rows = F.embedding(order[:, : max(SUBSET_SIZES)], coder.decoder)  # (images, ranks, width)
         kept = ranks < sizes[:, None, None]
@@ -81,11 +88,11 @@ class NestedTrainer(AutoencoderTrainer):
     def update(self, fired: Tensor) -> None:
         # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
         # One that has overflowed in a half-precision model is left out.
-        if self.chain_gradients and 0 < (length := get_total_norm(self.chain_gradients)) < torch.inf:
+        if self.chain_gradients:
             own = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
-            scale = CHAIN_WEIGHT * get_total_norm(own) / length
+            scale = CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients)
             for gradient, chained in zip(own, self.chain_gradients, strict=True):
-                gradient.addcmul_(chained, scale)
+                gradient.addcmul_(chained.nan_to_num(0, 0, 0), scale.nan_to_num(0, 0, 0))
         super().update(fired)
 
     def state(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
 from vitscope.runs.run import Run
 from vitscope.sparse.activations import Activations
-from vitscope.sparse.buffer import TokenGroups
+from vitscope.sparse.buffer import TokenGroups, buffer_bytes
 from vitscope.sparse.training_data import TrainingData, prepare_training_data
 from vitscope.sparse.training_loop import run_trainers
 from vitscope.tracing.hooks import differentiable
@@ -66,7 +66,8 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
 def check_size(activations: Activations, features: int, copies: int = 4) -> None:
     """Raise unless the weights fit in memory, with a gradient and Adam's two moments. The chain adds two gradients."""
     weights = sum(2 * features * width for _, width in activations.shapes.values())
-    check_memory(activations.model.device, copies * weights * torch.float32.itemsize, "Give fewer --features.")
+    needed = copies * weights * torch.float32.itemsize + buffer_bytes(activations)
+    check_memory(activations.model.device, needed, "Give fewer --features or --layers.")
 
 
 def warn_if_fvu_is_missed(features: Features, config: FeatureTrainingConfig) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from vitscope.errors import InputError
@@ -25,8 +26,9 @@ def require_token_access(model: Model) -> Model:
 
 def check_finite(model: Model, streams: Mapping[int, Tensor], names: Sequence[str]) -> None:
     """Raise if a block gave NaN or infinity. `streams` holds the blocks' outputs for the images called `names`."""
-    for layer, stream in streams.items():
-        if not (finite := stream.flatten(1).isfinite().all(1)).all():
+    by_layer = torch.stack([stream.flatten(1).isfinite().all(1).to(model.device) for stream in streams.values()])
+    for layer, finite in zip(streams, by_layer.cpu(), strict=True):
+        if not finite.all():
             raise InputError(
                 f"Block {layer} gave NaN or infinity on {names[int(finite.int().argmin())]} in {model.dtype}. "
                 "Try --dtype float32, and check the model's weights."

@@ -36,6 +36,9 @@ class Packed(NamedTuple):
         scales = x.float().abs().amax(-1, keepdim=True).clamp_min(1e-30)
         return cls((x / scales).half().cpu(), scales.cpu())
 
+    def to(self, device: torch.device) -> "Packed":
+        return Packed(self.values.to(device), self.scales.to(device))
+
     def unpack(self, device: torch.device | None = None) -> Tensor:
         return self.values.to(device).float().mul_(self.scales.to(device))
 

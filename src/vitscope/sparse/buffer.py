@@ -22,6 +22,16 @@ LANES = 8
 BUFFER_BYTES = 2**30
 
 
+def capacity(activations: Activations) -> int:
+    """The most images that the buffer holds."""
+    return min(max(BUFFER_BYTES // activations.image_bytes, 64), len(activations.examples))
+
+
+def buffer_bytes(activations: Activations) -> int:
+    """The buffer lies on the model's device, so that a step copies nothing to it."""
+    return capacity(activations) * activations.image_bytes
+
+
 @dataclass(frozen=True)
 class TokenGroups:
     """The layout of a batch whose tokens are grouped by image, as nested training needs.
@@ -67,8 +77,8 @@ class ActivationBuffer:
     def batches(self, start: int) -> Iterator[dict[int, Packed]]:
         """For each step from `start` on, yield this process's (tokens, width) by layer."""
         lanes = math.lcm(LANES, self.group.size)
-        capacity = max(BUFFER_BYTES // self.activations.image_bytes, 64)
-        per_lane, per_step = math.ceil(min(capacity, len(self.images)) / lanes), max(self.batch // lanes, 1)
+        held, device = min(capacity(self.activations), len(self.images)), self.activations.model.device
+        per_lane, per_step = math.ceil(held / lanes), max(self.batch // lanes, 1)
         longest = max(tokens for tokens, _ in self.activations.shapes.values())
         steps = max(per_lane * (longest + self.class_weight - 1) // per_step, 1)
         local_lanes = self.group.share(range(lanes))
@@ -76,8 +86,9 @@ class ActivationBuffer:
         while True:
             chosen = self._images(refill * lanes * per_lane, lanes * per_lane).reshape(lanes, per_lane)
             buffer = self.activations.read(np.sort(chosen[local_lanes]).ravel().tolist())
+            buffer = {layer: packed.to(device) for layer, packed in buffer.items()}
             orders = {
-                tokens: self._order(refill, local_lanes, per_lane, tokens, steps, per_step)
+                tokens: self._order(refill, local_lanes, per_lane, tokens, steps, per_step).to(device)
                 for tokens, _ in self.activations.shapes.values()
             }
             for step in range(first, steps):

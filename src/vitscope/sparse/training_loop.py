@@ -1,8 +1,9 @@
 """The loop that feeds shuffled batches to one or more trainers, keeps a checkpoint, and resumes from it."""
 
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, Protocol
+
+import torch
 
 from vitscope.errors import InputError
 from vitscope.models.precision import lowered
@@ -89,6 +90,6 @@ def _resume(run: Run, trainers: Sequence[Trainer[Any]], checkpoint: Checkpoint) 
 
 def _status(trainers: Sequence[Trainer[Any]]) -> str:
     fvus = [trainer.fvu for trainer in trainers]
-    dead = fmean(trainer.dead.float().mean().item() for trainer in trainers)
+    dead = torch.stack([trainer.dead.float().mean() for trainer in trainers]).mean().item()
     span = " to ".join(dict.fromkeys(f"{fvu:.3f}" for fvu in (min(fvus), max(fvus))))
     return f"FVU {span}, {dead:.1%} dead"

@@ -19,7 +19,7 @@ from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
 from vitscope.runs.run import Run
 from vitscope.sparse.activations import Activations
-from vitscope.sparse.buffer import BUFFER_BYTES
+from vitscope.sparse.buffer import buffer_bytes
 from vitscope.sparse.config import check_k_fits
 from vitscope.sparse.training_data import TrainingData, prepare_training_data
 from vitscope.sparse.training_loop import run_trainers
@@ -87,8 +87,7 @@ def _check_and_state_size(run: Run, config: TranscoderTrainingConfig, activation
     gains, device = mlp_gains(activations.model), activations.model.device
     weights, needed = memory_needed(len(gains), len(gains[0]), config.features, config.k, config.diagonal)
     activation_bytes = len(activations.examples) * activations.image_bytes
-    if device.type == "cpu":
-        needed += min(max(BUFFER_BYTES, 64 * activations.image_bytes), activation_bytes)
+    needed += buffer_bytes(activations)
     check_memory(device, needed, "Give fewer --features.")
     disk = "" if config.stream else f" and {activation_bytes / 1e9:.1f} GB of disk"
     run.say(
