@@ -23,6 +23,14 @@ LABELS = ["tabby, tabby cat", "tiger cat", "golden retriever", "teapot", "goldfi
 
 def pytest_addoption(parser):
     parser.addoption("--no-bfloat16", action="store_true", help="run as on a processor without bfloat16 instructions")
+    parser.addoption("--simulate-gpu", action="store_true", help="run tests/devices on a stand-in for a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate-gpu"):
+        from devices import simulated_gpu
+
+        simulated_gpu.install()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,20 +1,27 @@
-"""Each command gives on a GPU what it gives on the CPU. These are skipped where there is none, in CI too."""
+"""Each command gives on a GPU what it gives on the CPU. Without one, these need --simulate-gpu."""
 
 import pytest
 import torch
 import zoo
+from audits import planted
 from zoo import assert_same
 
 import vitscope
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SMALL = {"features": 48, "k": 6, "steps": 20, "progress": False}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def gpu(request):
+    if request.config.getoption("--simulate-gpu"):
+        return torch.accelerator.current_accelerator().type
+    return "cuda" if torch.cuda.is_available() else pytest.skip("needs CUDA")
+
+
 @pytest.fixture
-def both(tiny, tiny_folder, monkeypatch):
+def both(gpu, tiny, tiny_folder, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return tiny, vitscope.load(tiny_folder, device="cuda")
+    return tiny, vitscope.load(tiny_folder, device=gpu)
 
 
 @pytest.mark.parametrize(
@@ -25,8 +32,8 @@ def test_heatmaps(both, method):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision(tiny, tiny_folder, dtype):
-    half = vitscope.load(tiny_folder, device="cuda", dtype=dtype)
+def test_half_precision(gpu, tiny, tiny_folder, dtype):
+    half = vitscope.load(tiny_folder, device=gpu, dtype=dtype)
     maps = [vitscope.explain(model, zoo.pixels()[0], 1).patches.flatten() for model in (tiny, half)]
     assert torch.cosine_similarity(*maps, dim=0) > 0.95
 
@@ -52,6 +59,7 @@ def test_features_circuits_and_edits(both, photos, tmp_path):
     assert vitscope.evaluate_circuits(features, photos, sizes=[2, 4], limit=2)["methods"]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_two_processes_match_one(both, torchrun, tiny_folder, photos, tmp_path):
     sizes = "--features=48", "--k=6", "--steps=20"
     torchrun("features", "train", photos, "--model", tiny_folder, "--out", tmp_path / "f", *sizes)
@@ -70,8 +78,23 @@ def test_transcoders(both, photos, tmp_path, activation):
 
 
 @pytest.mark.parametrize("paper", [False, True])
-def test_compact_models(photos, tmp_path, paper):
-    compact = vitscope.train_compact(photos, tmp_path / "m", shots=4, epochs=12, paper=paper, device="cuda")
+def test_compact_models(gpu, photos, tmp_path, paper):
+    compact = vitscope.train_compact(photos, tmp_path / "m", shots=4, epochs=12, paper=paper, device=gpu)
     result = vitscope.verify_compact(compact, vitscope.export_compact(compact, tmp_path), photos)
     assert result["agreement"] == 1 and result["map_cosine"] > 0.999
-    assert vitscope.explain(vitscope.load(tmp_path / "m", device="cuda"), photos / "teapot/0.png").relevance.any()
+    assert vitscope.explain(vitscope.load(tmp_path / "m", device=gpu), photos / "teapot/0.png").relevance.any()
+
+
+def test_audit_repair_and_export(gpu, tmp_path):
+    train = planted.write(tmp_path / "train.csv", planted.examples(60, "own"))
+    test = planted.write(tmp_path / "test.csv", planted.examples(40, "mixed", first=100))
+    planted.probe(planted.save_backbone(tmp_path / "backbone"), train, tmp_path / "cheat")
+    models = [vitscope.load(tmp_path / "cheat", device=device) for device in ("cpu", gpu)]
+    on_cpu = vitscope.audit(models[0], tmp_path / "train.csv")
+    audit = vitscope.audit(models[1], tmp_path / "train.csv", tmp_path / "audit")
+    assert [cue.id for cue in audit.cues if cue.suspect] == [cue.id for cue in on_cpu.cues if cue.suspect] != []
+    repaired = vitscope.repair(audit, tmp_path / "repaired", test=test, blocks=1)
+    assert repaired.helped
+    assert vitscope.compare(models[1], repaired.model, test).after.worst_group > 0.8
+    vitscope.export(repaired.model, tmp_path / "plain")
+    assert (tmp_path / "plain/config.json").exists()
