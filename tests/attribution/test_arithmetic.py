@@ -61,6 +61,19 @@ def test_float32_is_exact_on_any_processor(wide, native):
     assert single.fingerprint() != vitscope.load(wide).fingerprint()
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("method", ["reslrp", "libra-fullgrad+"])
+def test_onednn_changes_only_the_rounding(wide, method, monkeypatch):
+    model, maps, converted, to_mkldnn = vitscope.load(wide), [], [], torch.Tensor.to_mkldnn
+    monkeypatch.setattr(precision, "has_native_bfloat16", lambda device: False)
+    monkeypatch.setattr(torch.Tensor, "to_mkldnn", lambda x: converted.append(len(maps)) or to_mkldnn(x))
+    for is_preferred in (False, True):
+        monkeypatch.setattr("vitscope.rules.mode.prefers_onednn", lambda device, answer=is_preferred: answer)
+        maps.append(vitscope.explain(model, zoo.pixels()[0], 1, method, check=False).relevance)
+    assert set(converted) == {1}
+    assert_same(*maps, 1e-4)
+
+
 def test_lowered_passes_are_close_and_hand_back_float32(wide):
     model, pixels = vitscope.load(wide), zoo.pixels(2)
     with precision.lowered(torch.bfloat16):

@@ -26,6 +26,22 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def prefers_onednn(device: torch.device) -> bool:
+    """Whether oneDNN multiplies float32 matrices faster than MKL, which leaves AVX-512 unused on AMD's processors."""
+    found = torch.cpu.get_capabilities()
+    is_amd_with_avx512 = "AMD" in found.get("cpu_name", "") and bool(found.get("avx512_f"))
+    return device.type == "cpu" and is_amd_with_avx512 and torch.backends.mkldnn.is_available()
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with a float32 weight. Only the order of its additions differs."""
+    if input.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+        return F.linear(input, weight, bias)
+    rows = input.reshape(-1, input.shape[-1])
+    product = F.linear(rows.to_mkldnn(), weight).to_dense().view(*input.shape[:-1], len(weight))
+    return product if bias is None else product.add_(bias)  # oneDNN would misread a bias that is not contiguous
+
+
 @dataclass(frozen=True)
 class Precision:
     """The arithmetic that a model runs in. `is_mixed` allows approximations, and is off if the user gave a dtype."""

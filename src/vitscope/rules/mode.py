@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.models.model import Model
-from vitscope.models.precision import is_worth_lowering
+from vitscope.models.precision import is_worth_lowering, onednn_linear, prefers_onednn
 from vitscope.rules.linear import ConvolutionGamma, GammaRule, LinearGamma, Matrices, PatchGamma
 from vitscope.rules.recipe import LRP
 from vitscope.rules.residual import ResidualGamma
@@ -103,7 +103,7 @@ def _is_length(tensor: Tensor) -> bool:
 class Rules(Trace):
     """One forward pass under a recipe. `channel_gammas` gives chosen additions a residual γ for each channel."""
 
-    may_lower_precision = True  # of the backward pass's large products
+    may_lower_precision = True  # of the backward pass's large products. It also lets oneDNN compute the forward ones.
 
     def __init__(self, model: Model, recipe: LRP, channel_gammas: Mapping[int, Tensor] | None = None) -> None:
         super().__init__(model.network)
@@ -113,6 +113,7 @@ class Rules(Trace):
         self.residual_count = 0
         self._matrices = Matrices(model.precision.product_dtype if self.may_lower_precision else None)
         self._approximates = self.may_lower_precision and model.precision.approximates_magnitudes
+        self._uses_onednn = self.may_lower_precision and prefers_onednn(model.device)
         self._unit_input: Tensor | None = None
 
     def attach(self, hooks: Hooks) -> None:
@@ -155,12 +156,13 @@ class Rules(Trace):
             return self.matmul(torch.matmul, input, weight.t()) if bias is None and weight.ndim == 2 else None
         gamma = self.gamma(self.place)
         packed = self.place == "attention" and self.attention_rule == "cp" and len(weight) == 3 * weight.shape[1]
-        if not (gamma or packed or self._matrices.lowers(weight)):
+        in_onednn = self._uses_onednn and func is F.linear and is_worth_lowering(weight)
+        if not (gamma or packed or in_onednn or self._matrices.lowers(weight)):
             return None
         in_blocks = self.place in ("attention", "mlp")
         rank_one = self._approximates and in_blocks and gamma <= MAX_RANK_ONE_GAMMA and is_worth_lowering(weight)
         rule = GammaRule(weight, bias, gamma, self._matrices, packed, rank_one)
-        return LinearGamma.apply(input, rule, partial(func, input, weight, bias))
+        return LinearGamma.apply(input, rule, partial(onednn_linear if in_onednn else func, input, weight, bias))
 
     def convolution(
         self,
