@@ -1,7 +1,7 @@
 """How often the host would wait for a GPU in each batch or step of the long commands. It needs no GPU.
 
-A wait is a copy between the two, or a read of a value. The model is DINOv2-S on small images, on the stand-in for a GPU
-from tests/devices. The counts depend on the number of blocks, and not on the size of an image.
+A wait is a copy between the two, or a read of a value. A narrow ViT with 12 blocks and random weights runs on the
+stand-in for a GPU from tests/devices. The counts depend on the number of blocks, and not on their width.
 """
 
 import argparse
@@ -12,7 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from timing import crops, real_or_random
+import transformers as hf
+from timing import crops
 
 import vitscope
 from vitscope.cli import app
@@ -33,6 +34,14 @@ def waits_by_phase(work: Callable[[], object], waits: Counter[tuple[str, str]]) 
     return steps
 
 
+def save_backbone(folder: Path) -> Path:
+    hf.set_seed(0)
+    config = hf.ViTConfig(hidden_size=32, num_hidden_layers=12, num_attention_heads=2, intermediate_size=64)
+    hf.ViTModel(config, add_pooling_layer=False).save_pretrained(folder)
+    hf.ViTImageProcessor().save_pretrained(folder)
+    return folder
+
+
 def main() -> None:
     from devices import simulated_gpu
 
@@ -42,14 +51,12 @@ def main() -> None:
     simulated_gpu.install()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        photos, probe, out = crops(folder / "photos", 48), folder / "probe", folder / "out"
-        backbone = real_or_random("dinov2", simulated_gpu.NAME, side=56)
-        model = vitscope.fit_probe(backbone, photos, probe, progress=False).model
-        small = {"features": 768, "steps": 90, "progress": False}
+        photos, few, probe = crops(folder / "photos", 96), crops(folder / "few", 24), folder / "probe"
+        model = vitscope.fit_probe(save_backbone(folder / "backbone"), photos, probe, progress=False).model
+        explain = ["explain", str(few), f"--model={probe}", f"--out={folder / 'out'}"]
+        small = {"features": 128, "steps": 120, "progress": False}
         commands = {
-            "explain": partial(
-                app, ["explain", str(photos), f"--model={probe}", f"--out={out}"], standalone_mode=False
-            ),
+            "explain": partial(app, explain, standalone_mode=False),
             "audit": partial(vitscope.audit, model, photos, progress=False),
             "features train": partial(vitscope.train_features, model, photos, **small),
             "transcoder train": partial(vitscope.train_transcoder, model, photos, **small),

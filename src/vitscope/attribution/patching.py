@@ -37,13 +37,13 @@ class Patching:
 
     def scores(self, trace: Trace, by_round: Sequence[Sequence[Tensor]], sinks: Tensor) -> Tensor:
         """Return (targets, rows, columns), with a mean magnitude of 1. Every block counts equally."""
-        tokens_of, by_block = self.model.structure.tokens_of, []
+        tokens_of, by_block, has_sinks = self.model.structure.tokens_of, [], bool(sinks.any())
         for stream, blank, *gradients in zip(self.inputs(trace), self.blank, *by_round, strict=True):
             change = tokens_of(stream.detach()) - tokens_of(blank)
             by_token = torch.cat([token_relevance(change, tokens_of(gradient)) for gradient in gradients])
             cells = self.model.on_grid(by_token, self.size)[:, None]  # coarser than the patches, in Swin's later stages
             cells = F.interpolate(cells, self.model.grid(self.size), mode="bilinear")[:, 0]
-            by_block.append(_of_unit_size(from_neighbours(cells, sinks) if sinks.any() else cells))
+            by_block.append(_of_unit_size(from_neighbours(cells, sinks) if has_sinks else cells))
         return _of_unit_size(torch.stack(by_block).sum(0))
 
 

@@ -79,8 +79,8 @@ class ActivationBuffer:
         lanes = math.lcm(LANES, self.group.size)
         held, device = min(capacity(self.activations), len(self.images)), self.activations.model.device
         per_lane, per_step = math.ceil(held / lanes), max(self.batch // lanes, 1)
-        longest = max(tokens for tokens, _ in self.activations.shapes.values())
-        steps = max(per_lane * (longest + self.class_weight - 1) // per_step, 1)
+        lengths = {tokens for tokens, _ in self.activations.shapes.values()}
+        steps = max(per_lane * (max(lengths) + self.class_weight - 1) // per_step, 1)
         local_lanes = self.group.share(range(lanes))
         refill, first = divmod(start, steps)
         while True:
@@ -89,7 +89,7 @@ class ActivationBuffer:
             buffer = {layer: packed.to(device) for layer, packed in buffer.items()}
             orders = {
                 tokens: self._order(refill, local_lanes, per_lane, tokens, steps, per_step).to(device)
-                for tokens, _ in self.activations.shapes.values()
+                for tokens in lengths
             }
             for step in range(first, steps):
                 yield {
