@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.models.model import Model
+from vitscope.models.precision import lowered
 from vitscope.tracing.hooks import Hooks, stream_out
 
 CUE_MODEL = "facebook/dinov2-small"
@@ -83,7 +84,8 @@ class TokenReader:
             return _outputs_and_tokens(self.model, pixels)[1]
         colours = self.model.preprocess.to_rgb(pixels)
         resized = F.interpolate(colours, self.source.preprocess.size, mode="bilinear", antialias=True)
-        return _outputs_and_tokens(self.source, self.source.preprocess.from_unit(resized))[1]
+        with lowered(self.source.precision.product_dtype):
+            return _outputs_and_tokens(self.source, self.source.preprocess.from_unit(resized))[1]
 
     def with_outputs(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
         if self.source is None:
