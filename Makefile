@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two workers of one thread each. For a processor without bfloat16, try: make test PYTEST_ARGS=--no-bfloat16
 PARALLEL := --numprocesses auto --maxprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-weights coverage docs peers oldest
+.PHONY: demo test test-weights test-devices coverage docs peers oldest
 
 demo: .venv/installed
 	$(BIN)/vitscope explain
@@ -18,6 +18,10 @@ test: .venv/installed
 # These download pretrained models.
 test-weights: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m real_weights $(PYTEST_ARGS)
+
+# These run on a stand-in for a GPU. With a real one, `make test` runs them there.
+test-devices: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices --simulate-gpu $(PYTEST_ARGS)
 
 coverage: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not real_weights" --cov --cov-report term-missing:skip-covered $(PYTEST_ARGS)
