@@ -173,15 +173,28 @@ def test_a_given_audits_findings_open_their_images_and_its_repair_can_be_stopped
     expect(page.locator("#work .warning")).to_contain_text("That failed")
 
 
+def finished(send, server):
+    while "progress" in (work := json.loads(send(server, "/api/work")[1])["work"][-1]):
+        time.sleep(0.05)
+    return work
+
+
+def test_a_folder_that_now_holds_another_audit_is_not_repaired(serve, ask, send, cheat, tmp_path):
+    model, train, _ = cheat
+    vitscope.audit(model, train, tmp_path / "audit", progress=False)
+    server = serve(model, audit=tmp_path / "audit")
+    question = {"audit": json.loads(send(server, "/api/workbench")[1])["audits"][0]["name"], "start": True}
+    ask(server, "repair", cues=["C0"], **question)
+    assert "result" in finished(send, server)
+    vitscope.audit(model, train, tmp_path / "audit", limit=30, progress=False)
+    ask(server, "repair", cues=["C1"], **question)
+    assert "now holds another audit" in finished(send, server)["error"]
+
+
 def test_an_audit_is_not_taken_for_that_of_other_data_or_another_command(serve, ask, send, cheat, tmp_path):
     def plan(**question):
         ask(server, "list-again")
         return ask(server, "audit", **question)["result"]
-
-    def finished():
-        while "progress" in (work := json.loads(send(server, "/api/work")[1])["work"][-1]):
-            time.sleep(0.05)
-        return work
 
     model, train, _ = cheat
     Image.fromarray(planted.draw("blue", "blue", 0)[1]).save(tmp_path / "mask.png")
@@ -189,12 +202,12 @@ def test_an_audit_is_not_taken_for_that_of_other_data_or_another_command(serve, 
     train.write_text(table)
     server = serve(model, train)
     name = plan(start=True)["name"]
-    assert "result" in finished()
+    assert "result" in finished(send, server)
     assert "verdict" in plan()
     train.write_text(table.replace("train/2.png,blue", "train/2.png,red"))
     assert "verdict" not in plan()
     ask(server, "repair", audit=name, cues=["C0"], start=True)
-    assert "had the label 'blue'" in finished()["error"]
+    assert "had the label 'blue'" in finished(send, server)["error"]
     train.write_text(table)
     assert "verdict" in plan()
 

@@ -16,9 +16,12 @@ from vitscope.audits.comparison import compare_predictions
 from vitscope.audits.config import RepairConfig
 from vitscope.audits.cue_selection import select_cues
 from vitscope.audits.judging import judge
+from vitscope.audits.observing import head_to_watch
 from vitscope.audits.real_images import Gain
 from vitscope.audits.repair_text import verdict
+from vitscope.audits.repairing import SPOT_CHECKS
 from vitscope.audits.tasks.one_class import OneClass
+from vitscope.audits.tokens import TokenReader
 from vitscope.audits.training_set import training_rows
 from vitscope.data.dataset import read_data, read_pixels
 from vitscope.models.heads import linear_head, with_head
@@ -291,12 +294,46 @@ def test_a_repair_takes_the_features_of_the_images_from_the_audit(audited, cheat
     images.clear()
     monkeypatch.setitem(vars(audited._findings.survey), "head_features", None)  # as in a large audit, or an old one
     recomputed = repair(audited)
-    assert sum(images) == passes + len(survey.examples)
+    assert sum(images) == passes + len(survey.examples) - SPOT_CHECKS
     pixels = read_pixels(survey.examples, cheat.preprocess)
     assert_same(reused.model.predict(pixels), recomputed.model.predict(pixels), 0.01)
 
 
-def test_the_head_of_a_model_that_takes_one_image_at_a_time_is_found():
+def test_features_from_before_the_model_was_trained_further_are_not_used(home, quick):
+    model = vitscope.load(home / "cheat", device="cpu")
+    audit = vitscope.audit(model, home / "train.csv", limit=30, progress=False)
+    zoo.shaken(model.blocks[0], seed=5)
+    with_stale = repair(audit, ignore="C0")
+    vars(audit._findings.survey)["head_features"] = None
+    assert with_stale["held_out"] == repair(audit, ignore="C0")["held_out"]
+
+
+def test_a_model_that_takes_one_image_at_a_time_gives_each_image_its_own_features_and_tokens():
     batched = zoo.model("timm-vit")
     single = vitscope.load(zoo.OneAtATime(batched.module), image_size=32)
     assert_same(*(linear_head(model).features(zoo.pixels(3)) for model in (single, batched)))
+    assert_same(*(TokenReader(model, None).tokens(zoo.pixels(3)).late for model in (single, batched)), 0.01)
+
+
+class OddHead(torch.nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.network, self.form = zoo.module("timm-vit"), form
+
+    def forward(self, pixels):
+        tokens, head = self.network.forward_features(pixels), self.network.head
+        if self.form == "squeezed":
+            return head(tokens[:, 0].squeeze()).view(len(pixels), -1)
+        if self.form == "two views":
+            return sum(head(torch.cat([tokens[:, 0], tokens.mean(1)])).chunk(2))
+        return head(tokens.flatten(0, 1)).unflatten(0, (len(pixels), -1)).mean(1)
+
+
+@pytest.mark.parametrize("form", ["squeezed", "two views", "on each patch"])
+def test_an_odd_head_does_not_stop_an_audit(form):
+    model = vitscope.load(OddHead(form), image_size=32)
+    head = head_to_watch(model, 100)
+    if form == "squeezed":
+        assert_same(head.features(zoo.pixels(3)[:1]), head.features(zoo.pixels(3))[:1])
+    else:
+        assert head is None

@@ -8,7 +8,7 @@ from vitscope.api.audit_data import source_path, with_columns_of
 from vitscope.app.drawings import DrawingFolder
 from vitscope.app.jobs import Reply
 from vitscope.app.memory import Saved
-from vitscope.app.workbench import MAIN, NoQuestion, Workbench
+from vitscope.app.workbench import MAIN, NoQuestion, Workbench, audit_identity
 from vitscope.audits.audit_result import Audit
 from vitscope.audits.config import is_drawing
 from vitscope.data.aliases import DataLike
@@ -94,12 +94,16 @@ def opened_audit(bench: Workbench, name: str) -> Audit:
 
 def checked_audit(bench: Workbench, name: str) -> Audit:
     """Open an audit again as `vitscope repair` would, which raises if its images or labels have changed since."""
-    audit = opened_audit(bench, name)
+    shown = opened_audit(bench, name)
     if name != bench.given_audit:
-        return _load(bench, name)
-    if bench.given_folder is None:
-        return audit
-    return vitscope.load_audit(bench.given_folder, model=audit._findings.survey.model, progress=False)
+        audit = _load(bench, name)
+    elif bench.given_folder:
+        audit = vitscope.load_audit(bench.given_folder, model=shown._findings.survey.model, progress=False)
+    else:
+        return shown
+    if audit_identity(audit) != audit_identity(shown):
+        raise InputError(f"{audit_folder(bench, name)} now holds another audit. Restart the workbench to open that.")
+    return audit
 
 
 def _load(bench: Workbench, name: str) -> Audit:

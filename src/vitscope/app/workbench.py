@@ -138,8 +138,7 @@ class Workbench:
         if not isinstance(audit, Audit):
             self.given_folder = Path(audit).expanduser().absolute()
             audit = load_audit(self.given_folder, progress=progress)
-        findings = audit._findings
-        self.given_audit = f"audit-{digest(audit_key(findings), audit.cues, model_key(findings.survey.model))[:8]}"
+        self.given_audit = f"audit-{audit_identity(audit)[:8]}"
         self.audits[self.given_audit] = audit
 
     def _remember(self) -> None:
@@ -275,3 +274,8 @@ def _by_key(main: Model, others: Sequence[Model]) -> dict[str, Model]:
             key = digest(key)[:6]
         by_key[key] = model
     return by_key
+
+
+def audit_identity(audit: Audit) -> str:
+    findings = audit._findings
+    return digest(audit_key(findings), audit.cues, model_key(findings.survey.model))

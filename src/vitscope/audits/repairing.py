@@ -26,7 +26,9 @@ from vitscope.audits.judging import LEAST_OF_A_CLASS, Accuracies, Evidence, Reas
 from vitscope.audits.output_fitting import problem_type
 from vitscope.audits.real_images import LEAST_DISAGREEING, Gain, disagreeing, unseen_images
 from vitscope.audits.remaining import RemainingDependence, Scorer, measure_reliance
+from vitscope.audits.survey import Survey
 from vitscope.audits.training_set import FOLDS, Row, row_of, training_rows
+from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.metrics.statistics import wilson
@@ -40,6 +42,7 @@ from vitscope.runs.run import Run
 TUNED_GAIN = 0.99  # fine-tuned blocks are kept if their held-out loss is below this share of the head's
 JUDGING_FOLD, CHOOSING_FOLD = 0, 1  # blocks are trained on neither
 HELD_OUT = 1000  # only as many folds are held out as it takes to get this many images
+SPOT_CHECKS, ROUNDING = 4, 1e-4  # on this many images, the audit's features must agree with new ones this closely
 
 
 class Repaired(NamedTuple):
@@ -95,7 +98,7 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
     unseen = unseen_images(run, survey, test)
     rows = training_rows(survey, choice.patterns, config.seed)
-    features = _row_features(run, head, rows, survey.head_features, config.batch_size)
+    features = _row_features(run, head, rows, _audited_features(run, head, survey), config.batch_size)
     problem = problem_type(task)(head, task, rows, features, survey.targets[[row.image for row in rows]])
     candidate = (_fine_tuned(run, problem, config) if config.blocks else None) or _refitted(run, problem)
 
@@ -150,6 +153,19 @@ def _made_features(run: Run, head: LinearHead, made: Sequence[Example], batch_si
             return head.features(pixels)
 
     return collect(run, head.model, made, batch_size, title, read)
+
+
+def _audited_features(run: Run, head: LinearHead, survey: Survey) -> Tensor | None:
+    """The features that the audit kept, unless the model now gives others, after training or in another precision."""
+    if survey.head_features is None:
+        return None
+    every = len(survey.examples) // SPOT_CHECKS + 1
+    kept, now = (
+        survey.head_features[::every],
+        head.features(read_pixels(survey.examples[::every], head.model.preprocess)),
+    )
+    agree = now.shape == kept.shape and bool((now - kept).norm() <= ROUNDING * kept.norm())
+    return survey.head_features if run.group.broadcast(agree) else None
 
 
 def _row_features(run: Run, head: LinearHead, rows: Sequence[Row], audited: Tensor | None, batch_size: int) -> Tensor:

@@ -96,6 +96,9 @@ class TokenReader:
 
 def _outputs_and_tokens(model: Model, pixels: Tensor) -> tuple[Tensor, Tokens]:
     model.network.require("cues in its own tokens", "grid", "order", "modules")
+    if len(pixels) > 1 and not model.structure.takes_batches:
+        each_outputs, each_tokens = zip(*(_outputs_and_tokens(model, image) for image in pixels.split(1)), strict=True)
+        return torch.cat(each_outputs), Tokens(*map(torch.cat, zip(*each_tokens, strict=True)))
     layers = min(EARLY_BLOCK, (len(model.blocks) - 1) // 2), len(model.blocks) - 1
     rows, columns = (side if side in GRID_SIDES else GRID for side in model.grid(pixels.shape))
     grids: dict[int, Tensor] = {}

@@ -31,7 +31,7 @@ class Addition(NamedTuple):
 class RecordedAdditions(Rules):
     """LRP rules that also keep the terms of every residual addition."""
 
-    may_lower_precision = False  # differences of large numbers need full precision
+    may_tune_arithmetic = False  # differences of large numbers need full precision
 
     def __init__(self, model: Model, recipe: LRP) -> None:
         super().__init__(model, recipe)

@@ -54,7 +54,8 @@ class LinearHead:
         calls = 1 if self.model.structure.takes_batches else images
 
         def read() -> Tensor:
-            features = torch.cat(inputs[-calls:]).float().flatten(1).cpu()
+            features = torch.cat([each.reshape(-1, self.layer.weight.shape[1]) for each in inputs[-calls:]])
+            features = features.float().cpu()
             return F.normalize(features) if isinstance(self.layer, ZeroShotHead) else features
 
         with Hooks() as hooks:
@@ -78,7 +79,7 @@ def linear_head(model: Model) -> LinearHead:
     if ran and model.labels:
         head = LinearHead(model, ran[-1], layers[ran[-1]])
         features = head.features(pixels)
-        if features.shape[1] == head.weight.shape[1]:
+        if len(features) == len(pixels):  # and not one row for each patch, or for each of several views
             logits = F.linear(features, head.weight, head.bias)
             expected = _activated(model, logits)
             tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps) * outputs.abs().max()

@@ -65,6 +65,7 @@ def collect_several(
             # Allocate everything at once: small allocations between the model's large ones would fragment the heap.
             tensors = tensors or [torch.zeros(len(share), *part.shape[1:], dtype=part.dtype) for part in parts]
             for tensor, part in zip(tensors, parts, strict=True):
+                assert len(part) == len(batch), "a single row would be taken for that of every image"
                 tensor[done : done + len(batch)] = part
             done += len(batch)
             checkpoint.keep(partial(tuple, (done, tensors)), now=done == len(share))

@@ -94,7 +94,7 @@ class _Lowered(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if input.dtype != torch.float32 or not is_worth_lowering(weight):
+        if input.dtype != torch.float32 or input.is_mkldnn or not is_worth_lowering(weight):
             return F.linear(input, weight, bias)
         low_bias = None if bias is None else bias.to(self.dtype)
         return F.linear(input.to(self.dtype), weight.to(self.dtype), low_bias).float()

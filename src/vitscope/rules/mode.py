@@ -103,7 +103,7 @@ def _is_length(tensor: Tensor) -> bool:
 class Rules(Trace):
     """One forward pass under a recipe. `channel_gammas` gives chosen additions a residual γ for each channel."""
 
-    may_lower_precision = True  # of the backward pass's large products. It also lets oneDNN compute the forward ones.
+    may_tune_arithmetic = True  # with bfloat16 and approximations in the backward pass, and oneDNN in the forward one
 
     def __init__(self, model: Model, recipe: LRP, channel_gammas: Mapping[int, Tensor] | None = None) -> None:
         super().__init__(model.network)
@@ -111,9 +111,9 @@ class Rules(Trace):
         self.recipe = recipe
         self.channel_gammas = channel_gammas or {}
         self.residual_count = 0
-        self._matrices = Matrices(model.precision.product_dtype if self.may_lower_precision else None)
-        self._approximates = self.may_lower_precision and model.precision.approximates_magnitudes
-        self._uses_onednn = self.may_lower_precision and prefers_onednn(model.device)
+        self._matrices = Matrices(model.precision.product_dtype if self.may_tune_arithmetic else None)
+        self._approximates = self.may_tune_arithmetic and model.precision.approximates_magnitudes
+        self._uses_onednn = self.may_tune_arithmetic and prefers_onednn(model.device)
         self._unit_input: Tensor | None = None
 
     def attach(self, hooks: Hooks) -> None:

@@ -25,7 +25,7 @@ class Bias(NamedTuple):
 class LibraGradients(Rules):
     """LibraGrad (Mehri et al., arXiv 2411.16760): CP-LRP, except that the two branches of a gated MLP share evenly."""
 
-    may_lower_precision = False  # a circuit's edges must add up to its nodes
+    may_tune_arithmetic = False  # a circuit's edges must add up to its nodes
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, CP_LRP)
@@ -38,7 +38,7 @@ class LibraGradients(Rules):
 class LibraRules(LibraGradients):
     """LibraGrad, which also records every bias that is added."""
 
-    may_lower_precision = True
+    may_tune_arithmetic = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
