@@ -20,7 +20,7 @@ def main() -> None:
     rankings = {}
 
     def evaluate(name: str, photos: Path) -> None:
-        result = vitscope.evaluate(models[name], photos, metrics="srg", progress=False)
+        result = vitscope.evaluate(models[name], photos, target="top", metrics="srg", progress=False)
         rankings[name] = {method: score.mean for method, score in result.ranking("srg").items()}
 
     with tempfile.TemporaryDirectory() as folder:
