@@ -13,6 +13,7 @@ from scipy.stats import fisher_exact
 from toys import reader
 
 import vitscope
+from vitscope.api.audit_models import token_reader
 from vitscope.audits import audit_text
 from vitscope.audits.association import LEVEL, associations
 from vitscope.audits.auditing import SWAP_PASSES
@@ -249,3 +250,9 @@ def test_bad_input_gets_one_clear_line(audited, cheat, home):
         with pytest.raises(vitscope.InputError, match=message) as error:
             call()
         assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_the_audited_models_dtype_decides_whether_its_cue_model_approximates(home, dtype):
+    reader = token_reader(vitscope.load(home / "cheat", dtype=dtype), home / "backbone")
+    assert reader.source.precision.is_mixed == (dtype is None)

@@ -337,3 +337,12 @@ def test_an_odd_head_does_not_stop_an_audit(form):
         assert_same(head.features(zoo.pixels(3)[:1]), head.features(zoo.pixels(3))[:1])
     else:
         assert head is None
+
+
+def test_an_audit_of_format_1_is_not_repaired_for_a_model_without_batches(audited, monkeypatch):
+    survey = audited._findings.survey
+    monkeypatch.setitem(vars(survey), "background_classes", None)
+    survey.check_cue_places()
+    monkeypatch.setitem(vars(survey.model.structure), "takes_batches", False)
+    with pytest.raises(vitscope.InputError, match="Run it again"):
+        repair(audited)

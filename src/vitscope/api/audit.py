@@ -196,7 +196,9 @@ def load_audit(
             f"The cues in {folder} were found with a module in memory, which cannot be loaded by name. "
             "Run the audit again."
         )
-    cue_model = load_as_stored(stored.cue_model, stored.folder, device=audited.device) if stored.cue_model else None
+    cue_model = None
+    if stored.cue_model:
+        cue_model = load_helper(load_as_stored(stored.cue_model, stored.folder, device=audited.device), audited)
     with Run(None, "audit", progress) as run:
         findings = stored.findings(run, TokenReader(audited, cue_model), examples, stored_test(stored))
     return Audit.of(findings, source_path(data))
@@ -275,6 +277,7 @@ def repair(
     head = linear_head(original)
     check_blocks(original, config.blocks)
     check_has_common_label(findings.survey)
+    findings.survey.check_cue_places()
     check_test_labels(findings.survey.task, test_images)
     if swaps_to is not None:
         sources = [audit._data, None if test is None else source_path(test)]

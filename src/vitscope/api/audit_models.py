@@ -62,8 +62,10 @@ def audited_model(stored: StoredAudit, **options: Any) -> Model:
 
 
 def load_helper(helper: ModelLike, audited: Model) -> Model:
-    """Load a second model on the audited model's device."""
+    """Load a second model on the audited model's device. It uses mixed precision only if that model may."""
     loaded = helper if isinstance(helper, Model) else load(helper, device=audited.device)
+    if not audited.mixed_precision:
+        loaded = loaded.derive(mixed_precision=False)
     return with_fixed_size(require_plain_vit(loaded))
 
 

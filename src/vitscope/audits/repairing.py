@@ -98,7 +98,8 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
     unseen = unseen_images(run, survey, test)
     rows = training_rows(survey, choice.patterns, config.seed)
-    features = _row_features(run, head, rows, _audited_features(run, head, survey), config.batch_size)
+    audited = _audited_features(run, head, survey, config.batch_size)
+    features = _row_features(run, head, rows, audited, config.batch_size)
     problem = problem_type(task)(head, task, rows, features, survey.targets[[row.image for row in rows]])
     candidate = (_fine_tuned(run, problem, config) if config.blocks else None) or _refitted(run, problem)
 
@@ -155,15 +156,13 @@ def _made_features(run: Run, head: LinearHead, made: Sequence[Example], batch_si
     return collect(run, head.model, made, batch_size, title, read)
 
 
-def _audited_features(run: Run, head: LinearHead, survey: Survey) -> Tensor | None:
+def _audited_features(run: Run, head: LinearHead, survey: Survey, batch_size: int) -> Tensor | None:
     """The features that the audit kept, unless the model now gives others, after training or in another precision."""
     if survey.head_features is None:
         return None
     every = len(survey.examples) // SPOT_CHECKS + 1
-    kept, now = (
-        survey.head_features[::every],
-        head.features(read_pixels(survey.examples[::every], head.model.preprocess)),
-    )
+    kept, checked = survey.head_features[::every], survey.examples[::every]
+    now = torch.cat([head.features(pixels) for pixels in read_pixels(checked, head.model.preprocess).split(batch_size)])
     agree = now.shape == kept.shape and bool((now - kept).norm() <= ROUNDING * kept.norm())
     return survey.head_features if run.group.broadcast(agree) else None
 
