@@ -36,11 +36,12 @@ class Packed(NamedTuple):
         scales = x.float().abs().amax(-1, keepdim=True).clamp_min(1e-30)
         return cls((x / scales).half().cpu(), scales.cpu())
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device | None) -> "Packed":
         return Packed(self.values.to(device), self.scales.to(device))
 
     def unpack(self, device: torch.device | None = None) -> Tensor:
-        return self.values.to(device).float().mul_(self.scales.to(device))
+        values, scales = self.to(device)
+        return values.float().mul_(scales)
 
 
 class Activations:
