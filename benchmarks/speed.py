@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 PARTS = [
     "start",
     "lxt",
+    "backward",
     "target",
     "answer",
     "batch",

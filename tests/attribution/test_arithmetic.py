@@ -1,6 +1,7 @@
 """The ways to a quicker heatmap, each against the plain one."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -105,6 +106,15 @@ def test_an_outer_product_is_exact_where_the_magnitudes_are_one_and_conserves_an
     assert torch.allclose(relevance(x, outer, g, True), relevance(x, outer, g, False))
     assert not torch.allclose(relevance(x, weight, g, True), relevance(x, weight, g, False))
     assert torch.allclose(relevance(x, weight, g, True).sum(1), (F.linear(x, weight) * g).sum(1))
+
+
+def test_an_outer_product_is_fitted_once_and_again_after_any_change_of_the_weight(monkeypatch):
+    generator, fit = torch.Generator().manual_seed(1), mock.Mock(wraps=RankOne.of)
+    x, weight, g = (torch.randn(shape, generator=generator).double() for shape in ((4, 30), (20, 30), (4, 20)))
+    monkeypatch.setattr(RankOne, "of", fit)
+    assert torch.equal(relevance(x, weight, g, True), relevance(x, weight.clone(), g, True)) and fit.call_count == 1
+    weight.data.copy_(weight.sign() * torch.outer(weight[:, 0], weight[0]))
+    assert torch.allclose(relevance(x, weight, g, True), relevance(x, weight, g, False))
 
 
 def test_pruned_and_patterned_weights_get_no_outer_product():

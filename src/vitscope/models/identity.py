@@ -43,7 +43,7 @@ def hash_modules(*modules: nn.Module) -> str:
 
 def weight_keys(network: nn.Module, head: nn.Module | None) -> list[str]:
     """Return a key of each weight's bytes, sorted."""
-    return sorted(map(_weight_key, [*_trained(network), *([] if head is None else head.state_dict().values())]))
+    return sorted(map(weight_key, [*_trained(network), *([] if head is None else head.state_dict().values())]))
 
 
 class Sketch(NamedTuple):
@@ -102,7 +102,7 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def _weight_key(weight: Tensor) -> str:
+def weight_key(weight: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(_bytes(weight))
 
 
@@ -141,7 +141,7 @@ def _projections(weights: Iterable[Tensor]) -> list[float]:
 def _remembered_projections(weight: Tensor) -> list[float]:
     """Hashing a weight is much faster than projecting it. Its version counter would miss a change through `.data`."""
     on_cpu = weight.detach().cpu()
-    key = weight.shape, weight.dtype, _weight_key(on_cpu)
+    key = weight.shape, weight.dtype, weight_key(on_cpu)
     earlier_key, values = _projected.get(weight, (None, []))
     if key != earlier_key:
         values = _project(on_cpu)

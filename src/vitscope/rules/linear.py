@@ -19,7 +19,7 @@ from torch.nn.grad import conv2d_input
 
 from vitscope.models.precision import is_worth_lowering
 from vitscope.rules.batched import for_each_target
-from vitscope.rules.magnitudes import Exact, Magnitudes, RankOne
+from vitscope.rules.magnitudes import Exact, Magnitudes, RankOne, rank_one_fit
 
 
 class Matrices:
@@ -94,7 +94,7 @@ class GammaRule:
     def _magnitudes(self, weight: Tensor, start: int) -> Magnitudes:
         """|W| for `weight`, which holds W's rows from `start` on."""
         if self.rank_one and start not in self._outer:
-            self._outer[start] = RankOne.of(self.matrices.magnitudes(self.weight[start:]))
+            self._outer[start] = rank_one_fit(weight)
         return self._outer.get(start) or Exact(self.matrices.magnitudes(weight))
 
     def _share(self, x: Tensor, z: Tensor, magnitudes: Magnitudes, start: int) -> Tensor:

@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vitscope.models.identity import weight_key
+
 # The share of ‖W‖² that the outer product must hold. It is 2/π = 0.64 for Gaussian weights and for most trained ones.
 # It is lower in a first block, and falls with pruning and with any pattern.
 LEAST_SHARE = 0.58
+MOST_REMEMBERED = 1024  # fits, of a few kilobytes each
 
 
 class Exact(NamedTuple):
@@ -47,3 +50,17 @@ class RankOne(NamedTuple):
 
 
 Magnitudes = Exact | RankOne
+_fits: dict[tuple[torch.Size, str], RankOne | None] = {}
+
+
+def rank_one_fit(weight: Tensor) -> RankOne | None:
+    """Fit |weight|. Hashing takes a fraction of that time, so fits are remembered by content, and cannot go stale."""
+    key = weight.shape, weight_key(weight)
+    try:
+        return _fits[key]
+    except KeyError:
+        if len(_fits) >= MOST_REMEMBERED:
+            _fits.clear()
+        magnitudes = weight.detach().abs().to(torch.promote_types(weight.dtype, torch.float32))
+        fit = _fits[key] = RankOne.of(magnitudes.contiguous())
+        return fit
