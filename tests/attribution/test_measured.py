@@ -15,7 +15,7 @@ from vitscope.attribution.base import Request
 from vitscope.attribution.choosing import best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.hider import Hider, mean_colour
-from vitscope.attribution.measured import CANDIDATES, MeasuredResLRP
+from vitscope.attribution.measured import MeasuredResLRP
 from vitscope.attribution.registry import Method
 from vitscope.data.images import SAMPLE
 from vitscope.targets.resolving import Target, Targets
@@ -30,7 +30,8 @@ def model():
 
 
 def candidates(model, pixels, target):
-    return MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)])))[0][:, 0]
+    heatmaps, _ = MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)])))
+    return heatmaps["contrastive"][0], heatmaps["combined"][0]
 
 
 def block_inputs(model, pixels):
@@ -71,9 +72,9 @@ def written_out(model, pixels, target, contrast):
     inputs, outputs = block_inputs(model, pixels)
     blank, _ = block_inputs(model, mean_colour(model).expand(3, 32, 32))
     scores = 0
-    for gradients in (ruled, torch.autograd.grad(outputs[target], inputs)):
+    for weight, gradients in ((1, ruled), (0.4, torch.autograd.grad(outputs[target], inputs))):
         by_block = [((x - empty) * g).sum(-1)[0, 1:] for x, empty, g in zip(inputs, blank, gradients, strict=True)]
-        scores += unit(sum(map(unit, by_block))).view(4, 4).detach()
+        scores += weight * unit(sum(map(unit, by_block))).view(4, 4).detach()
     detail = heatmap.abs().sqrt()
     total = heatmap + detail * by_pixel(by_patch(heatmap).abs().mean() * scores / by_patch(detail))
     return total * total.abs() / (total.abs() + 2 * total.abs().mean())
@@ -89,8 +90,12 @@ def test_both_candidates_are_their_definition_and_a_negative_one_loses_its_contr
     assert signs == {True, False}
 
 
-def test_it_keeps_the_candidate_whose_top_patches_the_score_needs_more(model):
-    kept = set()
+@pytest.mark.parametrize(("gain", "link", "lead"), [(5, "softmax", 1), (1, "none", 0)])
+def test_the_contrastive_candidate_is_kept_if_the_score_needs_its_top_patches_clearly_more(gain, link, lead):
+    """Only a logit has a scale on which a lead can be called clear."""
+    module = zoo.shaken(zoo.timm_vit(depth=4))
+    module.head.weight.data *= gain
+    model, kept, near_misses = vitscope.load(module).derive(link=link), set(), 0
     for image, target in CASES:
         pixels, scores = IMAGES[image], []
         for heatmap in (heatmaps := candidates(model, pixels, target)):
@@ -100,13 +105,15 @@ def test_it_keeps_the_candidate_whose_top_patches_the_score_needs_more(model):
                 scores.append(model.module(torch.where(top, mean_colour(model), pixels))[0, target].item())
             else:
                 scores.append(-model.module(torch.where(top, pixels, mean_colour(model)))[0, target].item())
-        best = int(scores[1] < scores[0])
+        best = int(scores[0] >= scores[1] - lead)
+        near_misses += best and scores[0] < scores[1]
         explanation = vitscope.explain(model, pixels, target, check=False)
         assert_same(explanation.relevance, heatmaps[best])
-        assert json.loads(json.dumps(explanation))["candidate"] == CANDIDATES[best]
-        assert explanation._panel().method == f"measured-reslrp ({CANDIDATES[best]})"
+        name = ("contrastive", "combined")[best]
+        assert json.loads(json.dumps(explanation))["candidate"] == name
+        assert explanation._panel().method == f"measured-reslrp ({name})"
         kept.add((best, bool(heatmaps[0].sum() >= 0)))
-    assert len(kept) == 4
+    assert len(kept) == 4 and bool(near_misses) == bool(lead)
 
 
 def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
@@ -127,10 +134,10 @@ def test_the_check_repeats_none_of_the_passes_that_chose(model):
 
 
 def test_a_score_that_is_not_a_number_does_not_win(model):
-    heatmaps = [IMAGES[0, 0], -IMAGES[0, 0]]
+    heatmaps = {"first": IMAGES[0, 0], "second": -IMAGES[0, 0]}
     scores = iter([0.0, torch.nan])
     target = Target(function=lambda _: torch.tensor(next(scores)))
-    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3) == 0
+    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3, lead=0) == "first"
 
 
 def test_a_layer_is_mapped_by_the_first_candidate(model):

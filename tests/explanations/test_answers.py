@@ -79,12 +79,12 @@ def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
     def explain(method):
         return vitscope.explain(talker, talkers.photo(), method=method, check=False, **ASK)
 
-    whole = explain(Method("coarser", replace(MEASURED, tested_share=0.3)))  # there are only 16 patches
+    whole = explain(Method("coarser", replace(MEASURED, tested_share=0.3, lead=0)))  # there are only 16 patches
     raw, with_gate = explain(vitscope.LRP(patch_gamma=0)), explain("gated-reslrp")
     dialogue = talker.ask(prepare(talkers.photo(), talker.preprocess), ASK["prompt"], ASK["answer"], False, 32)
     for token, part in enumerate(whole.parts):
         without_gate = ContrastiveResLRP().denoise(raw.parts[token].relevance[None], talker.structure.patch)[0]
-        heatmaps, scores = {"ungated": without_gate, "gated": with_gate.parts[token].relevance}, {}
+        heatmaps, scores = {"gated": with_gate.parts[token].relevance, "ungated": without_gate}, {}
         for name, heatmap in heatmaps.items():
             patches = F.adaptive_avg_pool2d(heatmap[None, None], 4)
             top = F.interpolate((patches >= patches.flatten().topk(5).values[-1]).float(), heatmap.shape).bool()
@@ -95,17 +95,18 @@ def test_each_token_keeps_the_heatmap_whose_top_patches_it_needs_more(talker):
     assert [word["candidate"] for word in whole["words"]] == [word.candidate for word in whole.words]
 
 
-def test_a_cue_that_the_gate_dims_is_shown_without_it():
-    """The word needs one patch, and a large blob of less relevance lies elsewhere."""
+@pytest.mark.parametrize(("worth", "kept"), [(9, "ungated"), (0.9, "gated"), (0, "gated")])
+def test_a_speck_that_the_gate_dims_is_shown_only_if_the_word_clearly_needs_it(worth, kept):
+    """The speck is one patch, and a large blob of less relevance lies elsewhere."""
     relevance, grid = torch.full((128, 128), 0.01), SimpleNamespace(patch=(8, 8))
     relevance[:16] = 0.02  # without the gate, this edge ranks above the blob's surroundings
     relevance[64:112, 64:112], relevance[16:24, 16:24] = 1, 15
     hider = Hider(SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid)), None, fill=torch.zeros(()))
     needs = torch.zeros(16, 16)
-    needs[2, 2], needs[7:15, 7:15] = 9, 0.1
+    needs[2, 2], needs[7:15, 7:15] = worth, 0.1
     hider.without_patches = lambda hidden: 10 - (hidden * needs).sum((1, 2))[:, None]
     heatmap, candidate = MEASURED.finish(hider, range(1), relevance)
-    assert candidate == "ungated" and heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()
+    assert candidate == kept and (heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()) == (kept == "ungated")
 
 
 def test_the_json_lists_each_word_and_scores_each_span_once(talker, monkeypatch):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Request, token_relevance
-from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.choosing import CLEAR_LEAD, best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.hider import Hider
 from vitscope.attribution.smoothing import blurred
@@ -69,6 +69,7 @@ class AnswerMethod:
     recipe: LRP | None
     finishes: tuple[str, ...] = ()
     tested_share: float = 0.05  # of the patches; so few that a cue which the gate has dimmed is no longer among them
+    lead: float = CLEAR_LEAD  # by which another finish must beat the first
 
     def __call__(self, request: Request) -> Attribution:
         dialogue = cast(Dialogue, request.model)
@@ -84,16 +85,16 @@ class AnswerMethod:
     def finish(self, hider: Hider, tokens: range, relevance: Tensor) -> tuple[Tensor, str | None]:
         """Return the finished heatmap of these tokens, and the name of its finish if a test chose it."""
         patch = cast(Dialogue, hider.model).origin.structure.patch
-        heatmaps = [FINISHES[name](relevance, patch) for name in self.finishes] or [relevance]
-        if len(heatmaps) == 1:
-            return heatmaps[0], None
-        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps, self.tested_share)
-        return heatmaps[best], self.finishes[best]
+        if not self.finishes:
+            return relevance, None
+        heatmaps = {name: FINISHES[name](relevance, patch) for name in self.finishes}
+        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps, self.tested_share, self.lead)
+        return heatmaps[best], best if len(heatmaps) > 1 else None
 
 
 FINISHES = {"gated": gated, "ungated": ungated}
 GATED = AnswerMethod(replace(LRP(), patch_gamma=0), ("gated",))
-MEASURED = replace(GATED, finishes=("ungated", "gated"))  # in a tie, no gate hides anything
+MEASURED = replace(GATED, finishes=("gated", "ungated"))
 
 
 def kept_bytes(model: Dialogue) -> int:

@@ -1,6 +1,6 @@
 """Choosing between heatmaps by measurement, which is our own. Each candidate costs one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -8,16 +8,22 @@ from torch import Tensor
 from vitscope.attribution.hider import Hider
 from vitscope.targets.resolving import Target, Targets
 
+# In logits. A decisive cue is worth several times as much. A smaller lead says little about which heatmap is better.
+CLEAR_LEAD = 1.0
 
-def best_candidate(hider: Hider, target: Target, heatmaps: Sequence[Tensor], share: float, alone: bool = False) -> int:
-    """Return the position of the heatmap whose most relevant patches matter most. The first one wins a tie.
 
-    That `share` of the patches is hidden, and the lowest score wins. With `alone`, all the other patches are hidden
-    instead, and the highest score wins. The check under a picture hides halves, so its passes are other ones.
+def best_candidate(
+    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float, alone: bool = False
+) -> str:
+    """Return the name of the first heatmap, unless the top patches of another matter more to the score by over `lead`.
+
+    That `share` of the patches is hidden, and a lower score is better. With `alone`, all the other patches are hidden
+    instead, and a higher score is better. The check under a picture hides halves, so its passes are other ones.
     """
-    ranks = torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps])
+    names, ranks = list(heatmaps), torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps.values()])
     top = ranks < max(round(share * ranks[0].numel()), 1)
     if (top == top[0]).all():
-        return 0
-    scores = Targets([target])(hider.without_patches(~top if alone else top))
-    return int((scores if alone else -scores).nan_to_num(-torch.inf).argmax())
+        return names[0]
+    scores = Targets([target])(hider.without_patches(~top if alone else top)).cpu()
+    merits = (scores if alone else -scores).nan_to_num(-torch.inf)
+    return names[int(merits.argmax())] if merits.max() > merits[0] + lead else names[0]

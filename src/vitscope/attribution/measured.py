@@ -1,10 +1,11 @@
 """`measured-reslrp`, the default method. It is our own, and its values do not add up to the logit.
 
-It makes two heatmaps, and keeps the one that does better in a test on the image (see `choosing`).
+It makes two heatmaps. It keeps the second, unless the first does clearly better in a test (see `choosing`).
 
 1. "contrastive" is the heatmap of `contrastive-reslrp`.
 2. "combined" adds two scores from inside the model to each of its patches (see `patching`). One comes from the same
-   backward pass. The other comes from the ordinary gradient, which is noisy, but also follows what LRP holds constant.
+   backward pass. The other comes from the ordinary gradient, which also follows what LRP holds constant. It is noisy,
+   so it counts less: at full weight, it ranks parts of an object below the background.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
 where the first heatmap is mostly negative, the second is made without that step. Such a heatmap has little evidence to
@@ -18,18 +19,17 @@ import torch
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request
-from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.choosing import CLEAR_LEAD, best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.patching import Patching
 from vitscope.attribution.smoothing import find_sinks, shrunk
 from vitscope.data.preprocess import Size
 from vitscope.models.model import Model
 from vitscope.rules.contrast import ContrastRules
+from vitscope.targets.resolving import Target
 from vitscope.tracing.endings import bypass_final_activation
 from vitscope.tracing.geometry import patch_sums, to_pixels
 from vitscope.tracing.trace import Trace
-
-CANDIDATES = "contrastive", "combined"
 
 
 class Relevance(NamedTuple):
@@ -52,29 +52,32 @@ class MeasuredResLRP:
 
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
     depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
+    gradient_weight: float = 0.4  # of the ordinary gradient's scores, where LRP's have 1
     tested_share: float = 0.3  # of the patches
+    lead: float = CLEAR_LEAD  # by which "contrastive" must win, if the score is a logit
     knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
 
     def __call__(self, request: Request) -> Attribution:
         if request.layer is not None or not can_measure(request.model):
             return self.contrastive(request)
         heatmaps, outputs = self.candidates(request)
-        is_negative = _is_negative(heatmaps[0]).flatten().tolist()
-        chosen = [
-            best_candidate(request.hider(row), target, heatmaps[:, row].unbind(), self.tested_share, is_negative[row])
-            for row, target in enumerate(request.targets.bind(outputs))
-        ]
-        names = [CANDIDATES[position] for position in chosen]
-        return Attribution(heatmaps[chosen, range(len(chosen))], outputs, candidates=names)
+        is_negative = _is_negative(heatmaps["contrastive"]).flatten().tolist()
+        names = []
+        for row, target in enumerate(request.targets.bind(outputs)):
+            own = {name: by_target[row] for name, by_target in heatmaps.items()}
+            lead = self.lead if _is_logit(request.model, target) else 0
+            names.append(best_candidate(request.hider(row), target, own, self.tested_share, lead, is_negative[row]))
+        kept = torch.stack([heatmaps[name][row] for row, name in enumerate(names)])
+        return Attribution(kept, outputs, candidates=names)
 
-    def candidates(self, request: Request) -> tuple[Tensor, Tensor]:
-        """Return the heatmaps as (candidates, targets, H, W), and the model's outputs for each target."""
+    def candidates(self, request: Request) -> tuple[dict[str, Tensor], Tensor]:
+        """Return each candidate as (targets, H, W), the preferred one first, and the outputs for each target."""
         patching = Patching(request, self.depth)
         first, relevance, outputs = self._lrp(request, patching)
         bound = replace(request, targets=request.targets.bind(outputs))
-        scores = relevance.patch_scores + _by_plain_gradient(bound, patching, relevance.sinks)
+        scores = relevance.patch_scores + self.gradient_weight * _by_plain_gradient(bound, patching, relevance.sinks)
         combined = with_patch_scores(relevance.heatmaps, scores, request.model.structure.patch)
-        return torch.stack([first, shrunk(combined, self.knee)]), outputs
+        return {"combined": shrunk(combined, self.knee), "contrastive": first}, outputs
 
     def _lrp(self, request: Request, patching: Patching) -> tuple[Tensor, Relevance, Tensor]:
         """Return the first heatmaps, the relevance on which the second are built, and the outputs."""
@@ -99,6 +102,10 @@ class MeasuredResLRP:
 def can_measure(model: Model) -> bool:
     """Without a grid of tokens there is no second candidate, and so nothing to choose."""
     return not model.structure.why_not("grid")
+
+
+def _is_logit(model: Model, target: Target) -> bool:
+    return target.function is None and model.labels is not None and model.link in ("softmax", "sigmoid")
 
 
 def _is_negative(heatmaps: Tensor) -> Tensor:
