@@ -19,7 +19,7 @@ from vitscope.audits.judging import judge
 from vitscope.audits.observing import head_to_watch
 from vitscope.audits.real_images import Gain
 from vitscope.audits.repair_text import verdict
-from vitscope.audits.repairing import SPOT_CHECKS
+from vitscope.audits.swap_rounds import SPOT_CHECKS
 from vitscope.audits.tasks.one_class import OneClass
 from vitscope.audits.tokens import TokenReader
 from vitscope.audits.training_set import training_rows

@@ -1,12 +1,12 @@
 """A repair, step by step. The combination is ours; DFR (Kirichenko et al.) refits a head on labelled groups.
 
-1. One pass gives the head's input features for the swaps and their controls. Those of the images come from the audit.
+1. The model gives the head's input features for as many swaps and controls as the head needs (`swap_rounds.py`). Those
+   of the images come from the audit.
 2. The head is refitted on all of them. It is also refitted without each fold, to give held-out predictions.
 3. Those predictions, and any test images, decide the outcome (`judging.py`). If it is "failed", the original head
    is kept. Otherwise the audit's cues are tested again, on the repaired model.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,26 +23,20 @@ from vitscope.audits.cues import Cue
 from vitscope.audits.fine_tuning import Supervision, fine_tune
 from vitscope.audits.head_fitting import PAIR_WEIGHT, Head, Problem
 from vitscope.audits.judging import LEAST_OF_A_CLASS, Accuracies, Evidence, Reason, judge, outcome_of
-from vitscope.audits.output_fitting import problem_type
 from vitscope.audits.real_images import LEAST_DISAGREEING, Gain, disagreeing, unseen_images
 from vitscope.audits.remaining import RemainingDependence, Scorer, measure_reliance
-from vitscope.audits.survey import Survey
-from vitscope.audits.training_set import FOLDS, Row, row_of, training_rows
-from vitscope.data.dataset import read_pixels
+from vitscope.audits.swap_rounds import made_features, problem_in_rounds
+from vitscope.audits.training_set import Row, held_out_folds, row_of, training_rows
 from vitscope.data.example import Example
-from vitscope.errors import InputError
 from vitscope.metrics.statistics import wilson
 from vitscope.models.heads import LinearHead, Weights, with_weights
 from vitscope.models.model import Model
 from vitscope.models.passes import collect, predict
-from vitscope.models.precision import lowered
 from vitscope.models.refit import RefitSettings, balanced
 from vitscope.runs.run import Run
 
 TUNED_GAIN = 0.99  # fine-tuned blocks are kept if their held-out loss is below this share of the head's
 JUDGING_FOLD, CHOOSING_FOLD = 0, 1  # blocks are trained on neither
-HELD_OUT = 1000  # only as many folds are held out as it takes to get this many images
-SPOT_CHECKS, ROUNDING = 4, 1e-4  # on this many images, the audit's features must agree with new ones this closely
 
 
 class Repaired(NamedTuple):
@@ -98,9 +92,7 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
     unseen = unseen_images(run, survey, test)
     rows = training_rows(survey, choice.patterns, config.seed)
-    audited = _audited_features(run, head, survey, config.batch_size)
-    features = _row_features(run, head, rows, audited, config.batch_size)
-    problem = problem_type(task)(head, task, rows, features, survey.targets[[row.image for row in rows]])
+    problem = problem_in_rounds(run, choice, head, rows, config)
     candidate = (_fine_tuned(run, problem, config) if config.blocks else None) or _refitted(run, problem)
 
     model = with_weights(original, candidate.weights, f"{original.name} (repaired)")
@@ -117,7 +109,7 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     return Repaired(
         model,
         weights,
-        rows,
+        list(problem.rows),
         problem.settings,
         blocks,
         held_out,
@@ -148,40 +140,6 @@ def _audited_again(
     return audit_repaired(run, again, choice.audit, AuditConfig(batch_size=config.batch_size, seed=config.seed + 1))
 
 
-def _made_features(run: Run, head: LinearHead, made: Sequence[Example], batch_size: int, title: str) -> Tensor:
-    def read(pixels: Tensor) -> Tensor:
-        with lowered(head.model.precision.product_dtype):
-            return head.features(pixels)
-
-    return collect(run, head.model, made, batch_size, title, read)
-
-
-def _audited_features(run: Run, head: LinearHead, survey: Survey, batch_size: int) -> Tensor | None:
-    """The features that the audit kept, unless the model now gives others, after training or in another precision."""
-    if survey.head_features is None:
-        return None
-    every = len(survey.examples) // SPOT_CHECKS + 1
-    kept, checked = survey.head_features[::every], survey.examples[::every]
-    now = torch.cat([head.features(pixels) for pixels in read_pixels(checked, head.model.preprocess).split(batch_size)])
-    agree = now.shape == kept.shape and bool((now - kept).norm() <= ROUNDING * kept.norm())
-    return survey.head_features if run.group.broadcast(agree) else None
-
-
-def _row_features(run: Run, head: LinearHead, rows: Sequence[Row], audited: Tensor | None, batch_size: int) -> Tensor:
-    """`audited` has the features of the survey's images, if the audit kept them."""
-    changed = [place for place, row in enumerate(rows) if row.is_changed]
-    if audited is None:
-        originals = [row.example for row in rows if row.kind == "original"]
-        features = collect(run, head.model, originals, batch_size, "Reading the images", head.features)
-        features = features[[row.original for row in rows]]
-    else:
-        features = audited[[row.image for row in rows]]
-    features[changed] = _made_features(run, head, [rows[at].example for at in changed], batch_size, "Swapping cues")
-    if not features.isfinite().all():
-        raise InputError(f"{head.model.name} returned NaN or infinity in {head.model.dtype}. Try --dtype float32.")
-    return features
-
-
 def _by_fold(heads: dict[int, Head], features: Tensor, folds: Sequence[int]) -> Tensor:
     """Return each row's logits under the head of its fold, or zeros if that fold has none."""
     logits, numbers = torch.zeros(len(features), len(next(iter(heads.values()))[0])), torch.tensor(folds)
@@ -192,8 +150,7 @@ def _by_fold(heads: dict[int, Head], features: Tensor, folds: Sequence[int]) -> 
 
 def _refitted(run: Run, problem: Problem) -> _Candidate:
     """The processes divide the fits."""
-    images = sum(row.kind == "original" for row in problem.rows)
-    folds = range(min(math.ceil(HELD_OUT * FOLDS / images), FOLDS))
+    folds = held_out_folds(sum(row.kind == "original" for row in problem.rows))
     share, fitted = run.group.share([[], *([fold] for fold in folds)]), []
     with run.bar("Refitting the head", len(share)) as advance:
         for without in share:
@@ -271,7 +228,7 @@ def _held_out_evidence(
         gain = Gain.of(correct_before, correct_after, classes[originals], conflicts.tolist())
 
     def both_logits(examples: Sequence[Example], folds: Sequence[int]) -> tuple[Tensor, Tensor]:
-        features = _made_features(run, head, examples, config.batch_size, "Measuring what remains")
+        features = made_features(run, head, examples, config.batch_size, "Measuring what remains")
         return F.linear(features, head.weight, head.bias), candidate.score(examples, features, folds)
 
     old, new = (task.typical_margin(each[originals], targets[originals]) for each in (before, candidate.logits))

@@ -8,6 +8,7 @@ The images are split into folds first. Copies of an image, and the images of one
 always comes from the same fold as its recipient. So no pixel of a held-out image is ever fitted on.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -27,8 +28,9 @@ from vitscope.data.listing import case_of
 from vitscope.errors import InputError
 
 FOLDS = 5
+HELD_OUT = 1000  # only as many folds are held out as it takes to get this many images
 MOST_IMAGES, MOST_OF_A_CLASS = 4000, 40  # a head gains little beyond whichever of these allows more images
-PASSES, LEAST_PASSES = 2.0, 300  # the forward passes that are spent on made images: for each image, and in all
+PASSES, LEAST_PASSES = 2.0, 300  # the forward passes that made images may take: for each image, and in all
 MOST_DRAWS = 6  # the donors drawn per image; it limits the search when few donors have the cue
 LEAST_SWAPS = 8
 TRIMMED = 0.5  # the share of background swaps in which the subject's rim is trimmed
@@ -101,6 +103,10 @@ def training_rows(survey: Survey, patterns: Collection[Pattern], seed: int) -> l
     if sum(row.is_changed for row in rows) < LEAST_SWAPS:
         raise InputError("Too few images show both a subject and those cues. Choose other cues, or add images.")
     return rows
+
+
+def held_out_folds(images: int) -> range:
+    return range(min(math.ceil(HELD_OUT * FOLDS / images), FOLDS))
 
 
 def row_of(rows: Sequence[Row], place: int) -> int:
