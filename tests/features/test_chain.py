@@ -82,7 +82,10 @@ def test_each_image_of_the_last_quarter_runs_once_at_its_own_size(tiny, photos, 
         seen.extend(zip(pixels[:, 0, 0, 0].tolist(), sizes or [None] * len(pixels), strict=True))
         return loss(own, pixels, sizes)
 
-    monkeypatch.setattr(Chain, "view", lambda own, place: zoo.pixels(1)[0].index_fill(2, torch.tensor(0), place))
+    def numbered(own, places):
+        return torch.cat([zoo.pixels(1).index_fill(3, torch.tensor(0), place) for place in places])
+
+    monkeypatch.setattr(Chain, "views", numbered)
     monkeypatch.setattr(Chain, "loss", recorded)
     vitscope.train_features(tiny, photos, steps=8, batch_size=2, **OPTIONS)
     assert sorted(seen) == [(place, chain.CIRCUIT_SIZES[place % 6]) for place in range(6 * 8, 8 * 8)]
@@ -155,7 +158,7 @@ def test_no_view_of_a_held_out_image_is_trained_on(tiny, monkeypatch):
     data = chains[0].data
     stored = [round(data.activations.examples[view].read(tiny.preprocess).pixels.mean().item()) for view in data.views]
     assert sorted(stored) == sorted(3 * data.train)
-    assert {round(chains[0].view(place).mean().item()) for place in range(200)} == set(data.train)
+    assert {round(view.mean().item()) for view in chains[0].views(range(200))} == set(data.train)
 
 
 def test_a_view_crops_and_mirrors_every_frame_alike():

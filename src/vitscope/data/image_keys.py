@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import xxhash
 
-from vitscope.data.dataset import read_batches
+from vitscope.data.dataset import read_batches, readers
 from vitscope.data.example import Composed, Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.runs.keys import digest, stamp
+from vitscope.runs.workers import WORKERS
 
 _SAMPLED = 64  # the most images in memory that a stamp reads
 
@@ -29,12 +30,15 @@ def images_stamp(examples: Sequence[Example], preprocess: Preprocess) -> str:
     return digest([identity(*pair) for pair in enumerate(examples)])
 
 
-def with_sample_composed(examples: Sequence[Example]) -> Sequence[Example]:
+def with_sample_composed(examples: Sequence[Example], preprocess: Preprocess) -> Sequence[Example]:
     """Compose the images that a stamp will read, so that a pass over them need not compose them again."""
-    composed = {index for index in _sampled(examples) if isinstance(examples[index].source, Composed)}
-    if not composed:
+    places = [index for index in _sampled(examples) if isinstance(examples[index].source, Composed)]
+    if not places:
         return examples
-    return [replace(each, source=each.source()) if index in composed else each for index, each in enumerate(examples)]
+    composed = list(examples)
+    for place, read in zip(places, readers([examples[place] for place in places], preprocess, WORKERS), strict=True):
+        composed[place] = replace(examples[place], source=read().pixels)
+    return composed
 
 
 def _sampled(examples: Sequence[Example]) -> range:

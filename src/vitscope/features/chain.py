@@ -17,10 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.data.dataset import read_batches
+from vitscope.data.dataset import read_batches, readers
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_scores import median_baseline
-from vitscope.features.nested_trainer import NestedTrainer
+from vitscope.features.nested_trainer import NestedTrainer, by_rank
 from vitscope.models.precision import lowered
 from vitscope.rules.variants import LibraGradients
 from vitscope.sparse.training_data import TrainingData
@@ -81,7 +81,7 @@ class Chain:
         totals, group = list(map(torch.zeros_like, weights)), self.data.run.group
         for batch in self._batches(group.share(range(step * IMAGES, (step + 1) * IMAGES))):
             sizes = [size for size in map(_size_at, batch) if size is not None]  # of all its images, or of none
-            loss = self.loss(torch.stack(list(map(self.view, batch))), sizes)
+            loss = self.loss(self.views(batch), sizes)
             for total, gradient in zip(totals, torch.autograd.grad(loss, weights), strict=True):
                 total += gradient
         group.all_reduce(totals)
@@ -150,16 +150,18 @@ class Chain:
 
     def _has_gradient(self, layer: int) -> bool:
         """A model may run its early blocks under no_grad."""
-        pixels = self.view(0)[None]
+        pixels = self.views([0])
         x = self.model.hidden_states(pixels, [layer])[layer].requires_grad_()
         total = self.model.read_out(x.clone(), pixels, after=layer).sum()
         return total.requires_grad and torch.autograd.grad(total, x, allow_unused=True)[0] is not None
 
-    def view(self, place: int) -> Tensor:
-        """The pixels at a place in an endless random sequence, which does not depend on the number of processes."""
-        generator = np.random.default_rng([self.data.seed, 2, place])
-        image = self.data.activations.examples[generator.choice(self.data.train)].read(self.model.preprocess)
-        return random_view(image.pixels.to(self.model.device), image.frames, generator)
+    def views(self, places: Sequence[int]) -> Tensor:
+        """The pixels at some places in an endless random sequence, which does not depend on the number of processes."""
+        generators = [np.random.default_rng([self.data.seed, 2, place]) for place in places]
+        examples = [self.data.activations.examples[generator.choice(self.data.train)] for generator in generators]
+        images = [read() for read in readers(examples, self.model.preprocess, len(examples))]
+        pixels = torch.stack([image.pixels for image in images]).to(self.model.device)
+        return torch.stack(list(map(random_view, pixels, (image.frames for image in images), generators)))
 
     @torch.no_grad()
     def _measure_baselines(self) -> None:
@@ -190,12 +192,13 @@ def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: T
 
     `kept` is (images, ranks), and says whether an image keeps the feature that has this rank in it.
     """
-    change = coder.codes(tokens.flatten(0, 1)).dense().unflatten(0, tokens.shape[:2]) - baseline
-    kept = kept[:, : coder.features]
+    codes, kept = coder.codes(tokens.flatten(0, 1)), kept[:, : coder.features]
+    values, indices = (part.unflatten(0, tokens.shape[:2]) for part in (codes.values, codes.active.indices))
     with torch.no_grad():
-        importance = F.linear(gradient, coder.decoder).mul_(change).sum(1)
-        best = importance.topk(kept.shape[1]).indices  # (images, ranks)
-    # Unlike `gather`, indexing does not keep all of `change` for the backward pass.
-    images = torch.arange(len(best), device=best.device)[:, None]
-    changes = change[images, :, best].mT * kept[:, None]  # (images, tokens, ranks)
+        slopes = F.linear(gradient, coder.decoder)  # (images, tokens, features)
+        gains = (slopes.gather(2, indices) * values).flatten(1)
+        importance = slopes.mul_(baseline).sum(1).neg_().scatter_add_(1, indices.flatten(1), gains)
+    order = importance.argsort(1, descending=True)
+    best = order[:, : kept.shape[1]]
+    changes = (by_rank(values, indices, order, kept.shape[1]) - baseline.T[best].mT) * kept[:, None]
     return changes @ F.embedding(best, coder.decoder) + baseline @ coder.decoder + coder.decoder_bias

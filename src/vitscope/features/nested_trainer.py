@@ -35,6 +35,15 @@ def _mixing_weights(step: int, count: int, device: torch.device) -> Tensor:
     return torch.randn(count, 1, generator=torch.Generator().manual_seed(step)).to(device)
 
 
+def by_rank(values: Tensor, indices: Tensor, order: Tensor, count: int) -> Tensor:
+    """(images, tokens, count): the activations of the first features in each image's `order`, as (images, features).
+
+    `values` and `indices` are the codes, as (images, tokens, k).
+    """
+    ranks = order.argsort(1).clamp_max(count).gather(1, indices.flatten(1)).view_as(indices)
+    return values.new_zeros(*values.shape[:2], count + 1).scatter_add(2, ranks, values)[..., :count]
+
+
 class NestedTrainer(AutoencoderTrainer):
     """`has_subsets` is off for the model's last block, of which the head reads too few tokens to need them."""
 
@@ -72,18 +81,16 @@ class NestedTrainer(AutoencoderTrainer):
         """Decode each image from its strongest features alone, ranked by their squared activations over its tokens."""
         groups, coder = self.token_groups, self.coder
         values = codes.values.unflatten(0, (-1, groups.length - groups.class_tokens))  # (images, tokens, k)
-        indices = codes.active.indices.view(len(values), -1)
+        indices = codes.active.indices.view_as(values)
         energy = values.new_zeros(len(values), coder.features)
-        order = energy.scatter_add_(1, indices, values.detach().flatten(1).square()).argsort(1, descending=True)
-        ranks = order.argsort(1).gather(1, indices).view_as(values)
+        energy.scatter_add_(1, indices.flatten(1), values.detach().flatten(1).square())
+        order, count = energy.argsort(1, descending=True), min(max(SUBSET_SIZES), coder.features)
         # An image's subset size follows from its place in its lane, which does not depend on the number of processes.
         turns = self.done * groups.per_lane + torch.arange(len(values), device=self.device) % groups.per_lane
-        sizes = self.subset_sizes[turns % len(SUBSET_SIZES)]
+        kept = torch.arange(count, device=self.device) < self.subset_sizes[turns % len(SUBSET_SIZES), None]
         # An image's tokens share their few features, so a small dense product is faster than a sparse one.
-        rows = F.embedding(order[:, : max(SUBSET_SIZES)], coder.decoder)  # (images, ranks, width)
-        kept = ranks < sizes[:, None, None]
-        by_rank = values.new_zeros(*values.shape[:2], rows.shape[1]).scatter_add(2, ranks * kept, values * kept)
-        return (by_rank @ rows).flatten(0, 1) + coder.decoder_bias
+        rows = F.embedding(order[:, :count], coder.decoder)  # (images, ranks, width)
+        return ((by_rank(values, indices, order, count) * kept[:, None]) @ rows).flatten(0, 1) + coder.decoder_bias
 
     def update(self, fired: Tensor) -> None:
         # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.

@@ -55,7 +55,7 @@ def collect_several(
     key: Any = None,
 ) -> list[Tensor]:
     """Like `collect`, for a `read` that returns several tensors."""
-    examples = with_sample_composed(examples) if run.folder else examples
+    examples = with_sample_composed(examples, model.preprocess) if run.folder else examples
     share = run.group.share(examples)
     checkpoint = checkpoint_for(run, model, examples, "rows", title, key, run.group)
     done, tensors = checkpoint.read() or (0, [])

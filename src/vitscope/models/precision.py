@@ -4,8 +4,9 @@ It is used only for passes whose outputs are never shown as the model's predicti
 passes with parts of the image hidden, and training. bfloat16 has the range of float32, so nothing needs scaling.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from vitscope.tracing.modes import Args, Kwargs, attention_in_steps
 
 LEAST_SIDE = 192  # for a matrix with a shorter side, converting costs as much as the product saves
+_lowered_to: ContextVar[torch.dtype | None] = ContextVar("lowered_to", default=None)
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -70,9 +72,20 @@ def is_worth_lowering(matrix: Tensor) -> bool:
     return matrix.dtype == torch.float32 and matrix.ndim == 2 and min(matrix.shape) >= LEAST_SIDE
 
 
-def lowered(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """Return a context in which large linear layers and fused attention run in `dtype`, unless that is None."""
-    return nullcontext() if dtype is None else _Lowered(dtype)
+@contextmanager
+def lowered(dtype: torch.dtype | None) -> Iterator[None]:
+    """In this context, large linear layers and fused attention run in `dtype`. None changes nothing."""
+    token = _lowered_to.set(dtype or _lowered_to.get())
+    try:
+        with _Lowered(dtype) if dtype else nullcontext():
+            yield
+    finally:
+        _lowered_to.reset(token)
+
+
+def lowered_to() -> torch.dtype | None:
+    """The dtype of the enclosing `lowered`, for a custom backward pass to follow."""
+    return _lowered_to.get()
 
 
 class _Lowered(TorchFunctionMode):

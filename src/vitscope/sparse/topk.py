@@ -14,9 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitscope.models.precision import is_worth_lowering, lowered_to
+
 # Dense products are faster while features / k is at most this. The figure for a GPU is an estimate, based on its far
 # higher ratio of arithmetic to memory traffic.
 DENSE_UP_TO = {"cpu": 4, "cuda": 128}
+LOWERED_DOTS_UP_TO = 24  # the same for `Active.dots` on a CPU, if it may multiply in bfloat16
 
 
 class Active:
@@ -59,11 +62,13 @@ class Active:
         order, tokens, starts = self._by_feature
         return _bag_sums(vectors, tokens, starts, weights.flatten().index_select(0, order))
 
-    def dots(self, vectors: Tensor, rows: Tensor) -> Tensor:
-        """(tokens, k): ⟨vectors[token], rows[feature]⟩ for each entry, without a (tokens, k, width) tensor."""
+    def dots(self, vectors: Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """(tokens, k): ⟨vectors[token], rows[feature]⟩ for each entry. A large product may be lowered to `dtype`."""
+        tokens, k = self.indices.shape
+        if dtype and is_worth_lowering(rows) and self.features <= LOWERED_DOTS_UP_TO * k:
+            return (vectors.to(dtype) @ rows.to(dtype).T).gather(1, self.indices).to(vectors.dtype)
         if self.is_dense:
             return (vectors @ rows.T).gather(1, self.indices)
-        tokens, k = self.indices.shape
         starts = torch.arange(0, tokens * k, k, device=vectors.device)
         order, features, owners = self._by_block
         dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
@@ -182,10 +187,11 @@ class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Tensor, active: Active) -> Tensor:
         ctx.save_for_backward(values, rows)
-        ctx.active = active
+        ctx.active, ctx.dtype = active, lowered_to()
         return active.mix(values, rows)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (values, rows), active, needed = ctx.saved_tensors, ctx.active, ctx.needs_input_grad
-        return active.dots(g, rows) if needed[0] else None, active.collect(values, g) if needed[1] else None, None
+        at_values = active.dots(g, rows, ctx.dtype) if needed[0] else None
+        return at_values, active.collect(values, g) if needed[1] else None, None

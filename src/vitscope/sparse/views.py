@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.data.example import Example
+from vitscope.data.example import Composed, Example
 from vitscope.data.preprocess import Preprocess
 
 LEAST_AREA = 0.4  # of the image
@@ -37,5 +37,8 @@ def extra_views(examples: Sequence[Example], preprocess: Preprocess) -> list[Exa
         image = examples[number % len(examples)].read(preprocess)
         return random_view(image.pixels, image.frames, np.random.default_rng(number))
 
-    count = min((ENOUGH_IMAGES - 1) // len(examples), MOST_VIEWS) * len(examples)
-    return [Example(examples[number % len(examples)].name, partial(read, number)) for number in range(count)]
+    def view(number: int) -> Example:
+        original = examples[number % len(examples)]
+        return Example(original.name, Composed(partial(read, number), original.is_thread_safe))
+
+    return list(map(view, range(min((ENOUGH_IMAGES - 1) // len(examples), MOST_VIEWS) * len(examples))))
