@@ -1,12 +1,20 @@
 """Each command gives on a GPU what it gives on the CPU. Without one, these need --simulate-gpu."""
 
+from itertools import islice
+
 import pytest
 import torch
+import torch.nn.functional as F
 import zoo
 from audits import planted
 from zoo import assert_same
 
 import vitscope
+from vitscope.data.dataset import read_data
+from vitscope.models.precision import lowered
+from vitscope.runs.processes import ProcessGroup
+from vitscope.sparse.activations import StoredActivations
+from vitscope.sparse.buffer import ActivationBuffer
 
 SMALL = {"features": 48, "k": 6, "steps": 20, "progress": False}
 
@@ -36,6 +44,25 @@ def test_half_precision(gpu, tiny, tiny_folder, dtype):
     half = vitscope.load(tiny_folder, device=gpu, dtype=dtype)
     maps = [vitscope.explain(model, zoo.pixels()[0], 1).patches.flatten() for model in (tiny, half)]
     assert torch.cosine_similarity(*maps, dim=0) > 0.95
+
+
+def test_only_a_large_product_is_lowered(gpu, monkeypatch):
+    monkeypatch.setattr("vitscope.models.precision.LEAST_ON_A_GPU", 16 * 256 * 256)
+    x, weight = torch.randn(16, 256).to(gpu), torch.randn(256, 256).to(gpu)
+    with lowered(torch.bfloat16):
+        small, large = (F.linear(rows, weight).cpu() for rows in (x[:15], x))
+    assert torch.equal(small, F.linear(x[:15], weight).cpu()) and torch.equal(large, large.bfloat16().float())
+
+
+def test_a_buffer_that_reads_ahead_gives_the_same_batches(both, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitscope.sparse.buffer.capacity", lambda _: 8)
+    by_device = []
+    for model in both:
+        activations = StoredActivations(model, read_data(photos), [0])
+        activations.collect(tmp_path, ProcessGroup(), lambda _: None)
+        batches = ActivationBuffer(activations, range(12), 0, ProcessGroup(), batch=64).batches(start=3)
+        by_device.append(torch.stack([batch[0].unpack().cpu() for batch in islice(batches, 6)]))
+    assert torch.equal(*by_device)
 
 
 def test_evaluate_diagnose_and_probe(both, photos):

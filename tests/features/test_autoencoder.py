@@ -9,6 +9,7 @@ from vitscope.features.autoencoder import Autoencoder, geometric_median, standar
 from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k, unexplained
 from vitscope.features.clip_naming import coherence
 from vitscope.features.scaling_law import fit_law
+from vitscope.models.precision import lowered
 from vitscope.sparse import topk
 from vitscope.sparse.base_trainer import DEAD_AFTER
 
@@ -53,6 +54,22 @@ def test_both_kinds_of_step_equal_dense_autograd(k, dense_up_to, monkeypatch):
     inputs, cotangent = [tokens, *sae.parameters()], random(600, 150, seed=8)
     for ours, theirs in zip(*(torch.autograd.grad(y, inputs, cotangent) for y in (fast, plain)), strict=True):
         assert_same(ours, theirs, 1e-4)
+
+
+def test_the_decoders_backward_pass_follows_a_lowered_forward_one():
+    rows, cotangent = random(256, 192), random(40, 192, seed=1)
+    values, indices = random(40, 256, seed=2).topk(16)
+
+    def gradient(dtype):
+        codes = topk.Codes(values.clone().requires_grad_(), topk.Active(indices, 256))
+        with lowered(dtype):
+            decoded = topk.decode(codes, rows)
+        return torch.autograd.grad(decoded, codes.values, cotangent)[0]
+
+    low, expected = gradient(torch.bfloat16), (cotangent @ rows.T).gather(1, indices)
+    assert_same(low, expected, 0.02)
+    assert low.dtype == torch.float32 and torch.equal(low, low.bfloat16().float())
+    assert_same(gradient(None), expected, 1e-5)
 
 
 def test_encode_and_reconstruct_follow_the_equation_for_any_shape():

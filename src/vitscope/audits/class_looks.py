@@ -9,7 +9,7 @@ separately, and only the difference that both have in common is swapped.
 A blur removes noise along with the detail. Where the classes differ in that way, the two are swapped as one look.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from vitscope.audits.cue_maps import LEAST_BACKGROUND, SCENE, Layout, Pattern
 from vitscope.audits.looks import LOOKS, Compression, Picture
 from vitscope.data.example import Example, Input
 from vitscope.data.preprocess import Preprocess
+from vitscope.runs.workers import in_workers
 
 MEASURED = 64  # the number of images that stand for a class
 RANKS = 0.1, 0.9  # beyond these, the quantiles of so few images are mostly noise
@@ -97,15 +98,24 @@ class ClassLooks:
     def of_image(self, look: int, image: int) -> np.ndarray:
         """Return the measurements of the subject and of the background. Those of a part that is too small are NaN."""
         if image not in self._measured:
-            picture = self._picture(self._examples[image].read(self._preprocess))
-            parts = [cells[image] & picture.is_exposed for cells in self._parts]
-            usable = np.array([[cells.mean() >= LEAST_BACKGROUND / 2] for cells in parts])
-            parts = [cells if cells.any() else ~cells for cells in parts]
-            self._measured[image] = {
-                number: np.where(usable, [LOOKS[number].measure(picture, cells) for cells in parts], np.nan)
-                for _, number in look_patterns(self._preprocess)
-            }
+            self._measure(image)
         return self._measured[image][look]
+
+    def measure_ahead(self, images: Iterable[int]) -> None:
+        """Measure images that will soon be needed, in several threads where they can be read in any."""
+        new = {image for image in images if image not in self._measured and self._examples[image].is_thread_safe}
+        for _, measuring in in_workers(self._measure, new, len(new)):
+            measuring.result()
+
+    def _measure(self, image: int) -> None:
+        picture = self._picture(self._examples[image].read(self._preprocess))
+        parts = [cells[image] & picture.is_exposed for cells in self._parts]
+        usable = np.array([[cells.mean() >= LEAST_BACKGROUND / 2] for cells in parts])
+        parts = [cells if cells.any() else ~cells for cells in parts]
+        self._measured[image] = {
+            number: np.where(usable, [LOOKS[number].measure(picture, cells) for cells in parts], np.nan)
+            for _, number in look_patterns(self._preprocess)
+        }
 
     def shift(self, look: int, source: int, target: int, image: int | None = None) -> np.ndarray:
         """Return what takes an image, or else a typical one, from the `source` class's look to the `target` class's."""
@@ -156,5 +166,6 @@ class ClassLooks:
         """The measurements of some images of a class, as (images, parts, numbers)."""
         if (look, label) not in self._tables:
             members = np.random.default_rng(0).permutation(np.flatnonzero(self._classes == label))[:MEASURED]
+            self.measure_ahead(members.tolist())
             self._tables[look, label] = np.array([self.of_image(look, image) for image in members.tolist()])
         return self._tables[look, label]

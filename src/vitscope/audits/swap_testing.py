@@ -59,6 +59,7 @@ def _run_trials(run: Run, survey: Survey, trials: Sequence[Trials], batch_size: 
     def run_round(due: Due) -> int:
         """A swap that changes nothing needs no pass."""
         assert survey.odds is not None
+        survey.looks.measure_ahead(pair.swap.recipient for cue, pair in due if cue.is_look)
         swaps = [(cue.swapper, swap) for cue, pair in due for swap in pair]
         changed = [place for place, (swapper, swap) in enumerate(swaps) if swapper.changes(swap)]
         left = torch.ones(len(swaps))

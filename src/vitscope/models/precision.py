@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from vitscope.tracing.modes import Args, Kwargs, attention_in_steps
 
 LEAST_SIDE = 192  # for a matrix with a shorter side, converting costs as much as the product saves
+LEAST_ON_A_GPU = 2**31  # multiplications. A smaller product takes less time than launching its conversions.
 _lowered_to: ContextVar[torch.dtype | None] = ContextVar("lowered_to", default=None)
 
 
@@ -72,6 +73,10 @@ def is_worth_lowering(matrix: Tensor) -> bool:
     return matrix.dtype == torch.float32 and matrix.ndim == 2 and min(matrix.shape) >= LEAST_SIDE
 
 
+def _outlasts_conversions(multiplications: int, device: torch.device) -> bool:
+    return device.type == "cpu" or multiplications >= LEAST_ON_A_GPU
+
+
 @contextmanager
 def lowered(dtype: torch.dtype | None) -> Iterator[None]:
     """In this context, large linear layers and fused attention run in `dtype`. None changes nothing."""
@@ -107,7 +112,8 @@ class _Lowered(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if input.dtype != torch.float32 or input.is_mkldnn or not is_worth_lowering(weight):
+        is_large = is_worth_lowering(weight) and _outlasts_conversions(input.numel() * len(weight), input.device)
+        if input.dtype != torch.float32 or input.is_mkldnn or not is_large:
             return F.linear(input, weight, bias)
         low_bias = None if bias is None else bias.to(self.dtype)
         return F.linear(input.to(self.dtype), weight.to(self.dtype), low_bias).float()
@@ -124,6 +130,7 @@ class _Lowered(TorchFunctionMode):
     ) -> Tensor:
         """Masked attention stays in float32: masks often hold its lowest number, which overflows in bfloat16."""
         is_wide = query.ndim == 4 and query.shape[1] * query.shape[3] >= LEAST_SIDE
-        if attn_mask is not None or query.dtype != torch.float32 or not is_wide:
+        is_large = is_wide and _outlasts_conversions(2 * query.numel() * key.shape[2], query.device)
+        if attn_mask is not None or query.dtype != torch.float32 or not is_large:
             return func(query, key, value, attn_mask, *args, **kwargs)
         return func(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), None, *args, **kwargs).float()

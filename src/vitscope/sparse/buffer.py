@@ -6,6 +6,7 @@
 4. A step's batch depends on the seed alone, so a resumed run ends exactly like an uninterrupted one.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor
 
 from vitscope.runs.processes import ProcessGroup
-from vitscope.sparse.activations import Activations, Packed
+from vitscope.runs.workers import in_workers
+from vitscope.sparse.activations import Activations, Packed, StoredActivations
 from vitscope.sparse.base_trainer import BATCH
 
 LANES = 8
@@ -83,10 +85,20 @@ class ActivationBuffer:
         steps = max(per_lane * (max(lengths) + self.class_weight - 1) // per_step, 1)
         local_lanes = self.group.share(range(lanes))
         refill, first = divmod(start, steps)
+
+        def read(number: int) -> dict[int, Packed]:
+            chosen = self._images(number * lanes * per_lane, lanes * per_lane).reshape(lanes, per_lane)
+            return self.activations.read(np.sort(chosen[local_lanes]).ravel().tolist())
+
+        # A GPU would idle while files are read. The buffer is not in main memory then, so the next one has room there.
+        if device.type != "cpu" and isinstance(self.activations, StoredActivations):
+            refills: Iterator[dict[int, Packed]] = (
+                reading.result() for _, reading in in_workers(read, itertools.count(refill), ahead=1)
+            )
+        else:
+            refills = map(read, itertools.count(refill))
         while True:
-            chosen = self._images(refill * lanes * per_lane, lanes * per_lane).reshape(lanes, per_lane)
-            buffer = self.activations.read(np.sort(chosen[local_lanes]).ravel().tolist())
-            buffer = {layer: packed.to(device) for layer, packed in buffer.items()}
+            buffer = {layer: packed.to(device) for layer, packed in next(refills).items()}
             orders = {
                 tokens: self._order(refill, local_lanes, per_lane, tokens, steps, per_step).to(device)
                 for tokens in lengths

@@ -65,7 +65,7 @@ class Active:
     def dots(self, vectors: Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """(tokens, k): ⟨vectors[token], rows[feature]⟩ for each entry. A large product may be lowered to `dtype`."""
         tokens, k = self.indices.shape
-        if dtype and is_worth_lowering(rows) and self.features <= LOWERED_DOTS_UP_TO * k:
+        if dtype and rows.is_cpu and is_worth_lowering(rows) and self.features <= LOWERED_DOTS_UP_TO * k:
             return (vectors.to(dtype) @ rows.to(dtype).T).gather(1, self.indices).to(vectors.dtype)
         if self.is_dense:
             return (vectors @ rows.T).gather(1, self.indices)
