@@ -8,7 +8,7 @@ import vitscope
 from vitscope.attribution.base import Pass, Request
 from vitscope.attribution.contrastive import RECIPE
 from vitscope.data.images import SAMPLE, read_image
-from vitscope.models.precision import lowered
+from vitscope.models import precision
 from vitscope.rules.mode import Rules
 from vitscope.targets.resolving import Target, Targets
 from vitscope.tracing.trace import Trace
@@ -22,12 +22,13 @@ def main() -> None:
     parser.add_argument("--dtype", help="float32 turns the approximations off")
     args = parser.parse_args()
     model = real_or_random("vit", args.device, args.dtype)
+    precision.LEAST_ON_A_GPU = 0  # LRP lowers the products of its backward pass at any size
     model.module.requires_grad_(False)
     request = Request(model, model.preprocess(read_image(SAMPLE))[None], Targets([Target(285)]))
     seconds: Seconds = {name: [] for name in (PLAIN, *RECIPES)}
     for _ in range(args.rounds + 1):
         passes = {name: Pass(request, Rules(model, recipe)) for name, recipe in RECIPES.items()}
-        with lowered(model.precision.product_dtype):
+        with precision.lowered(model.precision.product_dtype):
             passes[PLAIN] = Pass(request, Trace(model.network))
         jobs = {name: partial(run.gradients, [run.pixels]) for name, run in passes.items()}
         for name, taken in in_turns(jobs, 1, warm_up=False).items():

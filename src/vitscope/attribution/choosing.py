@@ -15,10 +15,10 @@ CLEAR_LEAD = 1.0
 def best_candidate(
     hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float, alone: bool = False
 ) -> str:
-    """Return the name of the first heatmap, unless the top patches of another matter more to the score by over `lead`.
+    """Return the name of the preferred heatmap, which is listed first, unless another beats it by over `lead`.
 
-    That `share` of the patches is hidden, and a lower score is better. With `alone`, all the other patches are hidden
-    instead, and a higher score is better. The check under a picture hides halves, so its passes are other ones.
+    Each one's top `share` of the patches is hidden, and a lower score is better. With `alone`, all the others are
+    hidden instead, and a higher score is better. The check under a picture hides halves, so its passes are other ones.
     """
     names, ranks = list(heatmaps), torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps.values()])
     top = ranks < max(round(share * ranks[0].numel()), 1)

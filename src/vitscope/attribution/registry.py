@@ -92,7 +92,7 @@ METHODS = {
         Method(
             DEFAULT,
             MeasuredResLRP(),
-            "The better of two ResLRP heatmaps, by a test on the image",
+            "One of two ResLRP heatmaps, chosen by a test on the image",
             has_layers=True,
             shares_pass=True,
             measures=can_measure,

@@ -6,7 +6,7 @@ h is the head, and CE its cross-entropy. The originals count little, since the c
 ignores the cue in each image, and the κ term leaves no pull towards a class on average. The σ term ignores the seams,
 by which a head could otherwise tell real images from made ones, and use the cue only in the real ones.
 
-The weights are fixed, so the held-out images choose nothing and can judge the result. They were set on the tuning half
+The weights are fixed, and not tuned to the held-out images that judge the result. They were set on the tuning half
 of benchmarks/verdicts.py, where the accuracy hardly changed with them.
 """
 

@@ -150,7 +150,7 @@ def _by_fold(heads: dict[int, Head], features: Tensor, folds: Sequence[int]) -> 
 
 def _refitted(run: Run, problem: Problem) -> _Candidate:
     """The processes divide the fits."""
-    folds = held_out_folds(sum(row.kind == "original" for row in problem.rows))
+    folds = held_out_folds(problem.rows)
     share, fitted = run.group.share([[], *([fold] for fold in folds)]), []
     with run.bar("Refitting the head", len(share)) as advance:
         for without in share:

@@ -1,4 +1,4 @@
-"""Running the model on a repair's swaps, in rounds, until more of them would no longer change the new head.
+"""Running the model on a repair's swaps, in rounds, until the new head's answers have settled.
 
 Each round doubles the swaps. After it, the head is refitted with all of them and with the first half, and both are
 asked about held-out images. Only how often they differ is looked at, and not which is right, so those images can still
@@ -13,10 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.audits.config import RepairConfig
+from vitscope.audits.cue_maps import Pattern
 from vitscope.audits.cue_selection import Choice
 from vitscope.audits.head_fitting import Problem
 from vitscope.audits.output_fitting import problem_type
 from vitscope.audits.survey import Survey
+from vitscope.audits.swaps import Swap
+from vitscope.audits.tasks.task import Task
 from vitscope.audits.training_set import Row, held_out_folds
 from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
@@ -29,6 +32,7 @@ from vitscope.runs.run import Run
 FIRST_ROUND, FIRST_OF_A_CLASS = 1000, 40  # swaps and controls, whichever of these is more
 SETTLED = 0.02  # the head has settled once a doubling changes no more than this share of its held-out answers
 LEAST_ANSWERS = 200  # for each cue. Fewer cannot show that, so a rare cue gets all the swaps.
+WORTH_TESTING = 1.25  # a round takes all the swaps, unless there are this many times as many as it would take
 SPOT_CHECKS, ROUNDING = 4, 1e-4  # on this many images, the audit's features must agree with new ones this closely
 
 
@@ -43,7 +47,7 @@ def problem_in_rounds(run: Run, choice: Choice, head: LinearHead, rows: Sequence
 
     done, passes = 0, math.inf if config.blocks else first_round
     while True:
-        end = _end_after(rows, passes)
+        end = _end_after(rows, passes) if _end_after(rows, WORTH_TESTING * passes) < len(rows) else len(rows)
         changed = [place for place in range(done, end) if rows[place].is_changed]
         if changed:
             made = [rows[place].example for place in changed]
@@ -78,23 +82,36 @@ def _end_after(rows: Sequence[Row], passes: float) -> int:
 
 def _has_settled(run: Run, choice: Choice, half: Problem, whole: Problem) -> bool:
     """The real images must keep their answers, and so must the swaps of each cue. Every class counts the same."""
-    rows, task = whole.rows, whole.task
-    folds = held_out_folds(sum(row.kind != "original" for row in rows))
-    made, groups = whole.places(folds, "swapped", "control"), [whole.places(folds, "original")]
-    for pattern in choice.patterns:
-        shows = choice.survey.swapper([pattern]).shows | (pattern.kind == "look")
-        groups.append([at for at in made if shows[rows[at].image] or shows[rows[at].donor]])
+    folds = held_out_folds(whole.rows)
+    groups = [whole.places(folds, "original"), *(_swaps_of(choice, cue, whole, folds) for cue in choice.patterns)]
     if min(map(len, groups)) < LEAST_ANSWERS:
         return False
-    differs = torch.zeros(len(rows))
-    with run.bar("Testing whether more swaps are needed", len(folds)) as advance:
-        for fold in folds:
+    share, differs = run.group.share(folds), torch.zeros(len(whole.rows))
+    with run.bar("Testing whether more swaps are needed", len(share)) as advance:
+        for fold in share:
             places = whole.places([fold])
             logits = (F.linear(whole.features[places], *problem.fit([fold])) for problem in (half, whole))
-            with_half, with_all = (task.is_correct(task.answers(each), whole.targets[places]) for each in logits)
-            differs[places] = (with_half != with_all).float()
+            first, second = map(whole.task.answers, logits)
+            differs[places] = answers_differ(whole.task, first, second, whole.targets[places]).float()
             advance(1)
-    return run.group.broadcast(all(differs[places] @ whole.importance(places) <= SETTLED for places in groups))
+    differs = torch.stack(run.group.gather(differs)).sum(0)
+    return all(differs[places] @ whole.importance(places) <= SETTLED for places in groups)
+
+
+def _swaps_of(choice: Choice, pattern: Pattern, problem: Problem, folds: Sequence[int]) -> list[int]:
+    """The rows in these folds whose swap moves this cue, with their controls."""
+    swapper, places = choice.survey.swapper([pattern]), []
+    for place in problem.places(folds, "swapped"):
+        row = problem.rows[place]
+        assert row.donor is not None and row.partner is not None
+        if swapper.changes(Swap(row.image, row.donor)):
+            places += [place, row.partner]
+    return places
+
+
+def answers_differ(task: Task, first: Tensor, second: Tensor, targets: Tensor) -> Tensor:
+    """Two numbers differ if they are far apart, or if only one of them is close enough to the target."""
+    return ~task.is_correct(first, second) | (task.is_correct(first, targets) != task.is_correct(second, targets))
 
 
 def _original_features(run: Run, survey: Survey, head: LinearHead, rows: Sequence[Row], batch_size: int) -> Tensor:

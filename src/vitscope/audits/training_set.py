@@ -28,7 +28,7 @@ from vitscope.data.listing import case_of
 from vitscope.errors import InputError
 
 FOLDS = 5
-HELD_OUT = 1000  # only as many folds are held out as it takes to get this many images
+HELD_OUT = 1000  # only as many folds are held out as it takes to get this many real images, and as many made ones
 MOST_IMAGES, MOST_OF_A_CLASS = 4000, 40  # a head gains little beyond whichever of these allows more images
 PASSES, LEAST_PASSES = 2.0, 300  # the forward passes that made images may take: for each image, and in all
 MOST_DRAWS = 6  # the donors drawn per image; it limits the search when few donors have the cue
@@ -105,8 +105,9 @@ def training_rows(survey: Survey, patterns: Collection[Pattern], seed: int) -> l
     return rows
 
 
-def held_out_folds(images: int) -> range:
-    return range(min(math.ceil(HELD_OUT * FOLDS / images), FOLDS))
+def held_out_folds(rows: Sequence[Row]) -> range:
+    originals = sum(row.kind == "original" for row in rows)
+    return range(min(math.ceil(HELD_OUT * FOLDS / min(originals, len(rows) - originals)), FOLDS))
 
 
 def row_of(rows: Sequence[Row], place: int) -> int:

@@ -44,6 +44,10 @@ class Matrices:
     def magnitudes(self, weight: Tensor) -> Tensor:
         return torch.abs(weight, out=self._buffer("magnitudes", weight, weight.dtype))
 
+    def wide_magnitudes(self, weight: Tensor) -> Tensor:
+        """In float32 at least, for long sums."""
+        return self._buffer("magnitudes", weight, torch.promote_types(weight.dtype, torch.float32)).copy_(weight).abs_()
+
     def _buffer(self, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
         key = name, dtype, like.device
         if key not in self._buffers or self._buffers[key].numel() < like.numel():
@@ -94,7 +98,7 @@ class GammaRule:
     def _magnitudes(self, weight: Tensor, start: int) -> Magnitudes:
         """|W| for `weight`, which holds W's rows from `start` on."""
         if self.rank_one and start not in self._outer:
-            self._outer[start] = rank_one_fit(weight)
+            self._outer[start] = rank_one_fit(weight, self.matrices.wide_magnitudes)
         return self._outer.get(start) or Exact(self.matrices.magnitudes(weight))
 
     def _share(self, x: Tensor, z: Tensor, magnitudes: Magnitudes, start: int) -> Tensor:

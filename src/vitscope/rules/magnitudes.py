@@ -5,6 +5,7 @@ large dense matrix, |W| ≈ r·cᵀ / Σ|W| with its row sums r and column sums 
 relevance is conserved as before, since both directions use the same matrix.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -53,14 +54,13 @@ Magnitudes = Exact | RankOne
 _fits: dict[tuple[torch.Size, str], RankOne | None] = {}
 
 
-def rank_one_fit(weight: Tensor) -> RankOne | None:
-    """Fit |weight|. Hashing takes a fraction of that time, so fits are remembered by content, and cannot go stale."""
+def rank_one_fit(weight: Tensor, magnitudes: Callable[[Tensor], Tensor]) -> RankOne | None:
+    """Fit `magnitudes(weight)`. Hashing is far quicker, so fits are remembered by content, and cannot go stale."""
     key = weight.shape, weight_key(weight)
     try:
         return _fits[key]
     except KeyError:
         if len(_fits) >= MOST_REMEMBERED:
             _fits.clear()
-        magnitudes = weight.detach().abs().to(torch.promote_types(weight.dtype, torch.float32))
-        fit = _fits[key] = RankOne.of(magnitudes.contiguous())
+        fit = _fits[key] = RankOne.of(magnitudes(weight))
         return fit

@@ -9,7 +9,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -92,9 +94,8 @@ class ActivationBuffer:
 
         # A GPU would idle while files are read. The buffer is not in main memory then, so the next one has room there.
         if device.type != "cpu" and isinstance(self.activations, StoredActivations):
-            refills: Iterator[dict[int, Packed]] = (
-                reading.result() for _, reading in in_workers(read, itertools.count(refill), ahead=1)
-            )
+            readings = map(itemgetter(1), in_workers(read, itertools.count(refill), ahead=1))
+            refills = map(Future.result, readings)  # a generator's variable would keep the last one in memory
         else:
             refills = map(read, itertools.count(refill))
         while True:
