@@ -5,7 +5,6 @@ The models are probes on DINOv2-S at 140 pixels. In the test photos, the cue say
 
 import math
 import random
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +73,6 @@ def main() -> None:
         train, test, kind = make(*splits)
         audit = vitscope.audit(vitscope.fit_probe(backbone, train, progress=False).model, train, progress=False)
         ignored = [cue.id for cue in audit.cues if cue.kind == kind and (cue.goes_with or kind == "scene")]
-        print(audit.verdict, [(cue.id, cue.images) for cue in audit.cues if cue.id in ignored], file=sys.stderr)
         for first_round in (swap_rounds.FIRST_ROUND, math.inf):
             with mock.patch.object(swap_rounds, "FIRST_ROUND", first_round):
                 repair = vitscope.repair(audit, ignore=ignored, test=test, progress=False)

@@ -1,5 +1,7 @@
 """The statistics of the checks, on made-up numbers."""
 
+import subprocess
+import sys
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -104,6 +106,17 @@ def test_flipped_labels_are_found_even_where_copies_repeat_them():
     doubted = find_doubtful_labels(image_set(labels[listed], embeddings=clusters(true, 1)[listed]), listed, NAMES)
     assert {listed[int(each.image)] for each in doubted} == set(range(12)) and len(doubted) == 42
     assert all(each.suggested == NAMES[true[listed[int(each.image)]]] for each in doubted)
+
+
+def test_labels_are_checked_after_a_program_has_set_its_threads():
+    """It runs apart, because MKL might never return."""
+    program = """
+import numpy, torch
+from vitscope.audits.checks.doubtful_labels import second_opinions
+torch.set_num_threads(2)
+second_opinions(torch.randn(600, 384), torch.arange(600) % 2, numpy.arange(600))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60, stdout=subprocess.DEVNULL)
 
 
 @pytest.mark.parametrize("classes", [np.arange(300) % 3, (np.arange(300) < 10).astype(int)])

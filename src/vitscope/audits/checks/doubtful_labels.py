@@ -108,7 +108,9 @@ def _held_out(inputs: Tensor, classes: Tensor, folds: Tensor, weights: Tensor) -
         weighted = inputs[rows].float() * weights[rows, None]
         grams[fold] += weighted.T @ inputs[rows].float()
         sums[fold].index_add_(0, classes[rows], weighted)
-    heads = torch.linalg.solve(grams.sum(0) - grams + RIDGE * torch.eye(width), (sums.sum(0) - sums).mT)
+    # One at a time: after torch.set_num_threads, MKL fails on a batch, or never returns.
+    systems = grams.sum(0) - grams + RIDGE * torch.eye(width), (sums.sum(0) - sums).mT
+    heads = torch.stack(list(map(torch.linalg.solve, *systems)))
 
     step = len(classes) // CALIBRATING + 1
     sampled = torch.cat([rows[::step] for _, rows in batches])
