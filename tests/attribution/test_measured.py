@@ -72,9 +72,9 @@ def written_out(model, pixels, target, contrast):
     inputs, outputs = block_inputs(model, pixels)
     blank, _ = block_inputs(model, mean_colour(model).expand(3, 32, 32))
     scores = 0
-    for weight, gradients in ((1, ruled), (0.4, torch.autograd.grad(outputs[target], inputs))):
+    for lowest, gradients in ((-torch.inf, ruled), (0, torch.autograd.grad(outputs[target], inputs))):
         by_block = [((x - empty) * g).sum(-1)[0, 1:] for x, empty, g in zip(inputs, blank, gradients, strict=True)]
-        scores += weight * unit(sum(map(unit, by_block))).view(4, 4).detach()
+        scores += unit(sum(map(unit, by_block))).clamp_min(lowest).view(4, 4).detach()
     detail = heatmap.abs().sqrt()
     total = heatmap + detail * by_pixel(by_patch(heatmap).abs().mean() * scores / by_patch(detail))
     return total * total.abs() / (total.abs() + 2 * total.abs().mean())

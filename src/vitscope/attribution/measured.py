@@ -4,8 +4,8 @@ It makes two heatmaps. It keeps the second, unless the first does clearly better
 
 1. "contrastive" is the heatmap of `contrastive-reslrp`.
 2. "combined" adds two scores from inside the model to each of its patches (see `patching`). One comes from the same
-   backward pass. The other comes from the ordinary gradient, which also follows what LRP holds constant. It is noisy,
-   so it counts less: at full weight, it ranks parts of an object below the background.
+   backward pass. The other comes from the ordinary gradient, which also follows what LRP holds constant. Only its
+   positive scores count. They find cues that LRP misses, but negative ones put parts of objects below the background.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
 where the first heatmap is mostly negative, the second is made without that step. Such a heatmap has little evidence to
@@ -52,7 +52,6 @@ class MeasuredResLRP:
 
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
     depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
-    gradient_weight: float = 0.4  # of the ordinary gradient's scores, where LRP's have 1
     tested_share: float = 0.3  # of the patches
     lead: float = CLEAR_LEAD  # by which "contrastive" must win, if the score is a logit
     knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
@@ -75,7 +74,7 @@ class MeasuredResLRP:
         patching = Patching(request, self.depth)
         first, relevance, outputs = self._lrp(request, patching)
         bound = replace(request, targets=request.targets.bind(outputs))
-        scores = relevance.patch_scores + self.gradient_weight * _by_plain_gradient(bound, patching, relevance.sinks)
+        scores = relevance.patch_scores + _by_plain_gradient(bound, patching, relevance.sinks).relu()
         combined = with_patch_scores(relevance.heatmaps, scores, request.model.structure.patch)
         return {"combined": shrunk(combined, self.knee), "contrastive": first}, outputs
 
