@@ -90,7 +90,7 @@ def test_both_candidates_are_their_definition_and_a_negative_one_loses_its_contr
     assert signs == {True, False}
 
 
-@pytest.mark.parametrize(("gain", "link", "lead"), [(5, "softmax", 1), (1, "none", 0)])
+@pytest.mark.parametrize(("gain", "link", "lead"), [(10, "softmax", 1), (1, "none", 0)])
 def test_the_contrastive_candidate_is_kept_if_the_score_needs_its_top_patches_clearly_more(gain, link, lead):
     """Only a logit has a scale on which a lead can be called clear."""
     module = zoo.shaken(zoo.timm_vit(depth=4))
