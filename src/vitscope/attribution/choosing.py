@@ -18,7 +18,7 @@ def best_candidate(
     """Return the name of the preferred heatmap, which is listed first, unless another beats it by over `lead`.
 
     Each one's top `share` of the patches is hidden, and a lower score is better. With `alone`, all the others are
-    hidden instead, and a higher score is better. The check under a picture hides halves, so its passes are other ones.
+    hidden instead, and a higher score is better. The check under a picture hides halves, so it repeats no such pass.
     """
     names, ranks = list(heatmaps), torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps.values()])
     top = ranks < max(round(share * ranks[0].numel()), 1)

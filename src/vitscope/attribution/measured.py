@@ -5,7 +5,7 @@ It makes two heatmaps. It keeps the second, unless the first does clearly better
 1. "contrastive" is the heatmap of `contrastive-reslrp`.
 2. "combined" adds two scores from inside the model to each of its patches (see `patching`). One comes from the same
    backward pass. The other comes from the ordinary gradient, which also follows what LRP holds constant. Only its
-   positive scores count. They find cues that LRP misses, but negative ones put parts of objects below the background.
+   positive scores count, which find cues that LRP misses. Its negative ones put parts of objects below the background.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
 where the first heatmap is mostly negative, the second is made without that step. Such a heatmap has little evidence to

@@ -31,7 +31,7 @@ from vitscope.runs.run import Run
 
 FIRST_ROUND, FIRST_OF_A_CLASS = 1000, 40  # swaps and controls, whichever of these is more
 SETTLED = 0.02  # the head has settled once a doubling changes no more than this share of its held-out answers
-LEAST_ANSWERS = 200  # for each cue. Fewer cannot show that, so a rare cue gets all the swaps.
+LEAST_ANSWERS = 200  # swaps and controls of each cue. Fewer cannot show that, so a rare cue gets more rounds.
 WORTH_TESTING = 1.25  # a round takes all the swaps, unless there are this many times as many as it would take
 SPOT_CHECKS, ROUNDING = 4, 1e-4  # on this many images, the audit's features must agree with new ones this closely
 
