@@ -57,7 +57,8 @@ def test_a_nodes_heatmap_is_that_of_explain(tiny, tiny_features):
     heatmaps = circuit._inspector.heatmaps(1, [node.number for node in nodes], "contrastive-reslrp", batch_size=2)
     assert nodes[0].id in circuit._repr_html_() and "measured" not in nodes[0]
     for node, heatmap in zip(nodes, heatmaps, strict=True):
-        assert_same(heatmap, vitscope.explain(tiny, pixels, node.id, features=tiny_features, check=False).relevance)
+        explained = vitscope.explain(tiny, pixels, node.id, "contrastive-reslrp", features=tiny_features, check=False)
+        assert_same(heatmap, explained.relevance)
 
 
 def test_saving_a_measured_circuit_does_not_measure_again(tiny_features, tmp_path, monkeypatch):

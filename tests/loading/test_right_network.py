@@ -276,7 +276,9 @@ def test_lrp_explains_the_logit_under_a_final_activation(last):
     models = vitscope.load(nn.Sequential(inner, last)), vitscope.load(inner)
     for method in ("contrastive-reslrp", "attnlrp"):
         assert_same(*(vitscope.explain(model, X[0], 1, method, check=False).relevance for model in models))
-    assert_same(*(MeasuredResLRP().candidates(Request(model, X[:1], Targets([Target(1)])))[0] for model in models))
+    first, second = (MeasuredResLRP().candidates(Request(model, X[:1], Targets([Target(1)])))[0] for model in models)
+    for name in ("contrastive", "combined"):
+        assert_same(first[name], second[name])
 
 
 def test_logits_that_happen_to_sum_to_one_are_not_probabilities():

@@ -26,7 +26,6 @@ from vitscope.attribution.smoothing import find_sinks, shrunk
 from vitscope.data.preprocess import Size
 from vitscope.models.model import Model
 from vitscope.rules.contrast import ContrastRules
-from vitscope.targets.resolving import Target
 from vitscope.tracing.endings import bypass_final_activation
 from vitscope.tracing.geometry import patch_sums, to_pixels
 from vitscope.tracing.trace import Trace
@@ -53,7 +52,7 @@ class MeasuredResLRP:
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
     depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
     tested_share: float = 0.3  # of the patches
-    lead: float = CLEAR_LEAD  # by which "contrastive" must win, if the score is a logit
+    lead: float = CLEAR_LEAD  # by which "contrastive" must win, if the outputs are logits
     knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
 
     def __call__(self, request: Request) -> Attribution:
@@ -61,10 +60,9 @@ class MeasuredResLRP:
             return self.contrastive(request)
         heatmaps, outputs = self.candidates(request)
         is_negative = _is_negative(heatmaps["contrastive"]).flatten().tolist()
-        names = []
+        lead, names = self.lead if _gives_logits(request.model) else 0, []
         for row, target in enumerate(request.targets.bind(outputs)):
             own = {name: by_target[row] for name, by_target in heatmaps.items()}
-            lead = self.lead if _is_logit(request.model, target) else 0
             names.append(best_candidate(request.hider(row), target, own, self.tested_share, lead, is_negative[row]))
         kept = torch.stack([heatmaps[name][row] for row, name in enumerate(names)])
         return Attribution(kept, outputs, candidates=names)
@@ -103,8 +101,8 @@ def can_measure(model: Model) -> bool:
     return not model.structure.why_not("grid")
 
 
-def _is_logit(model: Model, target: Target) -> bool:
-    return target.function is None and model.labels is not None and model.link in ("softmax", "sigmoid")
+def _gives_logits(model: Model) -> bool:
+    return model.labels is not None and model.link in ("softmax", "sigmoid") and not model.outputs_are_activations
 
 
 def _is_negative(heatmaps: Tensor) -> Tensor:
