@@ -1,4 +1,4 @@
-"""The default heatmap and its first candidate against a forward pass of ViT-B/16, for one class and for five."""
+"""The default heatmap and the contrastive one against a forward pass of ViT-B/16, for one class and for five."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from vitscope.attribution.registry import CONTRASTIVE, DEFAULT
 from vitscope.data.images import SAMPLE, read_image
 
 TARGETS = [285, 281, 282, 287, 207]
-ABSENT = 555  # a fire engine. Its first candidate is mostly negative, which costs the default a second backward pass.
+ABSENT = 555  # a fire engine. Its contrastive heatmap is mostly negative, which costs a second backward pass.
 
 
 def main() -> None:

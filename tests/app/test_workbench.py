@@ -173,11 +173,13 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, features
     expect(report.value.locator(".node").first).to_be_visible()
 
 
-def test_the_first_candidate_is_shown_while_the_default_measures(serve, tab, tiny, photos, monkeypatch):
+def test_the_contrastive_heatmap_is_shown_while_the_default_measures(serve, tab, tiny, photos, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr("vitscope.attribution.measured.best_candidate", lambda *_: released.wait(60) and "combined")
+    monkeypatch.setattr(
+        "vitscope.attribution.measured.best_candidate", lambda *_, **__: released.wait(60) and "combined"
+    )
     page = tab(serve(tiny, photos).url)
-    expect(page.locator("#map")).to_contain_text("This is the first candidate")
+    expect(page.locator("#map")).to_contain_text("Still measuring. This is contrastive-reslrp")
     expect(page.locator("#map .body")).to_have_css("opacity", "1")
     first = page.locator("#map img").get_attribute("src")
     assert not page.locator("#check b").count()

@@ -30,8 +30,12 @@ def model():
 
 
 def candidates(model, pixels, target):
-    heatmaps, _ = MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)])))
-    return heatmaps["contrastive"][0], heatmaps["combined"][0]
+    heatmaps = MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)]))).heatmaps
+    return heatmaps["patched"][0], heatmaps["combined"][0]
+
+
+def is_negative(model, pixels, target):
+    return bool(vitscope.explain(model, pixels, target, "contrastive-reslrp", check=False).relevance.sum() < 0)
 
 
 def block_inputs(model, pixels):
@@ -58,7 +62,7 @@ def lrp_gradients(model, pixels, target, method):
     return heatmap, [gradients[block] for block in model.blocks]
 
 
-def written_out(model, pixels, target, contrast):
+def written_out(model, pixels, target, contrast, with_gradient):
     def unit(cells):
         return cells / cells.abs().mean()
 
@@ -71,49 +75,50 @@ def written_out(model, pixels, target, contrast):
     heatmap, ruled = lrp_gradients(model, pixels, target, ContrastiveResLRP(contrast=contrast))
     inputs, outputs = block_inputs(model, pixels)
     blank, _ = block_inputs(model, mean_colour(model).expand(3, 32, 32))
-    scores = 0
-    for lowest, gradients in ((-torch.inf, ruled), (0, torch.autograd.grad(outputs[target], inputs))):
+
+    def patch_scores(gradients):
         by_block = [((x - empty) * g).sum(-1)[0, 1:] for x, empty, g in zip(inputs, blank, gradients, strict=True)]
-        scores += unit(sum(map(unit, by_block))).clamp_min(lowest).view(4, 4).detach()
+        return unit(sum(map(unit, by_block))).view(4, 4).detach()
+
+    scores = patch_scores(ruled)
+    if with_gradient:
+        scores += patch_scores(torch.autograd.grad(outputs[target], inputs)).relu()
     detail = heatmap.abs().sqrt()
     total = heatmap + detail * by_pixel(by_patch(heatmap).abs().mean() * scores / by_patch(detail))
     return total * total.abs() / (total.abs() + 2 * total.abs().mean())
 
 
-def test_both_candidates_are_their_definition_and_a_negative_one_loses_its_contrast(model):
+def test_both_candidates_are_their_definition_and_only_the_combined_one_can_lose_its_contrast(model):
     signs = set()
     for image, target in CASES[:8]:
-        first, second = candidates(model, IMAGES[image], target)
-        assert_same(first, vitscope.explain(model, IMAGES[image], target, "contrastive-reslrp", check=False).relevance)
-        assert_same(second, written_out(model, IMAGES[image], target, contrast=0.7 if first.sum() >= 0 else 0))
-        signs.add(bool(first.sum() >= 0))
+        case = model, IMAGES[image], target
+        patched, combined = candidates(*case)
+        assert_same(patched, written_out(*case, contrast=0.7, with_gradient=False))
+        assert_same(combined, written_out(*case, contrast=0 if is_negative(*case) else 0.7, with_gradient=True))
+        signs.add(is_negative(*case))
     assert signs == {True, False}
 
 
-@pytest.mark.parametrize(("gain", "link", "lead"), [(10, "softmax", 1), (1, "none", 0)])
-def test_the_contrastive_candidate_is_kept_if_the_score_needs_its_top_patches_clearly_more(gain, link, lead):
-    """Only a logit has a scale on which a lead can be called clear."""
-    module = zoo.shaken(zoo.timm_vit(depth=4))
-    module.head.weight.data *= gain
-    model, kept, near_misses = vitscope.load(module).derive(link=link), set(), 0
+def test_the_candidate_is_kept_whose_top_patches_the_score_needs_more(model):
+    kept = set()
     for image, target in CASES:
         pixels, scores = IMAGES[image], []
+        alone = is_negative(model, pixels, target)
         for heatmap in (heatmaps := candidates(model, pixels, target)):
             patches = F.avg_pool2d(heatmap[None], 8)
             top = F.interpolate((patches >= patches.flatten().topk(5).values[-1])[None].float(), 32).bool()
-            if heatmaps[0].sum() >= 0:
-                scores.append(model.module(torch.where(top, mean_colour(model), pixels))[0, target].item())
-            else:
+            if alone:
                 scores.append(-model.module(torch.where(top, pixels, mean_colour(model)))[0, target].item())
-        best = int(scores[0] >= scores[1] - lead)
-        near_misses += best and scores[0] < scores[1]
+            else:
+                scores.append(model.module(torch.where(top, mean_colour(model), pixels))[0, target].item())
+        best = int(scores[0] >= scores[1])
         explanation = vitscope.explain(model, pixels, target, check=False)
         assert_same(explanation.relevance, heatmaps[best])
-        name = ("contrastive", "combined")[best]
+        name = ("patched", "combined")[best]
         assert json.loads(json.dumps(explanation))["candidate"] == name
         assert explanation._panel().method == f"measured-reslrp ({name})"
-        kept.add((best, bool(heatmaps[0].sum() >= 0)))
-    assert len(kept) == 4 and bool(near_misses) == bool(lead)
+        kept.add((name, alone))
+    assert len(kept) == 4
 
 
 def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
@@ -126,21 +131,26 @@ def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
 
 
 def test_the_check_repeats_none_of_the_passes_that_chose(model):
-    seen = []
-    with model.module.register_forward_pre_hook(lambda _, args: seen.extend(args[0].detach())):
-        vitscope.explain(model, IMAGES[0], 1)
-    hidden = [int((pixels != IMAGES[0]).all(0).sum()) // 64 for pixels in seen]
-    assert hidden[:3] == [16, 0, 0] and hidden[3:5] in ([5, 5], [11, 11]) and hidden[5:] == [8] * 5
+    """Candidates with the same top patches need no test."""
+    seen, choosing = [], set()
+    for image, target in CASES:
+        seen.clear()
+        with model.module.register_forward_pre_hook(lambda _, args: seen.extend(args[0].detach())):
+            vitscope.explain(model, IMAGES[image], target)
+        hidden = [int((pixels != IMAGES[image]).all(0).sum()) // 64 for pixels in seen]
+        assert hidden[:3] == [16, 0, 0] and hidden[-5:] == [8] * 5
+        choosing.add(tuple(hidden[3:-5]))
+    assert choosing == {(), (5, 5), (11, 11)}
 
 
 def test_a_score_that_is_not_a_number_does_not_win(model):
     heatmaps = {"first": IMAGES[0, 0], "second": -IMAGES[0, 0]}
     scores = iter([0.0, torch.nan])
     target = Target(function=lambda _: torch.tensor(next(scores)))
-    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3, lead=0) == "first"
+    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3) == "first"
 
 
-def test_a_layer_is_mapped_by_the_first_candidate(model):
+def test_a_layer_is_mapped_by_the_contrastive_method(model):
     default, first = (vitscope.explain(model, IMAGES[0], 1, method, layer=1) for method in (None, "contrastive-reslrp"))
     assert default.candidate is None
     assert_same(default.tokens, first.tokens)

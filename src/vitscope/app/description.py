@@ -64,7 +64,7 @@ def _model(key: str, title: str, model: Model) -> Reply:
         "name": title,
         "methods": usable,
         "default_method": DEFAULT,
-        "first_candidate": CONTRASTIVE if CONTRASTIVE in usable and can_measure(model) else None,
+        "preview_method": CONTRASTIVE if CONTRASTIVE in usable and can_measure(model) else None,
         "labels": [short(label) for label in model.labels or ()],
         "has_classes": ranks_classes(model),
         "needs_prompt": model.output_kind == "answer",

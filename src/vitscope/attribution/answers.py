@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Request, token_relevance
-from vitscope.attribution.choosing import CLEAR_LEAD, best_candidate
+from vitscope.attribution.choosing import best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.hider import Hider
 from vitscope.attribution.smoothing import blurred
@@ -69,7 +69,7 @@ class AnswerMethod:
     recipe: LRP | None
     finishes: tuple[str, ...] = ()
     tested_share: float = 0.05  # of the patches; so few that a cue which the gate has dimmed is no longer among them
-    lead: float = CLEAR_LEAD  # by which another finish must beat the first
+    lead: float = 1.0  # the logits by which another finish must beat the first. A decisive cue is worth several.
 
     def __call__(self, request: Request) -> Attribution:
         dialogue = cast(Dialogue, request.model)

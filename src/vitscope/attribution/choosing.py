@@ -8,14 +8,11 @@ from torch import Tensor
 from vitscope.attribution.hider import Hider
 from vitscope.targets.resolving import Target, Targets
 
-# In logits. A decisive cue is worth several times as much. A smaller lead says little about which heatmap is better.
-CLEAR_LEAD = 1.0
-
 
 def best_candidate(
-    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float, alone: bool = False
+    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float = 0, alone: bool = False
 ) -> str:
-    """Return the name of the preferred heatmap, which is listed first, unless another beats it by over `lead`.
+    """Return the name of the best heatmap. The first is kept unless another beats it by over `lead`.
 
     Each one's top `share` of the patches is hidden, and a lower score is better. With `alone`, all the others are
     hidden instead, and a higher score is better. The check under a picture hides halves, so it repeats no such pass.

@@ -1,15 +1,14 @@
 """`measured-reslrp`, the default method. It is our own, and its values do not add up to the logit.
 
-It makes two heatmaps. It keeps the second, unless the first does clearly better in a test (see `choosing`).
+It makes two heatmaps from that of `contrastive-reslrp`, and keeps the one that does better in a test (see `choosing`).
 
-1. "contrastive" is the heatmap of `contrastive-reslrp`.
-2. "combined" adds two scores from inside the model to each of its patches (see `patching`). One comes from the same
-   backward pass. The other comes from the ordinary gradient, which also follows what LRP holds constant. Only its
-   positive scores count, which find cues that LRP misses. Its negative ones put parts of objects below the background.
+1. "patched" adds a score from inside the model to each patch (see `patching`). It comes from the same backward pass.
+2. "combined" also adds that score for the ordinary gradient, which follows what LRP holds constant. Only its positive
+   values count. They find cues that LRP misses, but also put noise on the background, so they are not always kept.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
-where the first heatmap is mostly negative, the second is made without that step. Such a heatmap has little evidence to
-hide, so the test then shows each candidate's most relevant patches alone.
+where the contrastive heatmap is mostly negative, "combined" is made without that step. Such a heatmap has little
+evidence to hide, so the test then shows each candidate's most relevant patches alone.
 """
 
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request
-from vitscope.attribution.choosing import CLEAR_LEAD, best_candidate
+from vitscope.attribution.choosing import best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.patching import Patching
 from vitscope.attribution.smoothing import find_sinks, shrunk
@@ -45,6 +44,20 @@ class Relevance(NamedTuple):
     patch_scores: Tensor
 
 
+class Candidates(NamedTuple):
+    """What the method chooses from. Each tensor has a row for each target.
+
+    Attributes:
+        heatmaps: The heatmaps by name. The first wins a tie.
+        is_negative: Whether the contrastive heatmap is mostly negative.
+        outputs: The model's outputs.
+    """
+
+    heatmaps: dict[str, Tensor]
+    is_negative: Tensor
+    outputs: Tensor
+
+
 @dataclass(frozen=True)
 class MeasuredResLRP:
     """All models get the same settings, which were chosen on the tuning images of benchmarks/suites.py."""
@@ -52,41 +65,38 @@ class MeasuredResLRP:
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
     depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
     tested_share: float = 0.3  # of the patches
-    lead: float = CLEAR_LEAD  # by which "contrastive" must win, if the outputs are logits
-    knee: float = 2.0  # the combined heatmap is shrunk again, as in `contrastive`
+    knee: float = 2.0  # each candidate is shrunk again, as in `contrastive`
 
     def __call__(self, request: Request) -> Attribution:
         if request.layer is not None or not can_measure(request.model):
             return self.contrastive(request)
-        heatmaps, outputs = self.candidates(request)
-        is_negative = _is_negative(heatmaps["contrastive"]).flatten().tolist()
-        lead, names = self.lead if _gives_logits(request.model) else 0, []
-        for row, target in enumerate(request.targets.bind(outputs)):
+        heatmaps, is_negative, outputs = self.candidates(request)
+        names = []
+        for row, (target, alone) in enumerate(zip(request.targets.bind(outputs), is_negative.tolist(), strict=True)):
             own = {name: by_target[row] for name, by_target in heatmaps.items()}
-            names.append(best_candidate(request.hider(row), target, own, self.tested_share, lead, is_negative[row]))
+            names.append(best_candidate(request.hider(row), target, own, self.tested_share, alone=alone))
         kept = torch.stack([heatmaps[name][row] for row, name in enumerate(names)])
         return Attribution(kept, outputs, candidates=names)
 
-    def candidates(self, request: Request) -> tuple[dict[str, Tensor], Tensor]:
-        """Return each candidate as (targets, H, W), the preferred one first, and the outputs for each target."""
-        patching = Patching(request, self.depth)
-        first, relevance, outputs = self._lrp(request, patching)
-        bound = replace(request, targets=request.targets.bind(outputs))
-        scores = relevance.patch_scores + _by_plain_gradient(bound, patching, relevance.sinks).relu()
-        combined = with_patch_scores(relevance.heatmaps, scores, request.model.structure.patch)
-        return {"combined": shrunk(combined, self.knee), "contrastive": first}, outputs
+    def candidates(self, request: Request) -> Candidates:
+        patching, patch = Patching(request, self.depth), request.model.structure.patch
+        contrastive, safe, outputs = self._lrp(request, patching)
+        by_gradient = _by_plain_gradient(replace(request, targets=request.targets.bind(outputs)), patching, safe.sinks)
+        combined = with_patch_scores(safe.heatmaps, safe.patch_scores + by_gradient.relu(), patch)
+        patched = with_patch_scores(contrastive.heatmaps, contrastive.patch_scores, patch)
+        heatmaps = {"combined": shrunk(combined, self.knee), "patched": shrunk(patched, self.knee)}
+        return Candidates(heatmaps, _is_negative(contrastive.heatmaps).flatten(), outputs)
 
-    def _lrp(self, request: Request, patching: Patching) -> tuple[Tensor, Relevance, Tensor]:
-        """Return the first heatmaps, the relevance on which the second are built, and the outputs."""
+    def _lrp(self, request: Request, patching: Patching) -> tuple[Relevance, Relevance, Tensor]:
+        """Return the contrastive relevance, the same without the contrast where that may overshoot, and the outputs."""
         rules, run = self.contrastive.forward(request)
         with rules.taking_out_common(self.contrastive.contrast, run.round_scores):
-            relevance = self._backward(rules, run, patching)
-        first = relevance.heatmaps
-        overshoots = _is_negative(first)
+            contrastive = safe = self._backward(rules, run, patching)
+        overshoots = _is_negative(contrastive.heatmaps)
         if rules.has_common and overshoots.any():
             whole = self._backward(rules, run, patching)
-            relevance = Relevance(*(torch.where(overshoots, *pair) for pair in zip(whole, relevance, strict=True)))
-        return first, relevance, request.for_each_round(run.outputs.detach())
+            safe = Relevance(*(torch.where(overshoots, *pair) for pair in zip(whole, contrastive, strict=True)))
+        return contrastive, safe, request.for_each_round(run.outputs.detach())
 
     def _backward(self, rules: ContrastRules, run: Pass, patching: Patching) -> Relevance:
         by_round = run.gradients_by_round([run.pixels, *patching.inputs(rules)], keep=True)
@@ -97,12 +107,8 @@ class MeasuredResLRP:
 
 
 def can_measure(model: Model) -> bool:
-    """Without a grid of tokens there is no second candidate, and so nothing to choose."""
+    """Without a grid of tokens there are no patch scores, and so nothing to choose."""
     return not model.structure.why_not("grid")
-
-
-def _gives_logits(model: Model) -> bool:
-    return model.labels is not None and model.link in ("softmax", "sigmoid") and not model.outputs_are_activations
 
 
 def _is_negative(heatmaps: Tensor) -> Tensor:

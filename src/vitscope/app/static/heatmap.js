@@ -27,11 +27,11 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
   ];
 }
 
-// The default method takes three times as long as its first candidate, so that one is shown while it works.
-function firstCandidate(question) {
-  const { default_method: usual, first_candidate: method } = modelOf(question.model);
+// The default method takes three times as long as the heatmap that it starts from, so that one is shown while it works.
+function previewOf(question) {
+  const { default_method: usual, preview_method: method } = modelOf(question.model);
   if (!method || (question.method ?? usual) !== usual || measured.has(JSON.stringify(question))) return null;
-  return { question: { ...question, method }, draw: (reply) => drawMap({ ...reply, method: "Still measuring. This is the first candidate" }) };
+  return { question: { ...question, method }, draw: (reply) => drawMap({ ...reply, method: `Still measuring. This is ${method}` }) };
 }
 
 const drawCheck = ({ verdict, figures, warns }) => [make("p", {}, make("b", { className: warns ? "warning" : "" }, verdict), " ", figures)];
@@ -41,7 +41,7 @@ async function showSide(side, question) {
   if (key !== side.asked) side.check.clear();
   side.asked = key;
   if (typeof question === "string") return side.map.clear(make("p", {}, question));
-  const shown = await side.map.show("heatmap", question, drawMap, { preview: firstCandidate(question) });
+  const shown = await side.map.show("heatmap", question, drawMap, { preview: previewOf(question) });
   if (shown) measured.add(key);
   if (!shown || key !== side.asked || !side.map.isShown) return;
   const check = () => side.check.show("check", question, drawCheck);
