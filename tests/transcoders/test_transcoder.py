@@ -10,6 +10,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.models.mlps import mlp_gains, mlp_pairs, mlps_of
+from vitscope.sparse import topk
 from vitscope.tracing.hooks import Hooks
 from vitscope.transcoders import contributions
 from vitscope.transcoders.cascade import Replacement
@@ -51,7 +52,11 @@ def dense_output(layer, codes):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_a_sparse_step_has_the_value_and_gradient_of_the_dense_loss(activation):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_step_has_the_value_and_gradient_of_the_dense_loss_with_each_devices_products(
+    activation, device, monkeypatch
+):
+    monkeypatch.setitem(topk.DENSE_UP_TO, "cpu", topk.DENSE_UP_TO[device])
     pairs = random(3, 200, 64)
     trainer = TranscoderTrainer(pairs, TranscoderTrainingConfig(features=150, k=6, activation=activation, steps=10))
     with torch.no_grad():

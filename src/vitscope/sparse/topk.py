@@ -156,8 +156,10 @@ def encode(x: Tensor, weight: Tensor, bias: Tensor, k: int | None, signed: bool 
     return Codes(values if signed else values.relu(), active)
 
 
-def decode(codes: Codes, rows: Tensor) -> Tensor:
-    """(tokens, width): the codes times the decoder's (features, width) rows."""
+def decode(codes: Codes | Tensor, rows: Tensor) -> Tensor:
+    """(tokens, width): the codes, which may be dense, times the decoder's (features, width) rows."""
+    if isinstance(codes, Tensor):
+        return codes @ rows
     result: Tensor = _Decode.apply(codes.values, rows, codes.active)
     return result
 

@@ -97,18 +97,18 @@ class Layer(nn.Module):
             step = step + ramp - ramp.detach()
         return Codes((above + active.pick(start)) * step, active)
 
-    def parts(self, codes: Mapping[int, Codes] | Sequence[Codes]) -> list[Tensor]:
+    def parts(self, codes: Mapping[int, Codes] | Sequence[Codes | Tensor]) -> list[Tensor]:
         """Return z_i·W_{i→j} for each source block i, as (tokens, width).
 
         Args:
-            codes: The result of `codes` in each block.
+            codes: The result of `codes`, or of `encode` with flat tokens, in each block.
         """
         return [topk.decode(codes[i], rows) for i, rows in zip(self.sources, self.decoders, strict=True)]
 
-    def decode(self, codes: Mapping[int, Codes] | Sequence[Codes]) -> Tensor:
+    def decode(self, codes: Mapping[int, Codes] | Sequence[Codes | Tensor]) -> Tensor:
         """Return ŷ, the prediction of the MLP's output, as (tokens, width).
 
         Args:
-            codes: The result of `codes` in each block.
+            codes: The result of `codes`, or of `encode` with flat tokens, in each block.
         """
         return sum(self.parts(codes), self.decoder_bias)

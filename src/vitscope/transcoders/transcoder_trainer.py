@@ -105,11 +105,12 @@ class TranscoderTrainer(Trainer[nn.ModuleList]):
         inputs, targets = self.normalisation(tokens)
         codes = [layer.codes(x, BANDWIDTH) for layer, x in zip(self.layers, inputs, strict=True)]
         detached = [Codes(z.values.detach().requires_grad_(), z.active) for z in codes]
+        sources = [z.dense() if z.active.is_dense else z for z in detached]  # spread once, for all their decoders
         squares = tokens.new_zeros(())
         for layer, y in zip(self.layers, targets, strict=True):
-            prediction = layer.decode(detached)
+            prediction = layer.decode(sources)
             error = prediction.detach() - y
-            prediction.backward(error)
+            prediction.backward(error, retain_graph=True)
             squares += error.square().mean()
             if layer.thresholds is not None:
                 self.penalty(layer, detached[layer.index]).backward()
