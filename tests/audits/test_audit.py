@@ -131,6 +131,8 @@ def test_a_swap_moves_the_marks_and_its_control_keeps_the_class_of_the_mark(audi
 def test_painting_over_mirrors_what_lies_beside():
     row = torch.arange(8.0).expand(3, 1, 8)
     assert painted_over(row, (row[0] >= 3) & (row[0] <= 6))[0, 0].tolist() == [0, 1, 2, 1, 0, 7, 7, 7]
+    wide = torch.arange(24.0).view(3, 2, 4)
+    assert torch.equal(painted_over(wide, torch.tensor([[False, False, False, True]] * 2)), wide[..., [0, 1, 2, 1]])
 
 
 def test_an_association_is_fishers_exact_test():

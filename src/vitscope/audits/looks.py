@@ -40,8 +40,9 @@ class Picture:
     @cached_property
     def band_powers(self) -> np.ndarray:
         """The power in each band, of the grey values and of the colour, as (2, bands, rows, columns)."""
-        grey, colour = (_bands(part) ** 2 for part in _grey_and_colour(self.colours))
-        return np.stack([self.cell_means(power.mean(1)) for power in (grey, colour)])
+        spectra, numbers = map(_spectrum, _grey_and_colour(self.colours)), range(len(BANDS) - 1)
+        powers = [[(_band(spectrum, number) ** 2).mean(0) for number in numbers] for spectrum in spectra]
+        return self.cell_means(np.array(powers))
 
     @cached_property
     def is_exposed(self) -> np.ndarray:
@@ -76,10 +77,21 @@ def _frequencies(shape: tuple[int, ...]) -> np.ndarray:
     return frequencies
 
 
-def _bands(values: np.ndarray) -> np.ndarray:
-    """Split (channels, height, width) into the `BANDS`, as (bands, channels, height, width)."""
-    spectrum, numbers = dctn(values, axes=(1, 2)), np.digitize(_frequencies(values.shape[1:]), BANDS)
-    return np.stack([idctn(spectrum * (numbers == band), axes=(1, 2)) for band in range(1, len(BANDS))])
+@lru_cache(4)
+def _band_masks(shape: tuple[int, ...]) -> list[np.ndarray]:
+    """For each of the `BANDS`, the coefficients of a cosine transform that lie in it."""
+    numbers = np.digitize(_frequencies(shape), BANDS)
+    return [numbers == band for band in range(1, len(BANDS))]
+
+
+def _spectrum(values: np.ndarray) -> np.ndarray:
+    """The cosine transform of (channels, height, width)."""
+    return np.asarray(dctn(values, axes=(1, 2)))
+
+
+def _band(spectrum: np.ndarray, number: int) -> np.ndarray:
+    """What one of the `BANDS` contributes to the values that have this spectrum."""
+    return np.asarray(idctn(spectrum * _band_masks(spectrum.shape[1:])[number], axes=(1, 2)))
 
 
 def _grey_and_colour(colours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,7 +173,7 @@ class Sharpness(Look):
     def shifted(self, picture: Picture, colours: np.ndarray, shift: np.ndarray, seed: int) -> np.ndarray:
         centres = np.sqrt(BANDS[:-1] * np.minimum(BANDS[1:], 0.5))
         gains = np.exp(np.interp(_frequencies(colours.shape[1:]), centres, [0, *shift])).clip(max=self.MOST_GAIN)
-        return np.asarray(idctn(dctn(colours, axes=(1, 2)) * gains, axes=(1, 2)))
+        return np.asarray(idctn(_spectrum(colours) * gains, axes=(1, 2)))
 
     def adjective(self, shift: np.ndarray) -> str:
         return "sharper" if shift.mean() > 0 else "blurrier"
@@ -181,10 +193,12 @@ class Noise(Look):
     def shifted(self, picture: Picture, colours: np.ndarray, shift: np.ndarray, seed: int) -> np.ndarray:
         grains = _grey_and_colour(np.random.default_rng(seed).standard_normal(colours.shape, np.float32))
         for part, grain, changes in zip(_grey_and_colour(colours), grains, np.split(shift, 2), strict=True):
-            for band, noise, change in zip(_bands(part)[1:], _bands(grain)[1:], changes, strict=True):
-                if change > 0 and noise.any():
+            of_part, of_grain = _spectrum(part), _spectrum(grain)
+            for number, change in enumerate(changes, start=1):
+                if change > 0 and (noise := _band(of_grain, number)).any():
                     colours = colours + noise * np.sqrt(change) / noise.std()
                 elif change < 0:  # as in a Wiener filter, a band is removed where it is hardly stronger than the noise
+                    band = _band(of_part, number)
                     noisy_share = -2 * change / (uniform_filter(band**2, (len(band), 7, 7)) + 1e-12)
                     colours = colours - band * noisy_share.clip(0, 1)
         return colours

@@ -212,11 +212,10 @@ def painted_over(pixels: Tensor, hidden: Tensor) -> Tensor:
     """Give each `hidden` pixel of (3, H, W) the colour of its reflection about the nearest visible pixel."""
     if hidden.all():
         return pixels.mean((1, 2), keepdim=True).expand_as(pixels)
-    is_hidden, last = hidden.numpy(), np.array(hidden.shape)[:, None] - 1
-    rows, columns = places = np.stack(is_hidden.nonzero())
-    nearest = distance_transform_edt(is_hidden, return_distances=False, return_indices=True)[:, rows, columns]
-    reflected = (last - np.abs(last - np.abs(2 * nearest - places))).clip(0)  # also reflect at the image's edges
-    from_rows, from_columns = np.where(is_hidden[reflected[0], reflected[1]], nearest, reflected)
-    painted = pixels.numpy().copy()
-    painted[:, rows, columns] = painted[:, from_rows, from_columns]
-    return torch.from_numpy(painted)
+    is_hidden, last = hidden.numpy(), np.array(hidden.shape, np.int32)[:, None, None] - 1
+    nearest = distance_transform_edt(is_hidden, return_distances=False, return_indices=True)  # a visible one is its own
+    reflected = 2 * nearest - np.indices(is_hidden.shape, np.int32)
+    reflected = (last - np.abs(last - np.abs(reflected))).clip(0)  # also reflect at the image's edges
+    to_nearest, to_reflected = (rows * hidden.shape[1] + columns for rows, columns in (nearest, reflected))
+    sources = np.where(is_hidden.take(to_reflected), to_nearest, to_reflected)
+    return torch.from_numpy(pixels.flatten(1).numpy().take(sources, axis=1))

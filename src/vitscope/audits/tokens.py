@@ -113,7 +113,8 @@ def _outputs_and_tokens(model: Model, pixels: Tensor) -> tuple[Tensor, Tokens]:
         states = stream_out(output).flatten(1, -2).float()
         channels = F.layer_norm(states, states.shape[-1:]).mT
         grid = model.on_grid(channels.flatten(0, 1), pixels.shape).unflatten(0, channels.shape[:2])
-        grids[layer] = F.adaptive_avg_pool2d(grid.cpu(), (rows, columns)).permute(0, 2, 3, 1).half()
+        grid = grid.contiguous(memory_format=torch.channels_last).cpu()
+        grids[layer] = F.adaptive_avg_pool2d(grid, (rows, columns)).permute(0, 2, 3, 1).half()
 
     with Hooks() as hooks, torch.no_grad():
         for layer in layers:
@@ -138,5 +139,6 @@ def _contrast(colours: Tensor, grid: tuple[int, int]) -> Tensor:
 
 def with_neighbours(grid: Tensor, share: float) -> Tensor:
     """Mix each cell of (..., rows, columns, channels) with the mean of the 3×3 around it."""
-    planes = grid.movedim(-1, -3)
-    return planes.lerp(F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False), share).movedim(-3, -1)
+    planes = grid.reshape(-1, *grid.shape[-3:]).movedim(-1, 1)  # pooling is only fast with a batch, and channels last
+    mixed = planes.lerp(F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False), share)
+    return mixed.movedim(1, -1).reshape(grid.shape)

@@ -86,7 +86,7 @@ def _preprocessed(source: Tensor, preprocess: Preprocess) -> Input:
         raise InputError(
             f"A tensor of shape {tuple(source.shape)} is not an image for this model. Give {wanted}.{other}"
         )
-    if not pixels.isfinite().all():
+    if not np.isfinite(pixels.numpy()).all():
         raise InputError("The image tensor holds NaN or infinity. Check its preprocessing.")
     return Input(pixels.flatten(1, -2), None, pixels.shape[1] if preprocess.frames else 0)
 

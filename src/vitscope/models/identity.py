@@ -160,5 +160,6 @@ def _project(weight: Tensor) -> list[float]:
 @cache
 def _signs(count: int, seed: int) -> Tensor:
     """Return (count, PROJECTIONS) of ±1. They come from a hash, since random generators change between versions."""
-    bits = [xxhash.xxh64_intdigest(str(place).encode(), seed) for place in range(count)]
-    return torch.tensor([[(value >> bit & 1) * 2.0 - 1 for bit in range(PROJECTIONS)] for value in bits])
+    hashes = (xxhash.xxh64_intdigest(b"%d" % place, seed) % 2**PROJECTIONS for place in range(count))
+    bits = torch.tensor(list(hashes), dtype=torch.long)[:, None] >> torch.arange(PROJECTIONS) & 1
+    return 2.0 * bits - 1

@@ -79,7 +79,8 @@ def refit(
         def loss() -> Tensor:
             optimiser.zero_grad()
             step, shift = (change - change.mean(0)).split(features.shape[1], dim=1)
-            logits = torch.cat([start_logits + F.linear(inputs, step, shift[:, 0]), rivals], dim=1)
+            changed = F.linear(inputs, step.contiguous(), shift[:, 0])  # a slice's gradient takes ten times as long
+            logits = torch.cat([start_logits + changed, rivals], dim=1)
             value = F.cross_entropy(logits, targets, reduction="none") @ importance
             value = value + settings.penalty / 2 * step.square().sum()
             if spread is not None:
