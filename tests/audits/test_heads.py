@@ -16,6 +16,7 @@ from PIL import Image
 from scipy.stats import ttest_rel
 
 import vitscope
+from vitscope.audits import swap_rounds, training_set
 from vitscope.audits.head_fitting import PAIR_WEIGHT, PENALTY, Problem
 from vitscope.audits.output_fitting import SQUARED_ERROR, RegressionProblem
 from vitscope.audits.tasks.kinds import task_for
@@ -166,6 +167,16 @@ def test_several_labels_are_audited_repaired_and_compared(several, quick, tmp_pa
 
     target = vitscope.Swaps(audit)[1][1]
     assert target.tolist() == [1, 1] and vitscope.Swaps(audit).labels == ["red", "light"]
+
+
+@pytest.mark.parametrize("head", ["several", "regression"])
+def test_swaps_stop_once_the_head_has_settled_and_the_repair_still_helps(head, quick, request, monkeypatch):
+    model, train, test = request.getfixturevalue(head)
+    monkeypatch.setattr(training_set, "LEAST_PASSES", 2000)
+    monkeypatch.setattr(swap_rounds, "FIRST_ROUND", 200)
+    monkeypatch.setattr(swap_rounds, "LEAST_ANSWERS", 30)
+    repair = vitscope.repair(vitscope.audit(model, train, progress=False), test=test, progress=False)
+    assert repair.swaps == 200 and repair.helped
 
 
 def test_one_label_of_several_is_audited_on_all_images_and_repaired_alone(several, quick, tmp_path):

@@ -15,6 +15,7 @@ from vitscope.audits import swap_rounds
 from vitscope.audits.tasks.one_class import OneClass
 from vitscope.audits.tasks.regression import Regression
 from vitscope.audits.tasks.several_labels import SeveralLabels
+from vitscope.runs.progress import watching
 
 repair = partial(vitscope.repair, progress=False)
 BUDGET, FIRST_ROUND = 640, 160
@@ -82,6 +83,26 @@ def test_two_processes_stop_after_the_same_later_round(audited, home, small_roun
         monkeypatch.setattr(name, value)
     command = "repair", home / "audit", "--device=cpu", "--out", tmp_path / "two", "--json"
     assert 40 < json.loads(torchrun(*command, patch=small_rounds | longer).stdout)["swaps"] == repair(audited).swaps
+
+
+def test_a_repair_that_stops_in_a_later_round_resumes_without_the_earlier_ones(audited, tmp_path, monkeypatch):
+    monkeypatch.setattr(swap_rounds, "SETTLED", -1)
+    monkeypatch.setattr("vitscope.runs.checkpoints.SAVE_EVERY", -1)
+    whole, totals = repair(audited), []
+
+    def stop_in_the_second_round(title, done, total):
+        if title == "Swapping cues" and not done:
+            totals.append(total)
+        if title == "Swapping cues" and len(totals) == 2 and done == 80:
+            raise KeyboardInterrupt
+
+    with watching(stop_in_the_second_round):
+        with pytest.raises(KeyboardInterrupt):
+            repair(audited, tmp_path)
+        resumed = repair(audited, tmp_path)
+    assert totals == [160, 160, 0, 80, 320]
+    pixels = zoo.pixels(4, (planted.SIDE, planted.SIDE))
+    zoo.assert_same(resumed.model.predict(pixels), whole.model.predict(pixels))
 
 
 @pytest.mark.parametrize(
