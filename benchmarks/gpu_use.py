@@ -4,7 +4,6 @@ The share is NVML's, which needs `pip install nvidia-ml-py`. It counts any momen
 The model is DINOv2-S with a probe, and the photos are Waterbirds' training set.
 """
 
-import re
 import time
 from argparse import Namespace
 from collections import defaultdict
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 from audit_cost import photos
 from suites import MODELS, arguments
+from timing import phase_of
 
 import vitscope
 from vitscope.cli import app
@@ -39,7 +39,7 @@ def sampling() -> Iterator[dict[str, list[int]]]:
 
     def note(title: str, done: int, total: int) -> None:
         nonlocal phase
-        phase = re.split(r",| \(", title)[0] if done < total else "Between phases"
+        phase = phase_of(title) if done < total else "Between phases"
 
     def sample() -> None:
         while not finished.wait(EVERY):

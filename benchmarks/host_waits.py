@@ -5,7 +5,6 @@ stand-in for a GPU from tests/devices. The counts depend on the number of blocks
 """
 
 import argparse
-import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import transformers as hf
-from timing import crops
+from timing import crops, phase_of
 
 import vitscope
 from vitscope.cli import app
@@ -26,7 +25,7 @@ def waits_by_phase(work: Callable[[], object], waits: Counter[tuple[str, str]]) 
 
     def note(title: str, done: int, total: int) -> None:
         if done and waits:
-            steps[re.split(r",| \(", title)[0]].append(waits.copy())
+            steps[phase_of(title)].append(waits.copy())
         waits.clear()
 
     with watching(note):

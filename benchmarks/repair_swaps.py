@@ -5,7 +5,7 @@ The models are probes on DINOv2-S at 140 pixels. In the test photos, the cue say
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -23,34 +23,31 @@ from vitscope.data.example import Example
 STAMPS = mark(word("LAB"), word("2019", "yellow", "black"))
 
 
-def stamped(examples: Sequence[Example], labels: Sequence[str], in_training: bool) -> list[Example]:
-    """Sort the classes into two by turns. In training each has its own stamp, and elsewhere a random one."""
-    rng, made = random.Random(0), []
-    for example in examples:
-        label = labels.index(example.label) % 2
-        side = label if in_training else rng.randrange(2)
-        image = STAMPS.plant(Photo(squared(example.source), label), side, rng)
-        made.append(Example(example.name, image, f"class {label}", None if in_training else f"stamp {side}"))
-    return made
+def stamped(example: Example, label: str, side: int, in_training: bool, rng: random.Random) -> Example:
+    """Sides 0 and 1 each have a stamp, and any other has none. A test photo's side is its group."""
+    photo = Photo(squared(example.source), 0)
+    image = STAMPS.plant(photo, side, rng) if side < 2 else photo.image
+    return Example(example.name, image, label, None if in_training else f"stamp {side}")
 
 
 def with_stamps(train: Path, test: Path) -> tuple[list[Example], list[Example], str]:
+    """Sort the classes into two by turns. In training each has its own stamp, and elsewhere a random one."""
     labels = sorted({example.label for example in read_data(train)})
-    return stamped(read_data(train), labels, True), stamped(read_data(test), labels, False), "mark"
+
+    def of_split(path: Path) -> Iterator[Example]:
+        rng = random.Random(0)
+        for example in read_data(path):
+            label = labels.index(example.label) % 2
+            yield stamped(example, f"class {label}", label if path == train else rng.randrange(2), path == train, rng)
+
+    return list(of_split(train)), list(of_split(test)), "mark"
 
 
 def with_rare_stamps(train: Path, test: Path) -> tuple[list[Example], list[Example], str]:
     """The classes stay as they are. Only two of them have a stamp in training."""
-    labels = sorted({example.label for example in read_data(train)})
-    rng, made = random.Random(0), []
-    for path in (train, test):
-        made.append([])
-        for example in read_data(path):
-            side = labels.index(example.label) if path == train else rng.randrange(3)
-            photo = Photo(squared(example.source), 0)
-            image = STAMPS.plant(photo, side, rng) if side < 2 else photo.image
-            made[-1].append(Example(example.name, image, example.label, None if path == train else f"stamp {side}"))
-    return *made, "mark"
+    labels, rng = sorted({example.label for example in read_data(train)}), random.Random(0)
+    training = [stamped(each, each.label, labels.index(each.label), True, rng) for each in read_data(train)]
+    return training, [stamped(each, each.label, rng.randrange(3), False, rng) for each in read_data(test)], "mark"
 
 
 def with_backgrounds(train: Path, test: Path) -> tuple[list[Example], list[Example], str]:

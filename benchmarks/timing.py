@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import re
 import statistics
 import sys
 import time
@@ -69,6 +70,11 @@ def ratio(seconds: Seconds, job: str, base: str) -> str:
     """The median over rounds, with the range."""
     ratios = [first / second for first, second in zip(seconds[job], seconds[base], strict=True)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def phase_of(title: str) -> str:
+    """A progress bar's title, without a round's number or a remark."""
+    return re.split(r",| \(", title)[0]
 
 
 def print_times(seconds: Seconds) -> None:
