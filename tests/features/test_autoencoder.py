@@ -114,7 +114,7 @@ def test_the_auxiliary_loss_reaches_the_encoder_of_dead_features_alone():
     sae.encoder_bias[:4] = -1e3
     trainer = AutoencoderTrainer(sae, 10)
     trainer.idle[:4] = DEAD_AFTER
-    trainer.auxiliary_loss(tokens, random(64, 150, seed=4)).backward()
+    trainer.auxiliary_loss(tokens, random(64, 150, seed=4), trainer.dead.nonzero()[:, 0]).backward()
     assert sae.encoder.grad.any(1).tolist() == sae.decoder.grad.any(1).tolist() == [True] * 4 + [False] * 92
     assert sae.decoder_bias.grad is None
 

@@ -69,16 +69,16 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
         reconstruction = self.coder.decode(codes)
         error = reconstruction.detach() - tokens  # the gradient of half the squared error
         losses = self.further_losses(tokens, codes)
-        if self.dead.any():
-            losses.append(self.auxiliary_loss(tokens, error))
+        if len(dead := self.dead.nonzero()[:, 0]):
+            losses.append(self.auxiliary_loss(tokens, error, dead))
         torch.autograd.backward([reconstruction, *losses], [error, *map(torch.ones_like, losses)])
         if (self.done + 1) % self.checks_every == 0:
             self.fvu = (error.square().sum() / (tokens - tokens.mean(0)).square().sum()).item()
         return codes.active.totals(codes.values.detach())
 
-    def auxiliary_loss(self, tokens: Tensor, error: Tensor, every: int = 8) -> Tensor:
-        """Revive dead features: the top ones must reconstruct the live ones' error, on a sample of the tokens."""
-        coder, dead = self.coder, self.dead.nonzero()[:, 0]
+    def auxiliary_loss(self, tokens: Tensor, error: Tensor, dead: Tensor, every: int = 8) -> Tensor:
+        """Revive the `dead` features: the top ones must reconstruct the live ones' error, on a sample of the tokens."""
+        coder = self.coder
         centred = tokens[::every] - coder.decoder_bias.detach()
         scores = torch.addmm(coder.encoder_bias[dead], centred, coder.encoder.index_select(0, dead).T)
         values, indices = scores.topk(min(coder.width // 2, len(dead)), sorted=False)
