@@ -1,5 +1,6 @@
 """`measured-reslrp`, the default, against its definition, written out with hooks and plain gradients."""
 
+import copy
 import json
 
 import pytest
@@ -121,13 +122,29 @@ def test_the_candidate_is_kept_whose_top_patches_the_score_needs_more(model):
     assert len(kept) == 4
 
 
-def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model):
-    targets = [0, 1, 2, 3, 1, 0]
-    together = vitscope.explain(model, torch.cat([IMAGES[:2]] * 3), targets)
-    for position, explanation in enumerate(together):
-        alone = vitscope.explain(model, IMAGES[position % 2], targets[position], check=False)
+@pytest.mark.parametrize(("images", "targets"), [([0, 1] * 3, [0, 1, 2, 3, 1, 0]), ([0, 1, 2, 3], [1] * 4)])
+def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model, images, targets):
+    together = vitscope.explain(model, IMAGES[images], targets)
+    for image, target, explanation in zip(images, targets, together, strict=True):
+        alone = vitscope.explain(model, IMAGES[image], target, check=False)
         assert explanation.candidate == alone.candidate
         assert_same(explanation.relevance, alone.relevance)
+
+
+def test_a_contrast_and_a_function_are_chosen_for_by_their_own_score(model):
+    """A head whose first output is the difference of two classes must give the same."""
+    module, kept = copy.deepcopy(model.module), set()
+    for weight in module.head.parameters():
+        weight.data[0] = weight.data[1] - weight.data[2]
+    difference = vitscope.load(module)
+    for pixels in IMAGES:
+        expected = vitscope.explain(difference, pixels, 0, check=False)
+        for target in (vitscope.Contrast(1, 2), lambda y: y[:, 1] - y[:, 2]):
+            explanation = vitscope.explain(model, pixels, target, check=False)
+            assert explanation.candidate == expected.candidate
+            assert_same(explanation.relevance, expected.relevance)
+        kept.add(expected.candidate)
+    assert kept == {"patched", "combined"}
 
 
 def test_the_check_repeats_none_of_the_passes_that_chose(model):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from vitscope.transcoders import contributions
 from vitscope.transcoders.cascade import Replacement
 from vitscope.transcoders.config import ACTIVATIONS, TranscoderTrainingConfig
 from vitscope.transcoders.layer import Layer
+from vitscope.transcoders.training_pipeline import memory_needed
 from vitscope.transcoders.transcoder import Transcoder
-from vitscope.transcoders.transcoder_trainer import BANDWIDTH, TranscoderTrainer
+from vitscope.transcoders.transcoder_trainer import BANDWIDTH, BATCH, TranscoderTrainer
 
 PLAIN = [name for name in zoo.ZOO if "swin" not in name]
 
@@ -77,6 +79,23 @@ def test_a_step_has_the_value_and_gradient_of_the_dense_loss_with_each_devices_p
         assert_same(layer.decode(sparse), dense_output(dense, codes), 1e-5)
         for ours, theirs in zip(layer.parameters(), dense.parameters(), strict=True):
             assert_same(ours.grad, theirs.grad, 1e-4)
+
+
+def test_the_times_that_dense_codes_are_spread_grow_with_the_blocks_and_not_with_their_pairs():
+    def times_spread(depth):
+        pairs = random(depth, 50, 16)
+        trainer = TranscoderTrainer(pairs, TranscoderTrainingConfig(features=16, k=8, steps=10))
+        with mock.patch.object(topk.Active, "spread", autospec=True, side_effect=topk.Active.spread) as spread:
+            trainer.backward(pairs)
+        return spread.call_count
+
+    assert times_spread(6) == 3 * times_spread(2) > 0
+
+
+def test_the_memory_that_training_asks_for_on_a_gpu_covers_the_dense_codes_and_their_gradients():
+    depth, features = 12, 2048
+    weights, needed = memory_needed(depth, 32, features, 16, False, torch.device("cuda"))
+    assert needed > 4 * (4 * weights + 2 * depth * BATCH * features)
 
 
 def test_no_layer_reads_a_later_one():

@@ -1,4 +1,4 @@
-"""Choosing between heatmaps by measurement, which is our own. Each candidate costs one forward pass."""
+"""Choosing between heatmaps by measurement, which is our own. Each candidate costs at most one forward pass."""
 
 from collections.abc import Mapping
 

@@ -48,7 +48,7 @@ class Candidates(NamedTuple):
     """What the method chooses from. Each tensor has a row for each target.
 
     Attributes:
-        heatmaps: The heatmaps by name. The first wins a tie.
+        heatmaps: The heatmaps by name. "combined" is first, and so wins a tie.
         is_negative: Whether the contrastive heatmap is mostly negative.
         outputs: The model's outputs.
     """

@@ -46,11 +46,15 @@ def with_default_size(config: TranscoderTrainingConfig, model: Model) -> Transco
     return replace(config, features=features, k=k)
 
 
-def memory_needed(depth: int, width: int, features: int, k: int, diagonal: bool) -> tuple[int, int]:
+def memory_needed(
+    depth: int, width: int, features: int, k: int, diagonal: bool, device: torch.device
+) -> tuple[int, int]:
     """The number of weights, and the bytes that training needs besides the model and the shuffle buffer."""
     weights = (depth + (depth if diagonal else depth * (depth + 1) // 2)) * features * width
+    # On a GPU, cross-layer decoders share the dense codes of all blocks, and their gradients.
+    dense_codes = 1 if diagonal or device.type == "cpu" else 1 + depth
     # Each weight has a gradient and two moments, and three of those four are copied to write a checkpoint.
-    return weights, 4 * 7 * weights + BATCH * (depth * (32 * width + 64 * k) + 8 * features)
+    return weights, 4 * 7 * weights + BATCH * (depth * (32 * width + 64 * k) + 8 * features * dense_codes)
 
 
 def train_layers(run: Run, model: Model, examples: Sequence[Example], config: TranscoderTrainingConfig) -> Transcoder:
@@ -85,7 +89,7 @@ def _check_and_state_size(run: Run, config: TranscoderTrainingConfig, activation
     """Raise if training does not fit in memory. Otherwise say how much memory and disk it needs."""
     assert config.features is not None and config.k is not None
     gains, device = mlp_gains(activations.model), activations.model.device
-    weights, needed = memory_needed(len(gains), len(gains[0]), config.features, config.k, config.diagonal)
+    weights, needed = memory_needed(len(gains), len(gains[0]), config.features, config.k, config.diagonal, device)
     activation_bytes = len(activations.examples) * activations.image_bytes
     needed += buffer_bytes(activations)
     check_memory(device, needed, "Give fewer --features.")

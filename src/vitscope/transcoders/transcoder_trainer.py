@@ -105,7 +105,8 @@ class TranscoderTrainer(Trainer[nn.ModuleList]):
         inputs, targets = self.normalisation(tokens)
         codes = [layer.codes(x, BANDWIDTH) for layer, x in zip(self.layers, inputs, strict=True)]
         detached = [Codes(z.values.detach().requires_grad_(), z.active) for z in codes]
-        sources = [z.dense() if z.active.is_dense else z for z in detached]  # spread once, for all their decoders
+        is_shared = len(self.layers[-1].decoders) > 1  # then dense codes are spread once, for all their decoders
+        sources = [z.dense() if is_shared and z.active.is_dense else z for z in detached]
         squares = tokens.new_zeros(())
         for layer, y in zip(self.layers, targets, strict=True):
             prediction = layer.decode(sources)
