@@ -119,6 +119,16 @@ def test_the_auxiliary_loss_reaches_the_encoder_of_dead_features_alone():
     assert sae.decoder_bias.grad is None
 
 
+@pytest.mark.parametrize("idle", [DEAD_AFTER - 1, DEAD_AFTER])
+def test_a_step_revives_a_silent_feature_once_it_counts_as_dead(idle):
+    sae = coder()
+    sae.encoder_bias[0] = -1e3
+    trainer = AutoencoderTrainer(sae, 10)
+    trainer.idle[0] = idle
+    trainer.backward(random(64, 150, seed=3))
+    assert sae.encoder.grad[0].any() == (idle == DEAD_AFTER)
+
+
 def test_the_geometric_median_ignores_an_outlier():
     points = torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1], [0, 0], [900, 900]])
     assert geometric_median(points, 60).norm() < 0.1
