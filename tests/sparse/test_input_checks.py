@@ -19,10 +19,10 @@ def advised_options(error):
     return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
 
 
-def heatmap(model, features, image=SAMPLE):
+def heatmap(model, features, image=SAMPLE, method=None):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        return vitscope.explain(model, image, "L1#1", features=features).relevance
+        return vitscope.explain(model, image, "L1#1", method, features=features).relevance
 
 
 def test_another_normalisation_is_refused_with_the_flags_that_restore_it(tiny, tiny_folder, tiny_features):
@@ -46,4 +46,5 @@ def test_another_size_is_refused_where_stored_scores_are_used(tiny_folder, tiny_
 def test_a_features_heatmap_takes_another_picture_of_the_same_kind(options, tiny, tiny_folder, tiny_features):
     model = vitscope.load(tiny_folder, device="cpu", **options)
     pixels = zoo.pixels(1, size=model.preprocess.size)[0]
-    assert torch.equal(heatmap(model, tiny_features, pixels), heatmap(tiny, tiny_features, pixels))
+    method = "contrastive-reslrp" if "mean" in options else None  # the default's blank image depends on the mean
+    assert torch.equal(*(heatmap(each, tiny_features, pixels, method) for each in (model, tiny)))
