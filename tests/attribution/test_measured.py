@@ -8,6 +8,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import zoo
+from scipy.ndimage import gaussian_filter
 from torch import nn
 from zoo import assert_same
 
@@ -22,17 +23,20 @@ from vitscope.data.images import SAMPLE
 from vitscope.targets.resolving import Target, Targets
 
 IMAGES = zoo.pixels(6)
-CASES = [(image, target) for image in range(4) for target in range(4)]
+CASES = [(image, target) for image in range(6) for target in range(3)]
 
 
 @pytest.fixture(scope="module")
 def model():
-    return vitscope.load(zoo.shaken(zoo.timm_vit(depth=4)))
+    """Its logits are about as large as a trained model's, so that a candidate can win by more than 1."""
+    module = zoo.shaken(zoo.timm_vit(depth=4))
+    module.head.weight.data *= 8
+    return vitscope.load(module)
 
 
 def candidates(model, pixels, target):
     heatmaps = MeasuredResLRP().candidates(Request(model, pixels[None], Targets([Target(target)]))).heatmaps
-    return heatmaps["patched"][0], heatmaps["combined"][0]
+    return heatmaps["contrastive"][0], heatmaps["combined"][0]
 
 
 def is_negative(model, pixels, target):
@@ -63,7 +67,7 @@ def lrp_gradients(model, pixels, target, method):
     return heatmap, [gradients[block] for block in model.blocks]
 
 
-def written_out(model, pixels, target, contrast, with_gradient):
+def written_out(model, pixels, target, contrast):
     def unit(cells):
         return cells / cells.abs().mean()
 
@@ -77,15 +81,21 @@ def written_out(model, pixels, target, contrast, with_gradient):
     inputs, outputs = block_inputs(model, pixels)
     blank, _ = block_inputs(model, mean_colour(model).expand(3, 32, 32))
 
+    def weights(empty):
+        squared = (empty - empty.median(1).values).square().sum(-1)
+        half_norm = empty.norm(dim=-1).median() / 2
+        return half_norm**2 / (half_norm**2 + squared)
+
     def patch_scores(gradients):
-        by_block = [((x - empty) * g).sum(-1)[0, 1:] for x, empty, g in zip(inputs, blank, gradients, strict=True)]
+        blocks = zip(inputs, blank, gradients, strict=True)
+        by_block = [(weights(empty) * ((x - empty) * g).sum(-1))[0, 1:] for x, empty, g in blocks]
         return unit(sum(map(unit, by_block))).view(4, 4).detach()
 
-    scores = patch_scores(ruled)
-    if with_gradient:
-        scores += patch_scores(torch.autograd.grad(outputs[target], inputs)).relu()
+    by_gradient = patch_scores(torch.autograd.grad(outputs[target], inputs))
+    by_gradient = torch.from_numpy(gaussian_filter(by_gradient.numpy(), 0.6, mode="nearest", radius=3))
     detail = heatmap.abs().sqrt()
-    total = heatmap + detail * by_pixel(by_patch(heatmap).abs().mean() * scores / by_patch(detail))
+    shares = by_pixel(patch_scores(ruled) / by_patch(detail) + unit(by_gradient).relu() / by_patch(detail).mean())
+    total = heatmap + by_patch(heatmap).abs().mean() * shares * detail
     return total * total.abs() / (total.abs() + 2 * total.abs().mean())
 
 
@@ -93,15 +103,33 @@ def test_both_candidates_are_their_definition_and_only_the_combined_one_can_lose
     signs = set()
     for image, target in CASES[:8]:
         case = model, IMAGES[image], target
-        patched, combined = candidates(*case)
-        assert_same(patched, written_out(*case, contrast=0.7, with_gradient=False))
-        assert_same(combined, written_out(*case, contrast=0 if is_negative(*case) else 0.7, with_gradient=True))
+        contrastive, combined = candidates(*case)
+        assert_same(contrastive, vitscope.explain(*case, "contrastive-reslrp", check=False).relevance)
+        assert_same(combined, written_out(*case, contrast=0 if is_negative(*case) else 0.7))
         signs.add(is_negative(*case))
     assert signs == {True, False}
 
 
-def test_the_candidate_is_kept_whose_top_patches_the_score_needs_more(model):
-    kept = set()
+def test_a_sink_of_the_blank_image_puts_no_spot_in_the_heatmap(model):
+    """The hooks give the first patch a huge token from the second block on, but only if the image is blank."""
+    is_blank = []
+
+    def add_sink(_block, _args, tokens):
+        return tokens + is_blank[-1] * 200 * F.one_hot(torch.tensor(1), 17)[:, None] * (torch.arange(32) == 0)
+
+    usual = [candidates(model, IMAGES[image], target)[1] for image, target in CASES[:4]]
+    with (
+        model.module.register_forward_pre_hook(lambda _, args: is_blank.append(bool(args[0].std((2, 3)).max() == 0))),
+        model.blocks[0].register_forward_hook(add_sink),
+    ):
+        with_sink = [candidates(model, IMAGES[image], target)[1] for image, target in CASES[:4]]
+    assert any(is_blank)
+    for before, after in zip(usual, with_sink, strict=True):
+        assert F.cosine_similarity(before.flatten(), after.flatten(), 0) > 0.95
+
+
+def test_the_contrastive_candidate_is_kept_if_the_score_needs_its_top_patches_more_by_a_logit(model):
+    kept, narrow_wins = set(), 0
     for image, target in CASES:
         pixels, scores = IMAGES[image], []
         alone = is_negative(model, pixels, target)
@@ -112,14 +140,15 @@ def test_the_candidate_is_kept_whose_top_patches_the_score_needs_more(model):
                 scores.append(-model.module(torch.where(top, pixels, mean_colour(model)))[0, target].item())
             else:
                 scores.append(model.module(torch.where(top, mean_colour(model), pixels))[0, target].item())
-        best = int(scores[0] >= scores[1])
+        best = int(scores[0] + 1 >= scores[1])
+        narrow_wins += 0 < scores[1] - scores[0] < 1
         explanation = vitscope.explain(model, pixels, target, check=False)
         assert_same(explanation.relevance, heatmaps[best])
-        name = ("patched", "combined")[best]
+        name = ("contrastive", "combined")[best]
         assert json.loads(json.dumps(explanation))["candidate"] == name
         assert explanation._panel().method == f"measured-reslrp ({name})"
         kept.add((name, alone))
-    assert len(kept) == 4
+    assert len(kept) == 4 and narrow_wins
 
 
 @pytest.mark.parametrize(("images", "targets"), [([0, 1] * 3, [0, 1, 2, 3, 1, 0]), ([0, 1, 2, 3], [1] * 4)])
@@ -135,16 +164,16 @@ def test_a_contrast_and_a_function_are_chosen_for_by_their_own_score(model):
     """A head whose first output is the difference of two classes must give the same."""
     module, kept = copy.deepcopy(model.module), set()
     for weight in module.head.parameters():
-        weight.data[0] = weight.data[1] - weight.data[2]
+        weight.data[0] = weight.data[2] - weight.data[1]
     difference = vitscope.load(module)
     for pixels in IMAGES:
         expected = vitscope.explain(difference, pixels, 0, check=False)
-        for target in (vitscope.Contrast(1, 2), lambda y: y[:, 1] - y[:, 2]):
+        for target in (vitscope.Contrast(2, 1), lambda y: y[:, 2] - y[:, 1]):
             explanation = vitscope.explain(model, pixels, target, check=False)
             assert explanation.candidate == expected.candidate
             assert_same(explanation.relevance, expected.relevance)
         kept.add(expected.candidate)
-    assert kept == {"patched", "combined"}
+    assert kept == {"contrastive", "combined"}
 
 
 def test_the_check_repeats_none_of_the_passes_that_chose(model):
@@ -164,7 +193,7 @@ def test_a_score_that_is_not_a_number_does_not_win(model):
     heatmaps = {"first": IMAGES[0, 0], "second": -IMAGES[0, 0]}
     scores = iter([0.0, torch.nan])
     target = Target(function=lambda _: torch.tensor(next(scores)))
-    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3) == "first"
+    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3, lead=0) == "first"
 
 
 def test_a_layer_is_mapped_by_the_contrastive_method(model):

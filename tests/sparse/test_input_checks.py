@@ -19,10 +19,10 @@ def advised_options(error):
     return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
 
 
-def heatmap(model, features, image=SAMPLE, method=None):
+def heatmap(model, features, image=SAMPLE):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        return vitscope.explain(model, image, "L1#1", method, features=features).relevance
+        return vitscope.explain(model, image, "L1#1", features=features).relevance
 
 
 def test_another_normalisation_is_refused_with_the_flags_that_restore_it(tiny, tiny_folder, tiny_features):
@@ -43,8 +43,11 @@ def test_another_size_is_refused_where_stored_scores_are_used(tiny_folder, tiny_
 @pytest.mark.parametrize(
     "options", [{"resize": "squash"}, {"resample": "nearest"}, {"image_size": 48}, {"mean": 2000, "std": 1000}]
 )
-def test_a_features_heatmap_takes_another_picture_of_the_same_kind(options, tiny, tiny_folder, tiny_features):
+def test_a_features_heatmap_takes_another_picture_of_the_same_kind(
+    options, tiny, tiny_folder, tiny_features, monkeypatch
+):
+    for module in "hider", "patching":  # or else the two models would have different blank images
+        monkeypatch.setattr(f"vitscope.attribution.{module}.mean_colour", lambda _: torch.zeros(()))
     model = vitscope.load(tiny_folder, device="cpu", **options)
     pixels = zoo.pixels(1, size=model.preprocess.size)[0]
-    method = "contrastive-reslrp" if "mean" in options else None  # the default's blank image depends on the mean
-    assert torch.equal(*(heatmap(each, tiny_features, pixels, method) for each in (model, tiny)))
+    assert torch.equal(*(heatmap(each, tiny_features, pixels) for each in (model, tiny)))

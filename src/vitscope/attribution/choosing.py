@@ -10,7 +10,7 @@ from vitscope.targets.resolving import Target, Targets
 
 
 def best_candidate(
-    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float = 0, alone: bool = False
+    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float, alone: bool = False
 ) -> str:
     """Return the name of the best heatmap. The first is kept unless another beats it by over `lead`.
 

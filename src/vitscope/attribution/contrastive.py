@@ -63,8 +63,7 @@ class ContrastiveResLRP:
 
     def denoise(self, relevance: Tensor, patch: Size, frames: int = 0) -> Tensor:
         """Blur and shrink (images, H, W). Each image may be a stack of `frames`, which are blurred separately."""
-        by_frame = relevance.reshape(len(relevance) * max(frames, 1), -1, relevance.shape[-1])
-        return shrunk(blurred(by_frame, self.blur * max(patch[0], SMALLEST_PATCH)).view_as(relevance), self.knee)
+        return shrunk(blurred(relevance, self.blur * max(patch[0], SMALLEST_PATCH), frames), self.knee)
 
 
 def without_cues(run: Pass, relevance: Tensor, sinks: Tensor, suspect_share: float) -> Tensor:

@@ -1,10 +1,10 @@
 """`measured-reslrp`, the default method. It is our own, and its values do not add up to the logit.
 
-It makes two heatmaps from that of `contrastive-reslrp`, and keeps the one that does better in a test (see `choosing`).
+It makes two heatmaps, and chooses between them by a test (see `choosing`).
 
-1. "patched" adds a score from inside the model to each patch (see `patching`). It comes from the same backward pass.
-2. "combined" also adds that score for the ordinary gradient, which follows what LRP holds constant. Only its positive
-   values count. They find cues that LRP misses, but also put noise on the background, so they are not always kept.
+1. "contrastive" is the heatmap of `contrastive-reslrp`.
+2. "combined" adds two scores from inside the model to each patch (see `patching`). One comes from LRP's backward pass.
+   The other comes from the ordinary gradient, which follows what LRP holds constant, and so finds cues that LRP misses.
 
 Taking out what all classes share can overshoot, and turn the whole object into evidence against its own class. So
 where the contrastive heatmap is mostly negative, "combined" is made without that step. Such a heatmap has little
@@ -20,8 +20,8 @@ from torch import Tensor
 from vitscope.attribution.base import Attribution, Pass, Request
 from vitscope.attribution.choosing import best_candidate
 from vitscope.attribution.contrastive import ContrastiveResLRP
-from vitscope.attribution.patching import Patching
-from vitscope.attribution.smoothing import find_sinks, shrunk
+from vitscope.attribution.patching import Patching, of_unit_size
+from vitscope.attribution.smoothing import blurred, find_sinks, shrunk
 from vitscope.data.preprocess import Size
 from vitscope.models.model import Model
 from vitscope.rules.contrast import ContrastRules
@@ -43,12 +43,16 @@ class Relevance(NamedTuple):
     sinks: Tensor
     patch_scores: Tensor
 
+    @property
+    def is_negative(self) -> Tensor:
+        return self.heatmaps.sum((1, 2)) < 0
+
 
 class Candidates(NamedTuple):
     """What the method chooses from. Each tensor has a row for each target.
 
     Attributes:
-        heatmaps: The heatmaps by name. "combined" is first, and so wins a tie.
+        heatmaps: The heatmaps by name. "combined" is first, and so is kept in a close test.
         is_negative: Whether the contrastive heatmap is mostly negative.
         outputs: The model's outputs.
     """
@@ -64,8 +68,10 @@ class MeasuredResLRP:
 
     contrastive: ContrastiveResLRP = field(default_factory=ContrastiveResLRP)
     depth: float = 0.75  # the share of the blocks that are patched. Later tokens say little about their own patch.
+    gradient_blur: float = 0.6  # in patches. The gradient's noise differs from patch to patch, and a cue does not.
+    knee: float = 2.0  # "combined" is shrunk again, as in `contrastive`
     tested_share: float = 0.3  # of the patches
-    knee: float = 2.0  # each candidate is shrunk again, as in `contrastive`
+    lead: float = 1.0  # in logits. "combined" is better on average, so "contrastive" must win by more than this.
 
     def __call__(self, request: Request) -> Attribution:
         if request.layer is not None or not can_measure(request.model):
@@ -74,25 +80,25 @@ class MeasuredResLRP:
         names = []
         for row, (target, alone) in enumerate(zip(request.targets.bind(outputs), is_negative.tolist(), strict=True)):
             own = {name: by_target[row] for name, by_target in heatmaps.items()}
-            names.append(best_candidate(request.hider(row), target, own, self.tested_share, alone=alone))
+            names.append(best_candidate(request.hider(row), target, own, self.tested_share, self.lead, alone))
         kept = torch.stack([heatmaps[name][row] for row, name in enumerate(names)])
         return Attribution(kept, outputs, candidates=names)
 
     def candidates(self, request: Request) -> Candidates:
-        patching, patch = Patching(request, self.depth), request.model.structure.patch
-        contrastive, safe, outputs = self._lrp(request, patching)
+        model, patching = request.model, Patching(request, self.depth)
+        contrastive, safe, outputs = self._by_lrp(request, patching)
         by_gradient = _by_plain_gradient(replace(request, targets=request.targets.bind(outputs)), patching, safe.sinks)
-        combined = with_patch_scores(safe.heatmaps, safe.patch_scores + by_gradient.relu(), patch)
-        patched = with_patch_scores(contrastive.heatmaps, contrastive.patch_scores, patch)
-        heatmaps = {"combined": shrunk(combined, self.knee), "patched": shrunk(patched, self.knee)}
-        return Candidates(heatmaps, _is_negative(contrastive.heatmaps).flatten(), outputs)
+        by_gradient = of_unit_size(blurred(by_gradient, self.gradient_blur, model.call.frames))
+        combined = with_patch_scores(safe.heatmaps, safe.patch_scores, by_gradient, model.structure.patch)
+        heatmaps = {"combined": shrunk(combined, self.knee), "contrastive": contrastive.heatmaps}
+        return Candidates(heatmaps, contrastive.is_negative, outputs)
 
-    def _lrp(self, request: Request, patching: Patching) -> tuple[Relevance, Relevance, Tensor]:
+    def _by_lrp(self, request: Request, patching: Patching) -> tuple[Relevance, Relevance, Tensor]:
         """Return the contrastive relevance, the same without the contrast where that may overshoot, and the outputs."""
         rules, run = self.contrastive.forward(request)
         with rules.taking_out_common(self.contrastive.contrast, run.round_scores):
             contrastive = safe = self._backward(rules, run, patching)
-        overshoots = _is_negative(contrastive.heatmaps)
+        overshoots = contrastive.is_negative[:, None, None]
         if rules.has_common and overshoots.any():
             whole = self._backward(rules, run, patching)
             safe = Relevance(*(torch.where(overshoots, *pair) for pair in zip(whole, contrastive, strict=True)))
@@ -111,10 +117,6 @@ def can_measure(model: Model) -> bool:
     return not model.structure.why_not("grid")
 
 
-def _is_negative(heatmaps: Tensor) -> Tensor:
-    return heatmaps.sum((1, 2), keepdim=True) < 0
-
-
 def _by_plain_gradient(request: Request, patching: Patching, sinks: Tensor) -> Tensor:
     trace = Trace(request.model.network)
     run = Pass(request, trace)
@@ -123,9 +125,15 @@ def _by_plain_gradient(request: Request, patching: Patching, sinks: Tensor) -> T
     return patching.scores(trace, run.gradients_by_round(patching.inputs(trace)), sinks)
 
 
-def with_patch_scores(heatmaps: Tensor, scores: Tensor, patch: Size) -> Tensor:
-    """Add a score to each patch, in units of the heatmap's mean patch. It goes to the pixels that have relevance."""
+def with_patch_scores(heatmaps: Tensor, by_lrp: Tensor, by_gradient: Tensor, patch: Size) -> Tensor:
+    """Add both scores to each patch, in units of the heatmap's mean patch. They go to the pixels that have relevance.
+
+    The gradient's score is the noisier one. Its negative values would put parts of an object below the background, so
+    they are dropped. The others would speckle the background, so they count by how much relevance their patch has.
+    """
     unit = patch_sums(heatmaps, patch).abs().mean((1, 2), keepdim=True)
     detail = heatmaps.abs().sqrt()
-    per_detail = (unit * scores / patch_sums(detail, patch)).nan_to_num(0, 0, 0)
+    detail_by_patch = patch_sums(detail, patch)
+    scores = by_lrp + by_gradient.relu() * of_unit_size(detail_by_patch)
+    per_detail = (unit * scores / detail_by_patch).nan_to_num(0, 0, 0)
     return heatmaps + detail * to_pixels(per_detail, heatmaps.shape, patch)

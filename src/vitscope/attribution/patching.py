@@ -1,6 +1,7 @@
 """Attribution patching (Nanda, 2023): a token's gradient, times how the token differs from that of a blank image.
 
-The difference leaves out what a token holds in every image, such as its position.
+The difference leaves out what a token holds in every image, such as its position. But a blank image has attention
+sinks of its own, which would put spots in the same places of every heatmap. So its unusual tokens count for less.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from vitscope.models.model import Model
 from vitscope.tracing.modes import Args, Kwargs
 from vitscope.tracing.trace import Trace
 
+UNUSUAL = 0.5  # a blank token counts half if it is this far from the median token, as a share of the median norm
+
 
 class Patching:
     """Scores patches at the inputs of a share `depth` of the blocks. The blank image runs once, for all gradients."""
@@ -29,7 +32,8 @@ class Patching:
         trace = _FirstBlocks(model, self.count)
         with suppress(_Recorded):
             model(blank.requires_grad_(), trace)  # a trace follows only what requires a gradient
-        self.blank = [stream.detach() for stream in self.inputs(trace)]
+        self.blank = [model.structure.tokens_of(stream.detach()) for stream in self.inputs(trace)]
+        self.weights = [_weights_of(tokens.float()) for tokens in self.blank]
 
     def inputs(self, trace: Trace) -> list[Tensor]:
         """The tensors whose gradients `scores` needs."""
@@ -38,16 +42,24 @@ class Patching:
     def scores(self, trace: Trace, by_round: Sequence[Sequence[Tensor]], sinks: Tensor) -> Tensor:
         """Return (targets, rows, columns), with a mean magnitude of 1. Every block counts equally."""
         tokens_of, by_block, has_sinks = self.model.structure.tokens_of, [], bool(sinks.any())
-        for stream, blank, *gradients in zip(self.inputs(trace), self.blank, *by_round, strict=True):
-            change = tokens_of(stream.detach()) - tokens_of(blank)
-            by_token = torch.cat([token_relevance(change, tokens_of(gradient)) for gradient in gradients])
+        blocks = zip(self.inputs(trace), self.blank, self.weights, *by_round, strict=True)
+        for stream, blank, weights, *gradients in blocks:
+            change = tokens_of(stream.detach()) - blank
+            by_token = weights * torch.cat([token_relevance(change, tokens_of(gradient)) for gradient in gradients])
             cells = self.model.on_grid(by_token, self.size)[:, None]  # coarser than the patches, in Swin's later stages
             cells = F.interpolate(cells, self.model.grid(self.size), mode="bilinear")[:, 0]
-            by_block.append(_of_unit_size(from_neighbours(cells, sinks) if has_sinks else cells))
-        return _of_unit_size(torch.stack(by_block).sum(0))
+            by_block.append(of_unit_size(from_neighbours(cells, sinks) if has_sinks else cells))
+        return of_unit_size(torch.stack(by_block).sum(0))
 
 
-def _of_unit_size(cells: Tensor) -> Tensor:
+def _weights_of(blank: Tensor) -> Tensor:
+    """A weight for each of the (1, tokens, width), which falls from 1 with its distance from the median token."""
+    distances = (blank - blank.median(1, keepdim=True).values).norm(dim=-1)
+    unusualness = (distances / (UNUSUAL * blank.norm(dim=-1).median())).nan_to_num()
+    return 1 / (1 + unusualness**2)
+
+
+def of_unit_size(cells: Tensor) -> Tensor:
     return (cells / cells.abs().mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
 
 

@@ -47,8 +47,11 @@ def shrunk(maps: Tensor, knee: float) -> Tensor:
     return maps * (size / (size + knee * size.mean((1, 2), keepdim=True))).nan_to_num()
 
 
-def blurred(maps: Tensor, sigma: float) -> Tensor:
-    """Gaussian blur of (images, rows, columns), with the edge repeated. Two matrix products serve any size."""
+def blurred(maps: Tensor, sigma: float, frames: int = 0) -> Tensor:
+    """Gaussian blur of (images, rows, columns), with the edge repeated. Two matrix products serve any size.
+
+    Each image may be a stack of `frames`, which are blurred separately.
+    """
     if not sigma:
         return maps
 
@@ -59,5 +62,6 @@ def blurred(maps: Tensor, sigma: float) -> Tensor:
         sources = (torch.arange(length, device=maps.device)[:, None] + offsets).clamp(0, length - 1)
         return maps.new_zeros(length, length).scatter_add_(1, sources, weights)
 
+    by_frame = maps.reshape(len(maps) * max(frames, 1), -1, maps.shape[-1])
     with torch.autocast(maps.device.type, enabled=False):
-        return kernel(maps.shape[1]) @ maps @ kernel(maps.shape[2]).T
+        return (kernel(by_frame.shape[1]) @ by_frame @ kernel(by_frame.shape[2]).T).view(maps.shape)
