@@ -175,9 +175,7 @@ def test_features_are_listed_steered_traced_and_saved(serve, tab, tiny, features
 
 def test_the_contrastive_heatmap_is_shown_while_the_default_measures(serve, tab, tiny, photos, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(
-        "vitscope.attribution.measured.best_candidate", lambda *_, **__: released.wait(60) and "combined"
-    )
+    monkeypatch.setattr("vitscope.attribution.measured.best_candidates", lambda *_: released.wait(60) and [0])
     page = tab(serve(tiny, photos).url)
     expect(page.locator("#map")).to_contain_text("Still measuring. This is contrastive-reslrp")
     expect(page.locator("#map .body")).to_have_css("opacity", "1")

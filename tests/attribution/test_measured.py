@@ -14,7 +14,7 @@ from zoo import assert_same
 
 import vitscope
 from vitscope.attribution.base import Request
-from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.choosing import Choice, best_candidates
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.hider import Hider, mean_colour
 from vitscope.attribution.measured import MeasuredResLRP
@@ -190,10 +190,10 @@ def test_the_check_repeats_none_of_the_passes_that_chose(model):
 
 
 def test_a_score_that_is_not_a_number_does_not_win(model):
-    heatmaps = {"first": IMAGES[0, 0], "second": -IMAGES[0, 0]}
+    patches = torch.stack([IMAGES[0, 0, :4, :4], -IMAGES[0, 0, :4, :4]])
     scores = iter([0.0, torch.nan])
     target = Target(function=lambda _: torch.tensor(next(scores)))
-    assert best_candidate(Hider(model, IMAGES[0]), target, heatmaps, share=0.3, lead=0) == "first"
+    assert best_candidates([Choice(Hider(model, IMAGES[0]), target, patches)], share=0.3, lead=0) == [0]
 
 
 def test_a_layer_is_mapped_by_the_contrastive_method(model):

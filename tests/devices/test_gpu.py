@@ -39,6 +39,29 @@ def test_heatmaps(both, method):
     assert_same(*(vitscope.explain(model, zoo.pixels()[0], 1, method).relevance for model in both), 0.02)
 
 
+def test_a_target_function_may_hold_a_tensor_on_the_gpu(both):
+    def explained(model):
+        weights = torch.arange(model.num_outputs, dtype=torch.float32).to(model.device)
+        return vitscope.explain(model, zoo.pixels(2), lambda outputs: outputs @ weights)[1].relevance
+
+    assert_same(*map(explained, both), 0.02)
+
+
+def test_a_batch_of_default_heatmaps_waits_no_more_often_for_having_more_images(both, request):
+    if not request.config.getoption("--simulate-gpu"):
+        pytest.skip("only the stand-in counts waits")
+    from devices.simulated_gpu import waits
+
+    def waits_for(images):
+        waits.clear()
+        vitscope.explain(both[1], images, check=False, batch_size=32)
+        return waits.total()
+
+    images = zoo.pixels(6)
+    waits_for(images)  # the first call also inspects the model
+    assert 0 < waits_for(images) == waits_for(torch.cat([images, images.flip(0)]))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision(gpu, tiny, tiny_folder, dtype):
     half = vitscope.load(tiny_folder, device=gpu, dtype=dtype)

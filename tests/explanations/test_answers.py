@@ -101,10 +101,14 @@ def test_a_speck_that_the_gate_dims_is_shown_only_if_the_word_clearly_needs_it(w
     relevance, grid = torch.full((128, 128), 0.01), SimpleNamespace(patch=(8, 8))
     relevance[:16] = 0.02  # without the gate, this edge ranks above the blob's surroundings
     relevance[64:112, 64:112], relevance[16:24, 16:24] = 1, 15
-    hider = Hider(SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid)), None, fill=torch.zeros(()))
     needs = torch.zeros(16, 16)
     needs[2, 2], needs[7:15, 7:15] = worth, 0.1
-    hider.without_patches = lambda hidden: 10 - (hidden * needs).sum((1, 2))[:, None]
+
+    def predict(images, _):
+        return (F.avg_pool2d(images, 8) * needs).sum((2, 3))
+
+    model = SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid), predict=predict)
+    hider = Hider(model, torch.ones(1, 128, 128), fill=torch.zeros(()))
     heatmap, candidate = MEASURED.finish(hider, range(1), relevance)
     assert candidate == kept and (heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()) == (kept == "ungated")
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Request, token_relevance
-from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.choosing import Choice, best_candidates
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.hider import Hider
 from vitscope.attribution.smoothing import blurred
@@ -87,9 +87,11 @@ class AnswerMethod:
         patch = cast(Dialogue, hider.model).origin.structure.patch
         if not self.finishes:
             return relevance, None
-        heatmaps = {name: FINISHES[name](relevance, patch) for name in self.finishes}
-        best = best_candidate(hider, Target(span=(tokens.start, tokens.stop)), heatmaps, self.tested_share, self.lead)
-        return heatmaps[best], best if len(heatmaps) > 1 else None
+        heatmaps = torch.stack([FINISHES[name](relevance, patch) for name in self.finishes])
+        by_cell = patch_sums(heatmaps, hider.model.structure.patch).cpu()  # a dialogue hides cells of several patches
+        choice = Choice(hider, Target(span=(tokens.start, tokens.stop)), by_cell)
+        (best,) = best_candidates([choice], self.tested_share, self.lead)
+        return heatmaps[best].clone(), self.finishes[best] if len(heatmaps) > 1 else None
 
 
 FINISHES = {"gated": gated, "ungated": ungated}

@@ -1,6 +1,7 @@
 """Choosing between heatmaps by measurement, which is our own. Each candidate costs at most one forward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +10,44 @@ from vitscope.attribution.hider import Hider
 from vitscope.targets.resolving import Target, Targets
 
 
-def best_candidate(
-    hider: Hider, target: Target, heatmaps: Mapping[str, Tensor], share: float, lead: float, alone: bool = False
-) -> str:
-    """Return the name of the best heatmap. The first is kept unless another beats it by over `lead`.
+class Choice(NamedTuple):
+    """The candidate heatmaps for one image and target.
 
-    Each one's top `share` of the patches is hidden, and a lower score is better. With `alone`, all the others are
-    hidden instead, and a higher score is better. The check under a picture hides halves, so it repeats no such pass.
+    Attributes:
+        hider: Hides patches of the image.
+        target: The score that the test reads.
+        candidates: The relevance of each patch, as (candidates, rows, columns), on the CPU.
+        alone: Whether to show the most relevant patches alone, instead of hiding them.
     """
-    names, ranks = list(heatmaps), torch.stack([hider.patch_ranks(heatmap.cpu()) for heatmap in heatmaps.values()])
-    top = ranks < max(round(share * ranks[0].numel()), 1)
-    if (top == top[0]).all():
-        return names[0]
-    scores = Targets([target])(hider.without_patches(~top if alone else top)).cpu()
-    merits = (scores if alone else -scores).nan_to_num(-torch.inf)
-    return names[int(merits.argmax())] if merits.max() > merits[0] + lead else names[0]
+
+    hider: Hider
+    target: Target
+    candidates: Tensor
+    alone: bool = False
+
+    def masks(self, share: float) -> Tensor:
+        """The patches that each candidate's test hides."""
+        ranks = torch.stack([self.hider.ranks(patches) for patches in self.candidates])
+        top = ranks < max(round(share * ranks[0].numel()), 1)
+        return ~top if self.alone else top
+
+    def winner(self, scores: Tensor, lead: float) -> int:
+        merits = (scores if self.alone else -scores).nan_to_num(-torch.inf)
+        return int(merits.argmax()) if merits.max() > merits[0] + lead else 0
+
+
+def best_candidates(choices: Sequence[Choice], share: float, lead: float) -> list[int]:
+    """Return the position of each choice's best candidate. The first is kept unless another beats it by over `lead`.
+
+    Each one's top `share` of the patches is hidden, and a lower score is better. With `alone`, a higher one is. The
+    check under a picture hides halves, so it repeats no such pass. The choices are for one model, and share batches.
+    """
+    masks = [choice.masks(share) for choice in choices]
+    tested = {row: choice for row, choice in enumerate(choices) if (masks[row] != masks[row][0]).any()}
+    if not tested:
+        return [0] * len(choices)
+    images = torch.cat([choice.hider.hidden_images(masks[row]) for row, choice in tested.items()])
+    targets = Targets(choice.target for choice in tested.values() for _ in choice.candidates)
+    model, batch_size = choices[0].hider.model, choices[0].hider.batch_size
+    scores = dict(zip(tested, targets(model.predict(images, batch_size)).cpu().view(len(tested), -1), strict=True))
+    return [choice.winner(scores[row], lead) if row in tested else 0 for row, choice in enumerate(choices)]

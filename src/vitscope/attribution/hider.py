@@ -35,8 +35,14 @@ class Hider:
 
     def without_patches(self, hidden: Tensor) -> Tensor:
         """The outputs for each of the masks (masks, rows, columns)."""
-        masks = to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool()
-        return self.without_pixels(masks, self.fill)
+        return self.without_pixels(self._by_pixel(hidden), self.fill)
+
+    def hidden_images(self, hidden: Tensor) -> Tensor:
+        """The images that `without_patches` would run."""
+        return torch.where(self._by_pixel(hidden)[:, None], self.fill, self.pixels)
+
+    def _by_pixel(self, hidden: Tensor) -> Tensor:
+        return to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool()
 
     def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
         parts = hidden.split(self.batch_size)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from vitscope.attribution.base import Attribution, Pass, Request
-from vitscope.attribution.choosing import best_candidate
+from vitscope.attribution.choosing import Choice, best_candidates
 from vitscope.attribution.contrastive import ContrastiveResLRP
 from vitscope.attribution.patching import Patching, of_unit_size
 from vitscope.attribution.smoothing import blurred, find_sinks, shrunk
@@ -77,12 +77,13 @@ class MeasuredResLRP:
         if request.layer is not None or not can_measure(request.model):
             return self.contrastive(request)
         heatmaps, is_negative, outputs = self.candidates(request)
-        names = []
-        for row, (target, alone) in enumerate(zip(request.targets.bind(outputs), is_negative.tolist(), strict=True)):
-            own = {name: by_target[row] for name, by_target in heatmaps.items()}
-            names.append(best_candidate(request.hider(row), target, own, self.tested_share, self.lead, alone))
-        kept = torch.stack([heatmaps[name][row] for row, name in enumerate(names)])
-        return Attribution(kept, outputs, candidates=names)
+        names, stacked = list(heatmaps), torch.stack(list(heatmaps.values()), 1)
+        by_patch = patch_sums(stacked, request.model.structure.patch).cpu()
+        rows = zip(request.targets.bind(outputs), by_patch, is_negative.tolist(), strict=True)
+        choices = [Choice(request.hider(row), *choice) for row, choice in enumerate(rows)]
+        best = best_candidates(choices, self.tested_share, self.lead)
+        kept = torch.stack([stacked[row, position] for row, position in enumerate(best)])
+        return Attribution(kept, outputs, candidates=[names[position] for position in best])
 
     def candidates(self, request: Request) -> Candidates:
         model, patching = request.model, Patching(request, self.depth)

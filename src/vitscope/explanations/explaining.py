@@ -156,9 +156,10 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
             message = "After the last block, only the class token has relevance. Try an earlier layer."
             warnings.warn(message, stacklevel=2)
         maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, patch)
+    maps, outputs, tokens = maps.cpu(), batch.targets.readable(outputs), None if tokens is None else tokens.cpu()
     explanations = []
     for i, (view, target) in enumerate(zip(batch.views, batch.targets.bind(outputs), strict=True)):
-        relevance, photo = maps[i].to("cpu", copy=True), view.image.photo
+        relevance, photo = maps[i].clone(), view.image.photo
         image = model.preprocess.restore(view.pixels)
         box = model.preprocess.box(photo) if photo else (0, 0, *image.size)
         score, outline = target(outputs[i]).item(), target.outline(model, view.pixels)
@@ -177,7 +178,7 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
                 box=box,
                 photo=seen_part(photo, box) if photo else image,
                 layer=layer,
-                tokens=None if tokens is None else tokens[i].to("cpu", copy=True),
+                tokens=None if tokens is None else tokens[i].clone(),
                 check=checker(relevance, target, score) if checker else None,
                 outline=None if outline is None else view.image.by_frame(outline),
             )

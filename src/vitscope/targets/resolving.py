@@ -39,13 +39,21 @@ TargetLike = int | str | Contrast | Similar | InRegion | Detection | Callable[[T
 class Targets(tuple[Target, ...]):
     """One target for each image of a batch."""
 
+    def readable(self, outputs: Tensor) -> Tensor:
+        """Return the outputs on the CPU if they are only indexed, so that a GPU is waited for once, not for each image.
+
+        Any other target may hold tensors on the model's device.
+        """
+        return outputs.detach().cpu() if all(type(t) is Target and not t.function for t in self) else outputs
+
     def bind(self, outputs: Tensor) -> "Targets":
         """See `Target.bind`."""
         if outputs.ndim > 2 and any(type(target) is Target and not target.function for target in self):
             raise InputError(
                 f"The model returns {tuple(outputs.shape[1:])} for each image. Give a function as the target."
             )
-        return Targets(target.bind(row) for target, row in zip(self, outputs, strict=True))
+        rows = self.readable(outputs) if Target() in self else outputs
+        return Targets(target.bind(row) for target, row in zip(self, rows, strict=True))
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """Return the scores. `outputs` may hold several repeats of the batch, one after the other."""
