@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import transformers as hf
 import zoo
 from scipy.ndimage import gaussian_filter
 from torch import nn
@@ -158,6 +159,36 @@ def test_an_image_and_a_target_get_the_same_heatmap_in_any_batch(model, images, 
         alone = vitscope.explain(model, IMAGES[image], target, check=False)
         assert explanation.candidate == alone.candidate
         assert_same(explanation.relevance, alone.relevance)
+
+
+@pytest.mark.parametrize("batch_size", [4, 18])
+def test_images_that_share_the_choosing_passes_are_each_tested_on_their_own_pixels(model, batch_size):
+    images, targets = list(range(6)) * 3, [0] * 6 + [1] * 6 + [2] * 6
+    together = vitscope.explain(model, IMAGES[images], targets, check=False, batch_size=batch_size)
+    alone = [vitscope.explain(model, IMAGES[i], t, check=False).candidate for i, t in zip(images, targets, strict=True)]
+    assert [explanation.candidate for explanation in together] == alone and len(set(alone)) == 2
+
+
+def test_a_model_that_returns_probabilities_is_chosen_for_by_their_logits(model):
+    models = model, vitscope.load(nn.Sequential(model.module, nn.Sigmoid()))
+    by_logit, by_probability = (
+        [explanation.candidate for explanation in vitscope.explain(each, IMAGES, 1, check=False)] for each in models
+    )
+    assert by_probability == by_logit and len(set(by_logit)) == 2
+
+
+def test_the_gradients_score_is_not_blurred_from_one_frame_into_the_next(monkeypatch):
+    """Only the first frame's last row of patches has a score from the gradient, or else no patch has one."""
+    config = hf.VideoMAEConfig(**zoo.HF, num_frames=4, tubelet_size=2)
+    video = vitscope.load(zoo.shaken(hf.VideoMAEForVideoClassification(config)))
+    request = Request(video, video.network.noise(), Targets([Target(1)]))
+    scores, heatmaps = torch.zeros(1, 16, 4), []
+    monkeypatch.setattr("vitscope.attribution.measured._by_plain_gradient", lambda *_: scores)
+    for score in (0, 1):
+        scores[0, 3] = score
+        heatmaps.append(MeasuredResLRP(knee=0).candidates(request).heatmaps["combined"][0])
+    changed = (heatmaps[0] != heatmaps[1]).view(4, -1).any(1)
+    assert changed.tolist() == [True, False, False, False]
 
 
 def test_a_contrast_and_a_function_are_chosen_for_by_their_own_score(model):

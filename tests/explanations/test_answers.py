@@ -107,7 +107,7 @@ def test_a_speck_that_the_gate_dims_is_shown_only_if_the_word_clearly_needs_it(w
     def predict(images, _):
         return (F.avg_pool2d(images, 8) * needs).sum((2, 3))
 
-    model = SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid), predict=predict)
+    model = SimpleNamespace(structure=grid, origin=SimpleNamespace(structure=grid), predict=predict, link="none")
     hider = Hider(model, torch.ones(1, 128, 128), fill=torch.zeros(()))
     heatmap, candidate = MEASURED.finish(hider, range(1), relevance)
     assert candidate == kept and (heatmap[16:24, 16:24].sum() > 0.2 * heatmap.sum()) == (kept == "ungated")

@@ -277,7 +277,7 @@ def test_lrp_explains_the_logit_under_a_final_activation(last):
     for method in ("contrastive-reslrp", "attnlrp"):
         assert_same(*(vitscope.explain(model, X[0], 1, method, check=False).relevance for model in models))
     first, second = (MeasuredResLRP().candidates(Request(model, X[:1], Targets([Target(1)])))[0] for model in models)
-    for name in ("patched", "combined"):
+    for name in ("contrastive", "combined"):
         assert_same(first[name], second[name])
 
 

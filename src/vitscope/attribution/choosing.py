@@ -32,6 +32,8 @@ class Choice(NamedTuple):
         return ~top if self.alone else top
 
     def winner(self, scores: Tensor, lead: float) -> int:
+        if self.hider.model.link == "identity" and self.target.is_class:
+            scores = scores.logit(eps=1e-7)  # `lead` is in logits, and the model returns probabilities
         merits = (scores if self.alone else -scores).nan_to_num(-torch.inf)
         return int(merits.argmax()) if merits.max() > merits[0] + lead else 0
 
@@ -43,11 +45,14 @@ def best_candidates(choices: Sequence[Choice], share: float, lead: float) -> lis
     check under a picture hides halves, so it repeats no such pass. The choices are for one model, and share batches.
     """
     masks = [choice.masks(share) for choice in choices]
-    tested = {row: choice for row, choice in enumerate(choices) if (masks[row] != masks[row][0]).any()}
+    tested = [row for row, hidden in enumerate(masks) if (hidden != hidden[0]).any()]
     if not tested:
         return [0] * len(choices)
-    images = torch.cat([choice.hider.hidden_images(masks[row]) for row, choice in tested.items()])
-    targets = Targets(choice.target for choice in tested.values() for _ in choice.candidates)
     model, batch_size = choices[0].hider.model, choices[0].hider.batch_size
-    scores = dict(zip(tested, targets(model.predict(images, batch_size)).cpu().view(len(tested), -1), strict=True))
-    return [choice.winner(scores[row], lead) if row in tested else 0 for row, choice in enumerate(choices)]
+    at_once, outputs = max(batch_size // len(masks[0]), 1), []
+    for start in range(0, len(tested), at_once):
+        images = [choices[row].hider.hidden_images(masks[row]) for row in tested[start : start + at_once]]
+        outputs.append(model.predict(torch.cat(images), batch_size))
+    targets = Targets(choices[row].target for row in tested for _ in masks[row])
+    scores = dict(zip(tested, targets(torch.cat(outputs)).cpu().view(len(tested), -1), strict=True))
+    return [choice.winner(scores[row], lead) if row in scores else 0 for row, choice in enumerate(choices)]

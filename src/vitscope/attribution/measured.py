@@ -80,7 +80,9 @@ class MeasuredResLRP:
         names, stacked = list(heatmaps), torch.stack(list(heatmaps.values()), 1)
         by_patch = patch_sums(stacked, request.model.structure.patch).cpu()
         rows = zip(request.targets.bind(outputs), by_patch, is_negative.tolist(), strict=True)
-        choices = [Choice(request.hider(row), *choice) for row, choice in enumerate(rows)]
+        choices = [
+            Choice(request.hider(row), target, patches, alone) for row, (target, patches, alone) in enumerate(rows)
+        ]
         best = best_candidates(choices, self.tested_share, self.lead)
         kept = torch.stack([stacked[row, position] for row, position in enumerate(best)])
         return Attribution(kept, outputs, candidates=[names[position] for position in best])

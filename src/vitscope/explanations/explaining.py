@@ -156,7 +156,8 @@ def _explain_views(batch: Batch, method: Method, config: ExplainConfig) -> Expla
             message = "After the last block, only the class token has relevance. Try an earlier layer."
             warnings.warn(message, stacklevel=2)
         maps = spread(model.on_grid(tokens, pixels.shape), pixels.shape, patch)
-    maps, outputs, tokens = maps.cpu(), batch.targets.readable(outputs), None if tokens is None else tokens.cpu()
+        tokens = tokens.cpu()
+    maps, outputs = maps.cpu(), batch.targets.readable(outputs)
     explanations = []
     for i, (view, target) in enumerate(zip(batch.views, batch.targets.bind(outputs), strict=True)):
         relevance, photo = maps[i].clone(), view.image.photo

@@ -27,7 +27,7 @@ function drawMap({ label, score, probability, method, model, picture, aspect, wo
   ];
 }
 
-// The default method takes several times as long as its first candidate, so that one is shown while it works.
+// The default method takes several times as long as its contrastive candidate, so that one is shown while it works.
 function previewOf(question) {
   const { default_method: usual, preview_method: method } = modelOf(question.model);
   if (!method || (question.method ?? usual) !== usual || measured.has(JSON.stringify(question))) return null;
