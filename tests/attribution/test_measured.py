@@ -169,12 +169,18 @@ def test_images_that_share_the_choosing_passes_are_each_tested_on_their_own_pixe
     assert [explanation.candidate for explanation in together] == alone and len(set(alone)) == 2
 
 
-def test_a_model_that_returns_probabilities_is_chosen_for_by_their_logits(model):
+@pytest.mark.parametrize("target", [1, vitscope.Contrast(2, 1)])
+def test_a_model_that_returns_probabilities_is_chosen_for_by_their_logits(model, target):
     models = model, vitscope.load(nn.Sequential(model.module, nn.Sigmoid()))
-    by_logit, by_probability = (
-        [explanation.candidate for explanation in vitscope.explain(each, IMAGES, 1, check=False)] for each in models
-    )
-    assert by_probability == by_logit and len(set(by_logit)) == 2
+    by_logit, by_probability = (vitscope.explain(each, IMAGES, target, check=False) for each in models)
+    kept = [explanation.candidate for explanation in by_logit]
+    assert [explanation.candidate for explanation in by_probability] == kept and len(set(kept)) == 2
+
+
+def test_a_class_that_a_softmax_all_but_rules_out_is_still_chosen_for(model):
+    softmax = vitscope.load(nn.Sequential(model.module, nn.Softmax(1)))
+    choice = Choice(Hider(softmax, IMAGES[0]), Target(0), torch.zeros(2, 4, 4))
+    assert choice.scores(torch.tensor([[-30.0, 0], [-35, 0]]).softmax(1)).tolist() == pytest.approx([-30, -35])
 
 
 def test_the_gradients_score_is_not_blurred_from_one_frame_into_the_next(monkeypatch):

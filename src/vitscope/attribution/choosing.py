@@ -31,9 +31,13 @@ class Choice(NamedTuple):
         top = ranks < max(round(share * ranks[0].numel()), 1)
         return ~top if self.alone else top
 
+    def scores(self, outputs: Tensor) -> Tensor:
+        """The target's score for each candidate's outputs. Probabilities become log-odds, since `lead` is in logits."""
+        if self.hider.model.link == "identity" and self.target.is_plain:
+            outputs = outputs.float().clamp(1e-30, 1 - 1e-7).logit()
+        return Targets([self.target])(outputs)
+
     def winner(self, scores: Tensor, lead: float) -> int:
-        if self.hider.model.link == "identity" and self.target.is_class:
-            scores = scores.logit(eps=1e-7)  # `lead` is in logits, and the model returns probabilities
         merits = (scores if self.alone else -scores).nan_to_num(-torch.inf)
         return int(merits.argmax()) if merits.max() > merits[0] + lead else 0
 
@@ -49,10 +53,10 @@ def best_candidates(choices: Sequence[Choice], share: float, lead: float) -> lis
     if not tested:
         return [0] * len(choices)
     model, batch_size = choices[0].hider.model, choices[0].hider.batch_size
-    at_once, outputs = max(batch_size // len(masks[0]), 1), []
+    at_once, outputs = max(batch_size // len(masks[0]), 1), list[Tensor]()
     for start in range(0, len(tested), at_once):
         images = [choices[row].hider.hidden_images(masks[row]) for row in tested[start : start + at_once]]
-        outputs.append(model.predict(torch.cat(images), batch_size))
-    targets = Targets(choices[row].target for row in tested for _ in masks[row])
-    scores = dict(zip(tested, targets(torch.cat(outputs)).cpu().view(len(tested), -1), strict=True))
+        outputs += model.predict(torch.cat(images), batch_size).split(len(masks[0]))
+    on_device = torch.stack([choices[row].scores(own) for row, own in zip(tested, outputs, strict=True)])
+    scores = dict(zip(tested, on_device.cpu(), strict=True))
     return [choice.winner(scores[row], lead) if row in scores else 0 for row, choice in enumerate(choices)]

@@ -40,15 +40,15 @@ class Targets(tuple[Target, ...]):
     """One target for each image of a batch."""
 
     def readable(self, outputs: Tensor) -> Tensor:
-        """Return the outputs on the CPU if they are only indexed, so that a GPU is waited for once, not for each image.
+        """Return the outputs on the CPU if all targets are plain, so that a GPU is waited for once, not for each image.
 
         Any other target may hold tensors on the model's device.
         """
-        return outputs.detach().cpu() if all(type(t) is Target and not t.function for t in self) else outputs
+        return outputs.detach().cpu() if all(target.is_plain for target in self) else outputs
 
     def bind(self, outputs: Tensor) -> "Targets":
         """See `Target.bind`."""
-        if outputs.ndim > 2 and any(type(target) is Target and not target.function for target in self):
+        if outputs.ndim > 2 and any(target.is_plain for target in self):
             raise InputError(
                 f"The model returns {tuple(outputs.shape[1:])} for each image. Give a function as the target."
             )

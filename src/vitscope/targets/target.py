@@ -28,6 +28,11 @@ class Target:
     def is_class(self) -> bool:
         return self.function is None and self.against is None and self.span is None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the score only adds or subtracts outputs."""
+        return type(self) is Target and self.function is None
+
     def on(self, image: Input, preprocess: Preprocess) -> "Target":
         """Return the target with any region mapped from the photo to the model's input."""
         return self
