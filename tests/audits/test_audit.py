@@ -95,7 +95,7 @@ def test_a_subject_that_fills_the_images_clears_nothing(honest, quick):
 def test_a_clean_column_gives_a_cue_of_its_own(cheat, quick):
     data = [
         replace(example, clean=planted.draw(example.label, None, number)[0])
-        for number, example in enumerate(planted.examples(40, "own"))
+        for number, example in enumerate(planted.examples(80, "own"))
     ]
     result = audit(cheat, data)
     artefact = next(cue for cue in result.cues if cue.kind == "artefact")
@@ -105,7 +105,7 @@ def test_a_clean_column_gives_a_cue_of_its_own(cheat, quick):
     assert repaired.held_out.after.worst_group > 0.9
     swaps = sum(row.kind == "swapped" and row.is_changed for row in repaired._repaired.rows)
     done = repaired.findings()[0]
-    assert f"in {swaps} copies of 40 images" in done and "It also used the clean versions of 20" in done
+    assert f"in {swaps} copies of 80 images" in done and "It also used the clean versions of 40" in done
 
 
 def test_a_swap_moves_the_marks_and_its_control_keeps_the_class_of_the_mark(audited):

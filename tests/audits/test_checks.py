@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 from audits import planted
 from audits.planted import LABELS
@@ -189,9 +190,13 @@ def test_a_table_s_other_columns_are_kept_without_those_that_repeat_the_label(tm
     assert other_cells_of(example) == {"age": "3", "group": "indoors"}
 
 
-def test_the_documented_schema_is_current_and_describes_the_file(faulty):
+@pytest.mark.skipif(pydantic.VERSION.startswith("2.11."), reason="it leaves out the docstrings of dataclasses")
+def test_the_documented_schema_is_current():
     documented = Path(__file__).parents[2] / "docs/audit.schema.json"
     assert json.loads(documented.read_text(encoding="utf-8")) == audit_schema(), "Run python -m vitscope.audits.schema"
+
+
+def test_the_schema_describes_the_file(faulty):
     written = (faulty[1] / "audit/audit.json").read_text(encoding="utf-8")
     assert set(json.loads(written)) == {*audit_schema()["properties"], "survey"}
     assert TypeAdapter(AuditFile).validate_json(written).leaks == faulty[0].leaks

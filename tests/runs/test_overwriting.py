@@ -289,10 +289,12 @@ def test_a_stopped_export_leaves_the_earlier_one(monkeypatch, file, killed):
 
 
 def test_a_repeated_export_never_touches_the_weights():
-    weights = Path("exported/model.safetensors").stat().st_ino
-    config = json.loads(Path("exported/config.json").read_text())
+    weights = Path("exported/model.safetensors")
+    stored, config = weights.read_bytes(), json.loads(Path("exported/config.json").read_text())
+    vitscope.export("probe", "exported", progress=False)  # the stored export may be of another transformers release
+    inode = weights.stat().st_ino
     vitscope.export("probe", "exported", progress=False)
-    assert Path("exported/model.safetensors").stat().st_ino == weights
+    assert weights.stat().st_ino == inode and weights.read_bytes() == stored
     assert json.loads(Path("exported/config.json").read_text())["id2label"] == config["id2label"]
 
 
