@@ -39,13 +39,14 @@ class Hider:
 
     def hidden_images(self, hidden: Tensor) -> Tensor:
         """The images that `without_patches` would run."""
-        return torch.where(self._by_pixel(hidden)[:, None], self.fill, self.pixels)
+        return self._filled(self._by_pixel(hidden), self.fill)
+
+    def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
+        parts = hidden.split(self.batch_size)
+        return torch.cat([self.model.predict(self._filled(part, fill), len(part)) for part in parts])
 
     def _by_pixel(self, hidden: Tensor) -> Tensor:
         return to_pixels(hidden.float(), self.pixels.shape, self.model.structure.patch).bool()
 
-    def without_pixels(self, hidden: Tensor, fill: Tensor) -> Tensor:
-        parts = hidden.split(self.batch_size)
-        return torch.cat(
-            [self.model.predict(torch.where(part[:, None], fill, self.pixels), len(part)) for part in parts]
-        )
+    def _filled(self, hidden: Tensor, fill: Tensor) -> Tensor:
+        return torch.where(hidden[:, None], fill, self.pixels)

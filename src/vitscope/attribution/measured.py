@@ -25,6 +25,7 @@ from vitscope.attribution.smoothing import blurred, find_sinks, shrunk
 from vitscope.data.preprocess import Size
 from vitscope.models.model import Model
 from vitscope.rules.contrast import ContrastRules
+from vitscope.targets.resolving import Targets
 from vitscope.tracing.endings import bypass_final_activation
 from vitscope.tracing.geometry import patch_sums, to_pixels
 from vitscope.tracing.trace import Trace
@@ -55,11 +56,13 @@ class Candidates(NamedTuple):
         heatmaps: The heatmaps by name. "combined" is first, and so is kept in a close test.
         is_negative: Whether the contrastive heatmap is mostly negative.
         outputs: The model's outputs.
+        targets: The targets, bound to those outputs.
     """
 
     heatmaps: dict[str, Tensor]
     is_negative: Tensor
     outputs: Tensor
+    targets: Targets
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,10 @@ class MeasuredResLRP:
     def __call__(self, request: Request) -> Attribution:
         if request.layer is not None or not can_measure(request.model):
             return self.contrastive(request)
-        heatmaps, is_negative, outputs = self.candidates(request)
+        heatmaps, is_negative, outputs, targets = self.candidates(request)
         names, stacked = list(heatmaps), torch.stack(list(heatmaps.values()), 1)
         by_patch = patch_sums(stacked, request.model.structure.patch).cpu()
-        rows = zip(request.targets.bind(outputs), by_patch, is_negative.tolist(), strict=True)
+        rows = zip(targets, by_patch, is_negative.tolist(), strict=True)
         choices = [
             Choice(request.hider(row), target, patches, alone) for row, (target, patches, alone) in enumerate(rows)
         ]
@@ -90,11 +93,12 @@ class MeasuredResLRP:
     def candidates(self, request: Request) -> Candidates:
         model, patching = request.model, Patching(request, self.depth)
         contrastive, safe, outputs = self._by_lrp(request, patching)
-        by_gradient = _by_plain_gradient(replace(request, targets=request.targets.bind(outputs)), patching, safe.sinks)
+        targets = request.targets.bind(outputs)
+        by_gradient = _by_plain_gradient(replace(request, targets=targets), patching, safe.sinks)
         by_gradient = of_unit_size(blurred(by_gradient, self.gradient_blur, model.call.frames))
         combined = with_patch_scores(safe.heatmaps, safe.patch_scores, by_gradient, model.structure.patch)
         heatmaps = {"combined": shrunk(combined, self.knee), "contrastive": contrastive.heatmaps}
-        return Candidates(heatmaps, contrastive.is_negative, outputs)
+        return Candidates(heatmaps, contrastive.is_negative, outputs, targets)
 
     def _by_lrp(self, request: Request, patching: Patching) -> tuple[Relevance, Relevance, Tensor]:
         """Return the contrastive relevance, the same without the contrast where that may overshoot, and the outputs."""
