@@ -92,10 +92,12 @@ def test_the_times_that_dense_codes_are_spread_grow_with_the_blocks_and_not_with
     assert times_spread(6) == 3 * times_spread(2) > 0
 
 
-def test_the_memory_that_training_asks_for_on_a_gpu_covers_the_dense_codes_and_their_gradients():
+def test_the_memory_that_training_asks_for_on_a_gpu_covers_the_dense_codes_only_if_there_are_any():
     depth, features = 12, 2048
     weights, needed = memory_needed(depth, 32, features, 16, False, torch.device("cuda"))
     assert needed > 4 * (4 * weights + 2 * depth * BATCH * features)
+    _, if_sparse = memory_needed(depth, 32, features, 15, False, torch.device("cuda"))
+    assert if_sparse < needed - 8 * depth * BATCH * features
 
 
 def test_no_layer_reads_a_later_one():

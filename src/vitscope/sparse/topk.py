@@ -22,12 +22,16 @@ DENSE_UP_TO = {"cpu": 4, "cuda": 128}
 LOWERED_DOTS_UP_TO = 24  # the same for `Active.dots` on a CPU, if it may multiply in bfloat16
 
 
+def takes_dense_products(features: int, k: int, device: torch.device) -> bool:
+    return features <= k * DENSE_UP_TO.get(device.type, features)
+
+
 class Active:
     """The features that are active on each token, as (tokens, k) indices that are below `features`."""
 
     def __init__(self, indices: Tensor, features: int) -> None:
         self.indices, self.features = indices, features
-        self.is_dense = features <= indices.shape[1] * DENSE_UP_TO.get(indices.device.type, features)
+        self.is_dense = takes_dense_products(features, indices.shape[1], indices.device)
 
     @cached_property
     def _by_feature(self) -> tuple[Tensor, Tensor, Tensor]:

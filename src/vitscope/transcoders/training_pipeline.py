@@ -21,6 +21,7 @@ from vitscope.runs.run import Run
 from vitscope.sparse.activations import Activations
 from vitscope.sparse.buffer import buffer_bytes
 from vitscope.sparse.config import check_k_fits
+from vitscope.sparse.topk import takes_dense_products
 from vitscope.sparse.training_data import TrainingData, prepare_training_data
 from vitscope.sparse.training_loop import run_trainers
 from vitscope.tracing.hooks import differentiable
@@ -51,8 +52,8 @@ def memory_needed(
 ) -> tuple[int, int]:
     """The number of weights, and the bytes that training needs besides the model and the shuffle buffer."""
     weights = (depth + (depth if diagonal else depth * (depth + 1) // 2)) * features * width
-    # On a GPU, cross-layer decoders share the dense codes of all blocks, and their gradients.
-    dense_codes = 1 if diagonal or device.type == "cpu" else 1 + depth
+    # Cross-layer decoders share any dense codes of all blocks, and their gradients.
+    dense_codes = 1 + depth if takes_dense_products(features, k, device) and not diagonal else 1
     # Each weight has a gradient and two moments, and three of those four are copied to write a checkpoint.
     return weights, 4 * 7 * weights + BATCH * (depth * (32 * width + 64 * k) + 8 * features * dense_codes)
 
