@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from vitscope.cli import options as o, targets
 from vitscope.cli.loading import load_model, loads
 from vitscope.cli.output import print_result
 from vitscope.cli.reading import reads
-from vitscope.explanations.config import GalleryConfig
+from vitscope.explanations.config import GPU_BATCH, GalleryConfig
 from vitscope.runs.processes import is_follower
 from vitscope.runs.progress import say
 
@@ -35,6 +36,14 @@ def explain(
     ] = None,
     out: Annotated[Path, typer.Option(help="A folder, or for one image a .png file.")] = Path("vitscope-out"),
     json: o.Json = False,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help=f"The number of images in each pass through the model. Default: {GalleryConfig.batch_size}, or up to "
+            f"{GPU_BATCH} on a GPU that has room for them.",
+        ),
+    ] = None,
     features: o.TargetFeatures = None,
     model: o.AnyModel = None,
     similar_to: targets.SimilarTo = None,
@@ -46,16 +55,19 @@ def explain(
     from vitscope.attribution.registry import method_named
     from vitscope.data.dataset import gather
     from vitscope.data.images import SAMPLE
+    from vitscope.models.batch_size import spare_images
 
     config = GalleryConfig(**options)
     methods = [method_named(name) for name in method or ()]
     labels: Sequence[str | None] = target or [None]
     examples = gather(images or [SAMPLE], config.limit, config.seed, progress=True)
+    loaded = load_model(context, model)
+    batch_size = batch_size or min(max(spare_images(loaded), config.batch_size), GPU_BATCH)
     gallery = explain_to_folder(
-        load_model(context, model),
+        loaded,
         examples,
         out,
-        config,
+        replace(config, batch_size=batch_size),
         targets=[targets.target_of(label, similar_to, region, detection) for label in labels],
         methods=methods or [None],
         features=features,

@@ -7,6 +7,8 @@ from vitscope.attribution.config import QuestionConfig
 from vitscope.errors import InputError
 from vitscope.runs.config import BatchConfig, SampleConfig, option
 
+GPU_BATCH = 16  # the largest default. Main memory holds up to three batches of photos, at their full size.
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainConfig(QuestionConfig, BatchConfig):
@@ -23,7 +25,7 @@ class ExplainConfig(QuestionConfig, BatchConfig):
 class GalleryConfig(SampleConfig, ExplainConfig):
     """For the command `explain`, which writes a picture for each image."""
 
-    batch_size: int = option(4, "The number of images in each pass through the model.", minimum=1)
+    batch_size: int = 4  # the command has a flag of its own, whose default depends on the model
     save_raw: bool = option(False, "Also write each picture's arrays, as an .npz file.")
     only: str | None = option(
         None, "With labelled data, 'wrong' keeps only the wrong predictions, and 'right' only the correct ones."
