@@ -1,7 +1,8 @@
-"""How often the host would wait for a GPU in each batch or step of the long commands. It needs no GPU.
+"""What would keep a GPU idle in each batch or step of the long commands. It needs no GPU.
 
-A wait is a copy between the two, or a read of a value. A narrow ViT with 12 blocks and random weights runs on the
-stand-in for a GPU from tests/devices. The counts depend on the number of blocks, and not on their width.
+It counts the operations that Python starts, and the waits. A wait is a copy between the host and the device, or a read
+of a value. A narrow ViT with 12 blocks and random weights runs on the stand-in for a GPU from tests/devices. The counts
+depend on the number of blocks, and not on their width. They leave out the conversions of mixed precision.
 """
 
 import argparse
@@ -10,6 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median_low
+from typing import NamedTuple
 
 import transformers as hf
 from timing import crops, phase_of
@@ -19,14 +22,22 @@ from vitscope.cli import app
 from vitscope.runs.progress import watching
 
 
-def waits_by_phase(work: Callable[[], object], waits: Counter[tuple[str, str]]) -> dict[str, list[Counter]]:
-    """For each progress bar, the waits between one of its steps and the next. The first step includes its set-up."""
-    steps: dict[str, list[Counter]] = defaultdict(list)
+class Step(NamedTuple):
+    operations: int
+    waits: Counter[tuple[str, str]]
+
+
+def steps_by_phase(work: Callable[[], object]) -> dict[str, list[Step]]:
+    """For each progress bar, what happens between one of its steps and the next. The first step includes its set-up."""
+    from devices.simulated_gpu import operations, waits
+
+    steps: dict[str, list[Step]] = defaultdict(list)
 
     def note(title: str, done: int, total: int) -> None:
         if done and waits:
-            steps[phase_of(title)].append(waits.copy())
+            steps[phase_of(title)].append(Step(operations.total(), waits.copy()))
         waits.clear()
+        operations.clear()
 
     with watching(note):
         work()
@@ -50,9 +61,9 @@ def main() -> None:
     simulated_gpu.install()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        photos, few, probe = crops(folder / "photos", 96), crops(folder / "few", 24), folder / "probe"
+        photos, probe = crops(folder / "photos", 96), folder / "probe"
         model = vitscope.fit_probe(save_backbone(folder / "backbone"), photos, probe, progress=False).model
-        explain = ["explain", str(few), f"--model={probe}", f"--out={folder / 'out'}"]
+        explain = ["explain", str(photos), f"--model={probe}", f"--out={folder / 'out'}"]
         small = {"features": 128, "steps": 120, "progress": False}
         commands = {
             "explain": partial(app, explain, standalone_mode=False),
@@ -61,13 +72,14 @@ def main() -> None:
             "transcoder train": partial(vitscope.train_transcoder, model, photos, **small),
             "compact train": partial(vitscope.train_compact, photos, shots=8, epochs=4, progress=False),
         }
-        print("| Command | Phase | Waits in its median step |\n|---|---|---|")
+        print("| Command | Phase | Operations in its median step | Waits |\n|---|---|---|---|")
         for command, work in commands.items():
-            for phase, steps in waits_by_phase(work, simulated_gpu.waits).items():
-                typical = sorted(steps, key=Counter.total)[(len(steps) - 1) // 2]
+            for phase, steps in steps_by_phase(work).items():
                 if len(steps) > 1:
-                    lines = f" {typical.most_common()}" if args.lines else ""
-                    print(f"| `{command}` | {phase} | {typical.total()} |{lines}", flush=True)
+                    operations = median_low(step.operations for step in steps)
+                    waits = sorted((step.waits for step in steps), key=Counter.total)[(len(steps) - 1) // 2]
+                    lines = f" {waits.most_common()}" if args.lines else ""
+                    print(f"| `{command}` | {phase} | {operations:,} | {waits.total()} |{lines}", flush=True)
 
 
 if __name__ == "__main__":

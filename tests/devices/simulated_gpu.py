@@ -1,7 +1,7 @@
 """A stand-in for a GPU, made of CPU tensors that say they are on another device.
 
-It refuses what CUDA refuses, such as operands on two devices, and it counts the calls at which CUDA would make the
-host wait. It says nothing of speed, of memory or of CUDA's own kernels.
+It refuses what CUDA refuses, such as operands on two devices, and it counts the operations, and the calls at which
+CUDA would make the host wait. It says nothing of speed, of memory or of CUDA's own kernels.
 
 Install it before the first backward pass. It is then the default device for the rest of the process.
 """
@@ -26,6 +26,7 @@ READING |= {aten._unique2, aten.unique_dim, aten.unique_consecutive}
 KERNELS = torch.library.Library("aten", "IMPL")
 
 waits = Counter()  # by the kind of call and the line of vitscope that made it
+operations = Counter()  # by operator, without those that only make a view
 
 
 def count(kind):
@@ -85,6 +86,8 @@ def run(func, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {NAME} and cpu.")
     elif operator in READING:
         count("read")
+    if not func.is_view and operator is not aten._unsafe_view:
+        operations[operator.__name__] += 1
     host_args, host_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.on_host, (args, kwargs))
     result = func(*host_args, **host_kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
     if not to_device:

@@ -1,6 +1,7 @@
 """Each command gives on a GPU what it gives on the CPU. Without one, these need --simulate-gpu."""
 
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,12 @@ from audits import planted
 from zoo import assert_same
 
 import vitscope
+from vitscope.cli import app
 from vitscope.data.dataset import read_data
+from vitscope.explanations import batch_explainer
+from vitscope.features.chain import Chain
+from vitscope.features.stacks import TrainerStack
+from vitscope.models import batch_size
 from vitscope.models.precision import lowered
 from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.activations import StoredActivations
@@ -107,6 +113,39 @@ def test_features_circuits_and_edits(both, photos, tmp_path):
     assert vitscope.find_detectors(features, photos)["layers"]
     assert vitscope.find_shortcuts(features, photos, tmp_path / "s")["classes"]
     assert vitscope.evaluate_circuits(features, photos, sizes=[2, 4], limit=2)["methods"]
+
+
+@pytest.mark.filterwarnings("ignore:The held-out FVU")
+def test_default_features_are_trained_in_stacks_and_with_one_batch_for_the_chain(both, photos, monkeypatch):
+    stacked, batches, train_on, loss = [], [], TrainerStack.train_on, Chain.loss
+    monkeypatch.setattr(TrainerStack, "train_on", lambda own, batch: stacked.append(own) or train_on(own, batch))
+    monkeypatch.setattr(Chain, "loss", lambda own, x, sizes: batches.append(len(x)) or loss(own, x, sizes))
+    on_cpu = vitscope.train_features(both[0], photos, features=48, steps=40, progress=False)
+    assert not stacked and max(batches) < 8
+    batches.clear()
+    features = vitscope.train_features(both[1], photos, features=48, steps=40, progress=False)
+    assert [[trainer.layer for trainer in stack.trainers] for stack in stacked] == [[0, 1]] * 40 and batches == [8] * 10
+    for layer in features:
+        assert features.scores[layer]["fvu"] == pytest.approx(on_cpu.scores[layer]["fvu"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "images_of_room", "largest"),
+    [([], 0, 4), ([], 6, 6), ([], 99, 16), (["--batch-size=2"], 99, 2), (["--device=cpu"], 99, 4)],
+)
+def test_the_command_explain_takes_as_many_images_as_there_is_room_for(
+    gpu, tiny, tiny_folder, tmp_path, monkeypatch, flags, images_of_room, largest
+):
+    explained = mock.Mock(wraps=batch_explainer.explain_batch)
+    free = images_of_room * batch_size.ROOM * batch_size.kept_for_gradient(vitscope.load(tiny_folder, device=gpu))
+    monkeypatch.setattr(batch_size, "free_memory", lambda device: free)
+    monkeypatch.setattr(batch_explainer, "explain_batch", explained)
+    for number, pixels in enumerate(zoo.pixels(17)):
+        tiny.preprocess.restore(pixels).save(tmp_path / f"{number}.png")
+    words = ["explain", *map(str, tmp_path.glob("*.png")), f"--model={tiny_folder}", f"--out={tmp_path / 'out'}"]
+    app([*words, "--method=saliency", f"--device={gpu}", *flags], standalone_mode=False)
+    sizes = [len(call.args[0].views) for call in explained.call_args_list]
+    assert max(sizes) == largest and sum(sizes) == 17
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

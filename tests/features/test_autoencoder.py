@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from zoo import assert_same
 
 from vitscope.features.autoencoder import Autoencoder, geometric_median, standardise
-from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, largest_k, unexplained
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch, auxiliary_loss, largest_k, unexplained
 from vitscope.features.clip_naming import coherence
 from vitscope.features.scaling_law import fit_law
 from vitscope.models.precision import lowered
@@ -114,7 +114,7 @@ def test_the_auxiliary_loss_reaches_the_encoder_of_dead_features_alone():
     sae.encoder_bias[:4] = -1e3
     trainer = AutoencoderTrainer(sae, 10)
     trainer.idle[:4] = DEAD_AFTER
-    trainer.auxiliary_loss(tokens, random(64, 150, seed=4), trainer.dead.nonzero()[:, 0]).backward()
+    auxiliary_loss(sae, tokens, random(64, 150, seed=4), trainer.dead).backward()
     assert sae.encoder.grad.any(1).tolist() == sae.decoder.grad.any(1).tolist() == [True] * 4 + [False] * 92
     assert sae.decoder_bias.grad is None
 

@@ -22,7 +22,8 @@ def test_an_image_keeps_its_most_important_features_and_the_others_are_at_their_
     tokens, gradient = torch.randn(2, 3, 10, 16)
     coder = Autoencoder.initial(tokens.flatten(0, 1), 60, 6, 0)
     baseline = torch.rand(10, 60) * (torch.arange(60) % 4 == 0)
-    decoded = as_circuit(coder, tokens, baseline, gradient, torch.arange(64) < torch.tensor([[3], [64], [12]]))
+    codes = coder.codes(tokens.flatten(0, 1))
+    decoded = as_circuit(coder, codes, baseline, gradient, torch.arange(64) < torch.tensor([[3], [64], [12]]))
     for image, size in enumerate([3, 60, 12]):
         change = coder.codes(tokens[image]).dense() - baseline
         kept = (gradient[image] @ coder.decoder.T * change).sum(0).topk(size).indices
@@ -46,8 +47,25 @@ def test_the_loss_is_that_of_all_reconstructions_together(tiny, photos, monkeypa
     trained_on = read_pixels([read_data(photos)[index] for index in own.data.train], tiny.preprocess)
     outputs_loss = error / tiny.predict(trained_on).var(0, correction=0).sum()
     expected = chain.OUTPUTS_WEIGHT * outputs_loss + chain.TOKENS_WEIGHT * tokens_loss
-    assert own.loss(pixels).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert own.loss(pixels, [None, None]).item() == pytest.approx(expected.item(), rel=1e-3)
     assert own.loss(pixels, [64, 64]).item() == pytest.approx(expected.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("batch_size", [3, 8])
+def test_whole_images_may_share_a_batch_with_circuits(tiny, photos, monkeypatch, batch_size):
+    gradients, batches, loss = [], [], Chain.loss
+    monkeypatch.setattr(Chain, "loss", lambda own, pixels, sizes: batches.append(sizes) or loss(own, pixels, sizes))
+    prepare = Chain.prepare
+
+    def both_ways(own, step):
+        for own.mixes_sizes in (False, True):
+            prepare(own, step)
+            gradients.append(torch.cat([each.flatten() for one in own.trainers for each in one.chain_gradients]))
+
+    monkeypatch.setattr(Chain, "prepare", both_ways)
+    vitscope.train_features(tiny, photos, steps=4, batch_size=batch_size, **OPTIONS)
+    zoo.assert_same(*gradients, 1e-4)
+    assert None in batches[-1] and any(batches[-1])
 
 
 def test_the_chain_brings_the_outputs_closer_to_the_models_own(tiny, monkeypatch):
@@ -79,7 +97,7 @@ def test_each_image_of_the_last_quarter_runs_once_at_its_own_size(tiny, photos, 
     seen, loss = [], Chain.loss
 
     def recorded(own, pixels, sizes):
-        seen.extend(zip(pixels[:, 0, 0, 0].tolist(), sizes or [None] * len(pixels), strict=True))
+        seen.extend(zip(pixels[:, 0, 0, 0].tolist(), sizes, strict=True))
         return loss(own, pixels, sizes)
 
     def numbered(own, places):

@@ -24,7 +24,8 @@ def test_an_image_is_reconstructed_from_its_strongest_features(step, features):
     for image in range(4):
         strongest = whole[image].norm(dim=0).argsort(descending=True)[: SUBSET_SIZES[(2 * step + image % 2) % 3]]
         subsets.append(whole[image][:, strongest] @ coder.decoder[strongest] + coder.decoder_bias)
-    (loss,), expected = trainer.further_losses(tokens, codes), (torch.cat(subsets) - tokens).square().sum() / 2
+    (loss,) = trainer.further_losses(trainer.coder, tokens, codes)
+    expected = (torch.cat(subsets) - tokens).square().sum() / 2
     ours, theirs = (torch.autograd.grad(each, list(coder.parameters()), retain_graph=True) for each in (loss, expected))
     torch.testing.assert_close((loss, *ours), (expected, *theirs), rtol=1e-4, atol=1e-3)
 

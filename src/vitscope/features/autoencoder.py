@@ -179,6 +179,30 @@ class Autoencoder(nn.Module):
         """
         return topk.decode(codes, self.decoder) + self.decoder_bias
 
+    def decode_chosen(self, activations: Tensor, chosen: Tensor) -> Tensor:
+        """Return the reconstruction from a few features of each image, as (images × tokens, width).
+
+        Args:
+            activations: Those features' activations, as (images, tokens, features chosen).
+            chosen: Their numbers, as (images, features chosen).
+        """
+        # An image's tokens share their few features, so a small dense product is faster than a sparse one.
+        return (activations @ F.embedding(chosen, self.decoder)).flatten(0, 1) + self.decoder_bias
+
+    def from_dead(self, tokens: Tensor, is_dead: Tensor) -> Tensor:
+        """Return what each token's top dead features would add to its reconstruction, as (tokens, width).
+
+        There is no ReLU, since a feature that is negative everywhere would get no gradient through it.
+
+        Args:
+            tokens: (tokens, width), from `prepare`.
+            is_dead: (features,). A token takes at most half as many of them as it has channels.
+        """
+        dead, centred = is_dead.nonzero()[:, 0], tokens - self.decoder_bias.detach()
+        scores = torch.addmm(self.encoder_bias[dead], centred, self.encoder.index_select(0, dead).T)
+        values, indices = scores.topk(min(self.width // 2, len(dead)), sorted=False)
+        return topk.decode(Codes(values, topk.Active(indices, len(dead))), self.decoder.index_select(0, dead))
+
 
 def nearest_orthonormal(rows: Tensor) -> Tensor:
     left, _, right = torch.linalg.svd(rows.cpu(), full_matrices=False)

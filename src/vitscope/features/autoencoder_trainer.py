@@ -1,9 +1,9 @@
 """`AutoencoderTrainer`: the loss of one plain TopK autoencoder, and the search for its k."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from vitscope.sparse.base_trainer import Trainer
 
 RATE = 0.1
 AUXILIARY_WEIGHT = 1 / 32
+AUXILIARY_EVERY = 8  # that loss is on one token in this many
 SMALLEST_K = 4
 MARGIN = 0.95  # the search aims at this fraction of the FVU limit, so that the limit also holds on unseen images
 
@@ -32,6 +33,17 @@ class KSearch:
     tokens: Tensor
     max_fvu: float
     largest: int
+
+
+class Coding(Protocol):
+    """What the loss asks of an `Autoencoder`. A stack of them has the same methods: see stacks.py."""
+
+    features: int
+
+    def codes(self, tokens: Tensor) -> topk.Codes: ...
+    def decode(self, codes: topk.Codes) -> Tensor: ...
+    def decode_chosen(self, activations: Tensor, chosen: Tensor) -> Tensor: ...
+    def from_dead(self, tokens: Tensor, is_dead: Tensor) -> Tensor: ...
 
 
 def unexplained(coder: Autoencoder, tokens: Tensor) -> float:
@@ -57,35 +69,27 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
         super().__init__(coder, [{"params": list(coder.parameters()), "lr": rate}], coder.features, steps, group)
         self.search, self.layer, self.checks_every = search, layer, max(min(steps // 30, 20), 1)
 
-    def read(self, batch: Mapping[int, Packed]) -> Tensor:
-        return standardise(batch[self.layer].unpack(self.device)).tokens
+    @property
+    def kind(self) -> Hashable:
+        """Trainers of one kind have the same loss, and weights of the same shape."""
+        return self.coder.decoder.shape
 
-    def further_losses(self, tokens: Tensor, codes: topk.Codes) -> list[Tensor]:
+    def read(self, batch: Mapping[int, Packed]) -> Tensor:
+        return self.tokens_of(batch[self.layer])
+
+    def tokens_of(self, packed: Packed) -> Tensor:
+        return standardise(packed.unpack(self.device)).tokens
+
+    def further_losses(self, coder: Coding, tokens: Tensor, codes: topk.Codes) -> list[Tensor]:
         """What to minimise besides the squared error. Nested training has such a loss."""
         return []
 
     def backward(self, tokens: Tensor) -> Tensor:
-        codes = self.coder.codes(tokens)
-        reconstruction = self.coder.decode(codes)
-        error = reconstruction.detach() - tokens  # the gradient of half the squared error
-        losses = self.further_losses(tokens, codes)
-        if len(dead := self.dead.nonzero()[:, 0]):
-            losses.append(self.auxiliary_loss(tokens, error, dead))
-        torch.autograd.backward([reconstruction, *losses], [error, *map(torch.ones_like, losses)])
+        return backward_together([self], self.coder, tokens)[0]
+
+    def note_fvu(self, tokens: Tensor, error: Tensor) -> None:
         if (self.done + 1) % self.checks_every == 0:
             self.fvu = (error.square().sum() / (tokens - tokens.mean(0)).square().sum()).item()
-        return codes.active.totals(codes.values.detach())
-
-    def auxiliary_loss(self, tokens: Tensor, error: Tensor, dead: Tensor, every: int = 8) -> Tensor:
-        """Revive the `dead` features: the top ones must reconstruct the live ones' error, on a sample of the tokens."""
-        coder = self.coder
-        centred = tokens[::every] - coder.decoder_bias.detach()
-        scores = torch.addmm(coder.encoder_bias[dead], centred, coder.encoder.index_select(0, dead).T)
-        values, indices = scores.topk(min(coder.width // 2, len(dead)), sorted=False)
-        # No ReLU: a feature that is negative everywhere would get no gradient through it.
-        codes = topk.Codes(values, topk.Active(indices, len(dead)))
-        reconstruction = topk.decode(codes, coder.decoder.index_select(0, dead))
-        return AUXILIARY_WEIGHT * every * (reconstruction + error[::every]).square().sum() / 2
 
     def update(self, fired: Tensor) -> None:
         rows = self.coder.decoder
@@ -113,3 +117,25 @@ class AutoencoderTrainer(Trainer[Autoencoder]):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.coder.k = state["k"]
+
+
+def backward_together(trainers: Sequence[AutoencoderTrainer], coder: Coding, tokens: Tensor) -> list[Tensor]:
+    """`Trainer.backward` for trainers of one kind. `coder` stands for all of theirs, and each has a run of `tokens`."""
+    codes, count = coder.codes(tokens), len(trainers)
+    reconstruction = coder.decode(codes)
+    errors = reconstruction.detach() - tokens  # the gradient of half the squared error
+    losses = trainers[0].further_losses(coder, tokens, codes)
+    if (is_dead := torch.cat([trainer.dead for trainer in trainers])).any():
+        losses.append(auxiliary_loss(coder, tokens, errors, is_dead))
+    torch.autograd.backward([reconstruction, *losses], [errors, *map(torch.ones_like, losses)])
+    for trainer, own, error in zip(trainers, tokens.chunk(count), errors.chunk(count), strict=True):
+        trainer.note_fvu(own, error)
+    entries = zip(codes.active.indices.chunk(count), codes.values.detach().chunk(count), strict=True)
+    return [topk.Active(indices, coder.features).totals(values) for indices, values in entries]
+
+
+def auxiliary_loss(coder: Coding, tokens: Tensor, errors: Tensor, is_dead: Tensor) -> Tensor:
+    """Revive the dead features: the top ones must reconstruct the live ones' error, on a sample of the tokens."""
+    blocks = len(is_dead) // coder.features
+    tokens, errors = (rows.unflatten(0, (blocks, -1))[:, ::AUXILIARY_EVERY].flatten(0, 1) for rows in (tokens, errors))
+    return AUXILIARY_WEIGHT * AUXILIARY_EVERY * (coder.from_dead(tokens, is_dead) + errors).square().sum() / 2

@@ -21,8 +21,10 @@ from vitscope.data.dataset import read_batches, readers
 from vitscope.features.autoencoder import Autoencoder, standardise
 from vitscope.features.autoencoder_scores import median_baseline
 from vitscope.features.nested_trainer import NestedTrainer, by_rank
+from vitscope.models.batch_size import spare_images
 from vitscope.models.precision import lowered
 from vitscope.rules.variants import LibraGradients
+from vitscope.sparse.topk import Codes
 from vitscope.sparse.training_data import TrainingData
 from vitscope.sparse.views import random_view
 from vitscope.tracing.hooks import Hooks, stream_out, with_stream_out
@@ -72,6 +74,7 @@ class Chain:
         self.trainers = [*dropwhile(lambda trainer: not self._has_gradient(trainer.layer), earlier), last]
         self.first_step = steps - int(SHARE * steps) if len(self.trainers) > 1 else steps
         self.batch_size = data.activations.batch_size if self.model.structure.takes_batches else 1
+        self.mixes_sizes = spare_images(self.model) >= IMAGES
         self.sample = sorted(data.train[:SAMPLE_IMAGES])
 
     def prepare(self, step: int) -> None:
@@ -80,8 +83,7 @@ class Chain:
         weights = [weight for trainer in self.trainers for weight in trainer.coder.parameters()]
         totals, group = list(map(torch.zeros_like, weights)), self.data.run.group
         for batch in self._batches(group.share(range(step * IMAGES, (step + 1) * IMAGES))):
-            sizes = [size for size in map(_size_at, batch) if size is not None]  # of all its images, or of none
-            loss = self.loss(self.views(batch), sizes)
+            loss = self.loss(self.views(batch), list(map(_size_at, batch)))
             for total, gradient in zip(totals, torch.autograd.grad(loss, weights), strict=True):
                 total += gradient
         group.all_reduce(totals)
@@ -90,25 +92,34 @@ class Chain:
             trainer.chain_gradients, totals = totals[:count], totals[count:]
 
     def _batches(self, places: Sequence[int]) -> Iterator[list[int]]:
-        """Images that keep all their features are batched apart, since they need no gradient to rank them."""
-        for is_whole in (False, True):
-            alike = [place for place in places if (_size_at(place) is None) == is_whole]
+        """Images that keep all their features need no gradient to rank them, so a busy device gets them apart."""
+        circuits = [place for place in places if _size_at(place) is not None]
+        whole = [place for place in places if _size_at(place) is None]
+        for alike in [list(places)] if self.mixes_sizes else [circuits, whole]:
             yield from (alike[start : start + self.batch_size] for start in range(0, len(alike), self.batch_size))
 
-    def loss(self, pixels: Tensor, sizes: Sequence[int] = ()) -> Tensor:
-        """Return the loss, summed over the images. With `sizes`, each keeps only so many features in a block."""
-        spread, unchanged = self.spread, self._unchanged(pixels, with_gradients=bool(sizes))
+    def loss(self, pixels: Tensor, sizes: Sequence[int | None]) -> Tensor:
+        """Return the loss, summed over the images. Each keeps as many features in a block as its size says."""
+        spread, unchanged = self.spread, self._unchanged(pixels, with_gradients=any(sizes))
         (first, *rest), errors = self.trainers, []
-        kept = (torch.arange(max(sizes, default=0)) < torch.tensor(sizes)[:, None]).to(pixels.device)
+        counts = torch.tensor([size or 0 for size in sizes])
+        kept = (torch.arange(int(counts.max())) < counts[:, None]).to(pixels.device)
+
+        def decode(trainer: NestedTrainer, tokens: Tensor, std: Tensor) -> Tensor:
+            coder = trainer.coder
+            codes = coder.codes(tokens.flatten(0, 1))
+            if not any(sizes):
+                return coder.decode(codes).view_as(tokens)
+            assert trainer.baseline_codes is not None
+            gradient = unchanged.gradients[trainer.layer] * std.detach()
+            circuits = as_circuit(coder, codes, trainer.baseline_codes, gradient, kept)
+            if all(sizes):
+                return circuits
+            return torch.where(kept[:, :1, None], circuits, coder.decode(codes).view_as(tokens))
 
         def replaced(trainer: NestedTrainer, x: Tensor) -> Tensor:
             tokens, mean, std = standardise(x.float())
-            if sizes:
-                assert trainer.baseline_codes is not None
-                gradient = unchanged.gradients[trainer.layer] * std.detach()
-                decoded = as_circuit(trainer.coder, tokens, trainer.baseline_codes, gradient, kept)
-            else:
-                decoded = trainer.coder.decode(trainer.coder.codes(tokens.flatten(0, 1))).view_as(tokens)
+            decoded = decode(trainer, tokens, std)
             wanted = standardise(unchanged.tokens[trainer.layer]).tokens
             errors.append((decoded - wanted).square().sum(2).mean(1).sum() / spread.token_variances[trainer.layer])
             return std * decoded + mean
@@ -187,13 +198,13 @@ def _size_at(place: int) -> int | None:
     return CIRCUIT_SIZES[place % len(CIRCUIT_SIZES)]
 
 
-def as_circuit(coder: Autoencoder, tokens: Tensor, baseline: Tensor, gradient: Tensor, kept: Tensor) -> Tensor:
+def as_circuit(coder: Autoencoder, codes: Codes, baseline: Tensor, gradient: Tensor, kept: Tensor) -> Tensor:
     """Reconstruct (images, tokens, width) from each image's most important features, and the others' baselines.
 
     `kept` is (images, ranks), and says whether an image keeps the feature that has this rank in it.
     """
-    codes, kept = coder.codes(tokens.flatten(0, 1)), kept[:, : coder.features]
-    values, indices = (part.unflatten(0, tokens.shape[:2]) for part in (codes.values, codes.active.indices))
+    kept = kept[:, : coder.features]
+    values, indices = (part.unflatten(0, gradient.shape[:2]) for part in (codes.values, codes.active.indices))
     with torch.no_grad():
         slopes = F.linear(gradient, coder.decoder)  # (images, tokens, features)
         gains = (slopes.gather(2, indices) * values).flatten(1)

@@ -8,17 +8,16 @@
 4. In the last steps, each autoencoder also follows a gradient from the whole chain of them. See chain.py.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from vitscope.features.autoencoder import Autoencoder, standardise
-from vitscope.features.autoencoder_trainer import AutoencoderTrainer, KSearch
+from vitscope.features.autoencoder_trainer import AutoencoderTrainer, Coding, KSearch
 from vitscope.runs.processes import ProcessGroup
 from vitscope.sparse.activations import Packed
 from vitscope.sparse.buffer import TokenGroups
@@ -64,22 +63,26 @@ class NestedTrainer(AutoencoderTrainer):
         self.chain_gradients: Sequence[Tensor] = ()  # for the next step, one for each of the coder's parameters
         self.baseline_codes: Tensor | None = None  # (tokens, features), as the chain last measured them
 
-    def read(self, batch: Mapping[int, Packed]) -> Tensor:
+    @property
+    def kind(self) -> Hashable:
+        return super().kind, self.has_subsets
+
+    def tokens_of(self, packed: Packed) -> Tensor:
         """(tokens, width): for each image, its mixed class tokens and then its patches."""
         count = self.token_groups.class_tokens
-        by_image = super().read(batch).unflatten(0, (-1, self.token_groups.length))  # (images, length, width)
+        by_image = super().tokens_of(packed).unflatten(0, (-1, self.token_groups.length))  # (images, length, width)
         others, own, patches = by_image[:, :count], by_image[:, count : 2 * count], by_image[:, 2 * count :]
         weights = _mixing_weights(self.done, count, self.device)
         return torch.cat([standardise(own + weights * others).tokens, patches], dim=1).flatten(0, 1)
 
-    def further_losses(self, tokens: Tensor, codes: Codes) -> list[Tensor]:
+    def further_losses(self, coder: Coding, tokens: Tensor, codes: Codes) -> list[Tensor]:
         if not self.has_subsets:
             return []
-        return [SUBSET_WEIGHT * (self.from_strongest(codes) - tokens).square().sum() / 2]
+        return [SUBSET_WEIGHT * (self.from_strongest(coder, codes) - tokens).square().sum() / 2]
 
-    def from_strongest(self, codes: Codes) -> Tensor:
+    def from_strongest(self, coder: Coding, codes: Codes) -> Tensor:
         """Decode each image from its strongest features alone, ranked by their squared activations over its tokens."""
-        groups, coder = self.token_groups, self.coder
+        groups = self.token_groups
         values = codes.values.unflatten(0, (-1, groups.length - groups.class_tokens))  # (images, tokens, k)
         indices = codes.active.indices.view_as(values)
         energy = values.new_zeros(len(values), coder.features)
@@ -88,18 +91,16 @@ class NestedTrainer(AutoencoderTrainer):
         # An image's subset size follows from its place in its lane, which does not depend on the number of processes.
         turns = self.done * groups.per_lane + torch.arange(len(values), device=self.device) % groups.per_lane
         kept = torch.arange(count, device=self.device) < self.subset_sizes[turns % len(SUBSET_SIZES), None]
-        # An image's tokens share their few features, so a small dense product is faster than a sparse one.
-        rows = F.embedding(order[:, :count], coder.decoder)  # (images, ranks, width)
-        return ((by_rank(values, indices, order, count) * kept[:, None]) @ rows).flatten(0, 1) + coder.decoder_bias
+        return coder.decode_chosen(by_rank(values, indices, order, count) * kept[:, None], order[:, :count])
 
     def update(self, fired: Tensor) -> None:
         # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
         # One that has overflowed in a half-precision model is left out.
         if self.chain_gradients:
             own = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
-            scale = CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients)
+            scale = (CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients)).nan_to_num(0, 0, 0)
             for gradient, chained in zip(own, self.chain_gradients, strict=True):
-                gradient.addcmul_(chained.nan_to_num(0, 0, 0), scale.nan_to_num(0, 0, 0))
+                gradient.addcmul_(chained.nan_to_num(0, 0, 0), scale)
         super().update(fired)
 
     def state(self) -> dict[str, Any]:

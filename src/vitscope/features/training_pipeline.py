@@ -14,6 +14,7 @@ from vitscope.features.chain import Chain
 from vitscope.features.collection import Features
 from vitscope.features.config import NESTED_METHOD, FeatureTrainingConfig
 from vitscope.features.nested_trainer import NestedTrainer
+from vitscope.features.stacks import in_stacks
 from vitscope.models.model import Model
 from vitscope.runs.memory import check_memory
 from vitscope.runs.run import Run
@@ -45,10 +46,11 @@ def train_autoencoders(run: Run, model: Model, examples: Sequence[Example], conf
         if config.is_nested:
             groups = TokenGroups.of(run.group, data.model.num_prefix_tokens > 0)
             trainers = nested = _nested_trainers(data, config, steps, groups)
-            run_trainers(data, nested, (*key, NESTED_METHOD), groups=groups, closing=Chain(data, nested))
+            chain, learners = Chain(data, nested), in_stacks(nested)
+            run_trainers(data, nested, (*key, NESTED_METHOD), groups=groups, closing=chain, learners=learners)
         else:
             trainers = _plain_trainers(data, config, steps)
-            run_trainers(data, trainers, key)
+            run_trainers(data, trainers, key, learners=in_stacks(trainers))
 
         details = {
             "images": len(data.train),

@@ -57,10 +57,17 @@ class Trainer(ABC, Generic[Coder]):
             (features,): above 0 for each feature that fired.
         """
 
+    def train_on(self, batch: Mapping[int, Packed]) -> None:
+        self.step(self.read(batch))
+
     def step(self, tokens: Tensor) -> None:
         """Train on this process's share of a batch."""
         with torch.enable_grad():
             fired = self.backward(tokens)
+        self.finish_step(fired)
+
+    def finish_step(self, fired: Tensor) -> None:
+        """What follows `backward`."""
         self.group.all_reduce([fired, *(weight.grad for weight in self.coder.parameters() if weight.grad is not None)])
         self.idle.add_(1).masked_fill_(fired > 0, 0)
         with torch.no_grad():

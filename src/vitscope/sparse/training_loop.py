@@ -1,6 +1,6 @@
 """The loop that feeds shuffled batches to one or more trainers, keeps a checkpoint, and resumes from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +9,7 @@ from vitscope.errors import InputError
 from vitscope.models.precision import lowered
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
+from vitscope.sparse.activations import Packed
 from vitscope.sparse.base_trainer import Trainer
 from vitscope.sparse.buffer import ActivationBuffer, TokenGroups
 from vitscope.sparse.legacy_paths import legacy_checkpoint_name
@@ -17,6 +18,12 @@ from vitscope.sparse.training_data import TrainingData
 # Everything that the trainers were made from. A checkpoint is filed under its repr, so it must stay the same from
 # one version of vitscope to the next.
 CheckpointKey = tuple[object, ...]
+
+
+class Learner(Protocol):
+    """A trainer, or several that take their steps together."""
+
+    def train_on(self, batch: Mapping[int, Packed]) -> None: ...
 
 
 class ClosingPhase(Protocol):
@@ -35,8 +42,12 @@ def run_trainers(
     class_weight: int = 1,
     groups: TokenGroups | None = None,
     closing: ClosingPhase | None = None,
+    learners: Sequence[Learner] | None = None,
 ) -> None:
-    """Run all trainers to their last step on the same batches. For `class_weight` and `groups`, see the buffer."""
+    """Run all trainers to their last step on the same batches. For `class_weight` and `groups`, see the buffer.
+
+    The `learners` take the trainers' steps. By default each trainer takes its own.
+    """
     run, checkpoint = data.run, _checkpoint(data, key)
     done, steps = _resume(run, trainers, checkpoint), trainers[0].steps
     buffer = ActivationBuffer(
@@ -49,9 +60,9 @@ def run_trainers(
             for step, batch in zip(numbers, batches, strict=False):
                 if phase:
                     phase.prepare(step)
-                for trainer in trainers:
+                for learner in learners or trainers:
                     with lowered(data.model.precision.product_dtype):
-                        trainer.step(trainer.read(batch))
+                        learner.train_on(batch)
                 if run.group.is_main:
                     checkpoint.keep(lambda: [trainer.state() for trainer in trainers], now=step + 1 == steps)
                 advance(1)
@@ -90,6 +101,6 @@ def _resume(run: Run, trainers: Sequence[Trainer[Any]], checkpoint: Checkpoint) 
 
 def _status(trainers: Sequence[Trainer[Any]]) -> str:
     fvus = [trainer.fvu for trainer in trainers]
-    dead = torch.stack([trainer.dead.float().mean() for trainer in trainers]).mean().item()
+    dead = torch.cat([trainer.dead for trainer in trainers]).float().mean().item()
     span = " to ".join(dict.fromkeys(f"{fvu:.3f}" for fvu in (min(fvus), max(fvus))))
     return f"FVU {span}, {dead:.1%} dead"
