@@ -54,16 +54,18 @@ def _turns_colour_grey(module: nn.Module, preprocess: Preprocess, call: Call) ->
     if library(module) or preprocess.frames or not isinstance(layer, nn.Conv2d) or layer.in_channels != 1:
         return False
 
-    def received(image: Tensor) -> list[Tensor]:
-        inputs = []
+    def received(channels: int) -> tuple[list[Tensor], list[Tensor]]:
+        """What the module is given for such an image, and what its first layer is."""
+        given, inputs = [], []
         with Hooks() as hooks, evaluating(module), torch.no_grad():
+            hooks.before(module, lambda args, kwargs: given.append(stream_in(args, kwargs)))
             hooks.before(layer, lambda args, kwargs: inputs.append(stream_in(args, kwargs)))
             with suppress(AssertionError, RuntimeError, ValueError, IndexError, TypeError):  # inspection reports these
-                call(module, image)
-        return inputs
+                call(module, layer.weight.new_zeros(1, channels, *preprocess.size))
+        return given, inputs
 
-    colour, grey = (layer.weight.new_zeros(1, channels, *preprocess.size) for channels in (3, 1))
-    return [x.shape[:2] for x in received(colour)] == [(1, 1)] and not any(x is grey for x in received(grey))
+    (_, from_colour), (grey, from_grey) = received(3), received(1)
+    return [x.shape[:2] for x in from_colour] == [(1, 1)] and not any(x is grey[0] for x in from_grey)
 
 
 def _candidates(

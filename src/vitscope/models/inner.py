@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from torch import Tensor
 
@@ -38,7 +37,7 @@ class InnerModel(Model):
             link="none",
         )
 
-    @cached_property
+    @property
     def network(self) -> Network:
         return Network(self.module, self.call, self.structure, self.name, self.preprocess.shape, None, self._summed)
 

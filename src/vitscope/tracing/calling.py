@@ -97,6 +97,7 @@ class Call:
         if source == "transformers":
             result = _call_transformers(module, pixels, kwargs, keep_all_outputs=self.output is not None)
         else:
+            pixels = pixels if source else pixels.clone()  # a user's own forward may normalise them in place
             result = (getattr(module, "visual", module) if source == "open_clip" else module)(pixels, *args, **kwargs)
         values, is_features, task = _unpack(result if self.output is None else _chosen(result, self.output))
         if values.ndim < 2:  # one value for each image, or a batch of one that was squeezed away

@@ -36,7 +36,7 @@ class _TracedPass(NamedTuple):
 def find_structure(module: nn.Module, call: Call, preprocess: Preprocess, name: str) -> Structure:
     """Take the network's parts from its registered family if that fits, and otherwise from a recorded pass."""
     inspector = _Inspector(module, call, preprocess, name)
-    with differentiable():
+    with differentiable(), evaluating(module):
         parts = registered_parts(module)
         structure = (parts and inspector.inspect(parts)) or inspector.inspect(inspector.find_parts())
     if structure is None:
@@ -107,7 +107,7 @@ class _Inspector:
     def _first_call(self, pixels: Tensor, watcher: Watcher) -> Output:
         """While a model is being loaded, a failure most likely means that the input does not suit it."""
         try:
-            with evaluating(self.module), watcher:
+            with watcher:
                 return self.call(self.module, pixels)
         except TypeError as error:
             raise InputError(

@@ -40,11 +40,11 @@ class Network:
 
     @cached_property
     def backbone(self) -> nn.Module:
-        return self.module.get_submodule(self.structure.parts.backbone)
+        return self._submodule(self.structure.parts.backbone)
 
     @cached_property
     def embedding(self) -> nn.Module:
-        return self.module.get_submodule(self.structure.parts.embedding)
+        return self._submodule(self.structure.parts.embedding)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
@@ -108,12 +108,17 @@ class Network:
         if after < min(self.structure.looks_back_until, len(self.blocks) - 1):
             raise InputError(
                 f"{self.name} cannot be run from the output of block {after} alone, since later blocks read the "
-                "feature "
-                "activations of earlier ones. Use the original model for features and circuits."
+                "feature activations of earlier ones. Use the original model for features and circuits."
             )
 
     def _submodules(self, paths: Sequence[str]) -> list[nn.Module]:
-        return [self.module.get_submodule(path) for path in paths]
+        return list(map(self._submodule, paths))
+
+    def _submodule(self, path: str) -> nn.Module:
+        try:
+            return self.module.get_submodule(path)
+        except AttributeError as error:
+            raise InputError(f"{self.name} has lost its layer {path} since it was loaded. Load it again.") from error
 
     def _first_weight(self) -> Tensor:
         return next(self.embedding.parameters())
