@@ -5,8 +5,10 @@ import shutil
 from unittest.mock import Mock
 
 import pytest
+import timm
 import torch
 import transformers
+import zoo
 from PIL import Image
 
 import vitscope
@@ -77,3 +79,35 @@ def test_only_a_repair_with_a_new_head_is_protected(tiny, tmp_path, kept):
 def test_a_version_inside_a_users_json_does_not_make_it_ours(tmp_path):
     (tmp_path / "summary.json").write_text('{"experiment": "mine", "dataset": {"format_version": 2}}')
     assert not is_ours(tmp_path / "summary.json")
+
+
+@pytest.mark.parametrize("model_args", ["global_pool=avg,fc_norm=false", "num_heads=6"])
+def test_the_same_weights_with_other_model_args_are_another_model(photos, tmp_path, model_args):
+    weights = tmp_path / "weights.pt"
+    torch.save(timm.create_model("vit_tiny_patch16_224", depth=2, img_size=32).state_dict(), weights)
+
+    def loaded(*more):
+        words = ",".join(["depth=2", *more])
+        return vitscope.load("timm/vit_tiny_patch16_224", weights=weights, image_size=32, model_args=words)
+
+    plain, other = loaded(), loaded(model_args)
+    keys = plain.fingerprint(), model_key(plain)
+    assert keys[0] != other.fingerprint() and keys[1] != model_key(other)
+    first, second = (vitscope.fit_probe(model, photos, progress=False).model for model in (plain, other))
+    assert model_key(first) != model_key(second.derive(head=first.head))
+    vitscope.explain(plain, torch.zeros(3, 32, 32))
+    assert keys == (plain.fingerprint(), model_key(plain)) == (loaded().fingerprint(), model_key(loaded()))
+
+
+def test_features_are_not_replaced_after_the_models_own_code_has_changed(photos, tmp_path):
+    module = zoo.shaken(zoo.Wrapper())
+
+    def fit():
+        backbone = vitscope.load(module, image_size=32, mean=0.5, std=0.5)
+        vitscope.train_features(backbone, photos, tmp_path / "out", features=16, k=4, steps=20, progress=False)
+
+    fit()
+    fit()
+    module.encoder.embeddings.register_forward_hook(lambda _, __, tokens: tokens.flip(-1))
+    with pytest.raises(InputError, match="--overwrite"):
+        fit()

@@ -27,6 +27,7 @@ PROJECTIONS = 4  # for each tensor
 _HALVES = torch.bfloat16, torch.float16
 _POSITIONS = re.compile("pos(ition|itional)?_(embed|bias_table)")
 _UNTRAINED = "mask_token", "pooler.dense"  # checkpoints may lack these, and no output reads them
+_NO_SETTINGS = "training", "grad_checkpointing", "name_or_path"  # these change no output of a pass of ours
 _projected = WeakTensorKeyDictionary()  # for each weight, the key that it had and its projections
 
 
@@ -39,6 +40,16 @@ def hash_modules(*modules: nn.Module) -> str:
             if _is_trained(name):
                 hashed.update(_bytes(tensor))
     return hashed.hexdigest()
+
+
+def layer_settings(network: nn.Module) -> list[tuple[str, object]]:
+    """Return the layers' plain attributes, such as timm's `global_pool` and `num_heads`, which no repr shows."""
+    return [
+        (name, value)
+        for layer in network.modules()
+        for name, value in sorted(vars(layer).items())
+        if isinstance(value, int | float | str) and not name.startswith("_") and name not in _NO_SETTINGS
+    ]
 
 
 def weight_keys(network: nn.Module, head: nn.Module | None) -> list[str]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from vitscope.data.preprocess import Preprocess, Size
 from vitscope.errors import InputError
-from vitscope.models.identity import Sketch, hash_modules, head_key
+from vitscope.models.identity import Sketch, hash_modules, head_key, layer_settings
 from vitscope.models.precision import Precision
 from vitscope.models.provenance import Provenance
 from vitscope.models.response import Response
@@ -69,9 +68,9 @@ class Model:
     output_kind: ClassVar[OutputKind] = "scores"  # selects the heatmap methods, and how their results are drawn
     outputs_are_activations: ClassVar[bool] = False  # feature activations have no natural scale
 
-    @cached_property
+    @property
     def network(self) -> Network:
-        """The module with its parts looked up, in the form that `tracing` runs and watches."""
+        """The module in the form that `tracing` runs. Its parts are looked up anew, since a user may replace one."""
         return Network(self.module, self.call, self.structure, self.name, self.preprocess.shape, self.head)
 
     @property
@@ -205,12 +204,12 @@ class Model:
     def fingerprint(self) -> str:
         """Return a key that changes with anything that changes the outputs. Saved work is reused under the same key.
 
-        Hooks and a user's own code can change the outputs without changing the weights or the config, so a model with
-        either is also run once.
+        Hooks and a user's own code can change the outputs without changing the weights or any setting, so a model with
+        either is run once instead.
         """
         weights = hash_modules(self.module, *([] if self.head is None else [self.head]))
         hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.module.modules())
-        behaviour = self._sample_outputs() if hooked or self.provenance.runs_own_code else None
+        behaviour = self._sample_outputs() if hooked or self.provenance.runs_own_code else layer_settings(self.module)
         settings = self.provenance.change, self.labels, self.link, self.preprocess, *self.call.key()
         precision = self.precision
         return digest(weights, *settings, behaviour, precision.product_dtype, precision.approximates_magnitudes)

@@ -62,6 +62,11 @@ class Provenance:
             return self.base.runs_own_code
         return not self.arguments or is_code(self.arguments["model"])
 
+    @property
+    def model_args(self) -> dict[str, Any]:
+        """The options with which the network was built, also under a probe or an edit."""
+        return self.base.model_args if self.base else self.arguments.get("model_args") or {}
+
     def of_backbone(self) -> "Provenance":
         """Return the snapshot without what follows the last block."""
         sketch = self.sketch and self.sketch._replace(rest=None)

@@ -22,7 +22,8 @@ def model_key(model: Model) -> str:
     view = preprocess.size, preprocess.resize, preprocess.fit, preprocess.resample, preprocess.mean, preprocess.std
     scale = preprocess.bgr, preprocess.levels
     call = model.call.inputs_as_json(), model.call.output
-    return digest(weights, model.provenance.change, model.labels, view, scale, call, stated_config(model.network))
+    config = stated_config(model.network), *sorted(model.provenance.model_args.items())
+    return digest(weights, model.provenance.change, model.labels, view, scale, call, *config)
 
 
 def images_key(examples: Sequence[Example], preprocess: Preprocess) -> str:

@@ -148,9 +148,9 @@ class Artefact(Generic[S]):
             yield draft
             index = self.schema.model_validate(draft.index)  # never write what could not be opened again
             recipe, recorded = current.recipe, (self._raw_index(folder) or {}).get(RECIPE, {})
-            is_repeated = recorded and recorded.items() <= recipe.items()
-            if not (current.overwrite or is_repeated or self.index in _REPORTS) and (earlier := self._finished(folder)):
-                if not _is_same(earlier, earlier.index, index, draft):
+            if not (current.overwrite or self.index in _REPORTS) and (earlier := self._finished(folder)):
+                is_repeated = recorded and recorded.items() <= recipe.items() and _bases_agree(earlier.index, index)
+                if not (is_repeated or _is_same(earlier, earlier.index, index, draft)):
                     raise another_model(folder)
                 recipe = recipe or recorded
             made_from = {RECIPE: recipe} if recipe else {}
@@ -191,6 +191,12 @@ def _entries(entry: object) -> Iterator[TensorFile]:
 
 def _named_files(index: object) -> Iterator[str]:
     return (Path(entry.file).name for entry in _entries(index) if entry.file.endswith(".safetensors"))
+
+
+def _bases_agree(old: Stored, new: Stored) -> bool:
+    """Whether two indexes' base models compute the same. A recipe does not show a change of the user's own code."""
+    before, after = (getattr(dict(index).get("model"), "response", None) for index in (old, new))
+    return before is None or after is None or bool(before.matches(after))
 
 
 def _is_same(earlier: Contents[Any], old: Any, new: Any, draft: Draft) -> bool:
