@@ -144,6 +144,17 @@ class Composed:
 
 
 @dataclass(frozen=True)
+class Embedded:
+    """The source of an image that lies inside a larger file. `version` changes with that file, if it is known."""
+
+    fetch: Callable[[], Any]
+    version: Callable[[], str | None]
+
+    def __call__(self) -> Any:
+        return self.fetch()
+
+
+@dataclass(frozen=True)
 class Example:
     name: str
     source: Any  # anything `prepare` takes, or a function that returns it

@@ -5,11 +5,19 @@ import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
+from vitscope.data.hub_features import (
+    cell_texts,
+    declared_classes,
+    embedded_columns,
+    embedded_image,
+    import_datasets,
+    names_a_file,
+)
 from vitscope.data.images import SUFFIXES
 from vitscope.data.listing import Listing, Naming
 from vitscope.data.shards import read_shards
@@ -19,6 +27,7 @@ from vitscope.data.suffixes import is_data_file, is_shard
 from vitscope.data.table_rows import list_table
 from vitscope.data.tables import Table
 from vitscope.errors import InputError, first_line
+from vitscope.runs.keys import digest, stamp
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
 
@@ -116,6 +125,9 @@ class _DatasetTable(Table):
         from datasets import Dataset
 
         super().__init__(name, Path(), [])
+        files = [entry["filename"] for entry in getattr(dataset, "cache_files", ())]  # a stream has none
+        self._files_key = digest(dataset._fingerprint, list(map(stamp, files))) if files else None
+        self._names_files = cache(lambda name: names_a_file(self._cell(name, 0)))
         if not isinstance(dataset, Dataset):
             stream = dataset.with_format(None) if limit is None else dataset.with_format(None).shuffle(seed).take(limit)
             self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)
@@ -137,4 +149,10 @@ class _DatasetTable(Table):
         return self._columns[name]
 
     def image(self, name: str, row: int) -> Any:
-        return embedded_image(self._rows[row][name].to_pylist()[0], str(row), self.folder)
+        return embedded_image(self._cell(name, row), str(row), self.folder)
+
+    def version(self, name: str) -> str | None:
+        return None if self._files_key is None or self._names_files(name) else digest(name, self._files_key)
+
+    def _cell(self, name: str, row: int) -> Any:
+        return self._rows[row][name].to_pylist()[0]

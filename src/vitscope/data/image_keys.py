@@ -4,45 +4,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
-from vitscope.data.dataset import read_batches, readers
-from vitscope.data.example import Composed, Example
+from vitscope.data.dataset import read_batches
+from vitscope.data.example import Embedded, Example
 from vitscope.data.preprocess import Preprocess
 from vitscope.runs.keys import digest, stamp
-from vitscope.runs.workers import WORKERS
 
-_SAMPLED = 64  # the most images in memory that a stamp reads
+
+def quick_stamp(example: Example) -> object:
+    """Return what changes with an image and takes no decoding, or None if its source has no such thing."""
+    source = example.source
+    if file := example.file:
+        return example.name, *stamp(file)
+    if isinstance(source, Embedded) and (version := source.version()):
+        return example.name, version
+    if isinstance(source, np.ndarray):
+        return source.shape, str(source.dtype), xxhash.xxh3_64_hexdigest(source.tobytes())
+    return None
 
 
 def images_stamp(examples: Sequence[Example], preprocess: Preprocess) -> str:
-    """Return a key for resuming a pass. It changes when an image is added, moved or rewritten.
+    """Return a key for resuming a pass. It changes when any image is added, moved or rewritten.
 
-    It opens no file, and reads only a sample of the images that are not files.
+    It reads the images that have no `quick_stamp`, such as those of a torch `Dataset`.
     """
-    sampled = _sampled(examples)
-
-    def identity(index: int, example: Example) -> object:
-        if file := example.file:
-            return example.name, *stamp(file)
-        return _pixels_key(example, preprocess) if index in sampled else example.name
-
-    return digest([identity(*pair) for pair in enumerate(examples)])
-
-
-def with_sample_composed(examples: Sequence[Example], preprocess: Preprocess) -> Sequence[Example]:
-    """Compose the images that a stamp will read, so that a pass over them need not compose them again."""
-    places = [index for index in _sampled(examples) if isinstance(examples[index].source, Composed)]
-    if not places:
-        return examples
-    composed = list(examples)
-    for place, read in zip(places, readers([examples[place] for place in places], preprocess, WORKERS), strict=True):
-        composed[place] = replace(examples[place], source=read().pixels)
-    return composed
-
-
-def _sampled(examples: Sequence[Example]) -> range:
-    return range(0, len(examples), len(examples) // _SAMPLED + 1)
+    return digest([quick_stamp(example) or _pixels_key(example, preprocess) for example in examples])
 
 
 def contents_key(example: Example, preprocess: Preprocess) -> str:

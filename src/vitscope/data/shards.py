@@ -13,17 +13,25 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
+from vitscope.data.hub_features import (
+    cell_texts,
+    declared_classes,
+    embedded_columns,
+    embedded_image,
+    import_datasets,
+    names_a_file,
+)
 from vitscope.data.images import SUFFIXES, decode
 from vitscope.data.listing import Naming
 from vitscope.data.suffixes import ARCHIVES
 from vitscope.data.tables import PROBED, Table, cell_text
 from vitscope.errors import InputError, first_line
+from vitscope.runs.keys import digest
 
 
 def read_shards(name: object, files: Sequence[str]) -> Table:
@@ -67,6 +75,15 @@ class _Shards(Table):
     def probe(self, name: str) -> list[str]:
         return [cell for cell in islice(self.cells(0, name), PROBED) if cell]
 
+    def version(self, name: str) -> str | None:
+        return digest(name, self._files_key)
+
+    @cached_property
+    def _files_key(self) -> str:
+        import fsspec
+
+        return digest([filesystem.ukey(path) for filesystem, path in map(fsspec.url_to_fs, self.files)])
+
     def image_name(self, row: int) -> str:
         shard, row = self.locate(row)
         return "/".join([*posixpath.normpath(self.files[shard]).split("/")[self._common :], str(row)])
@@ -101,6 +118,7 @@ class _Parquet(_Shards):
         for column in {column for classes in self._classes for column in classes}:
             self.declared[column] = Naming.declared(each[column] for each in self._classes if column in each)
         self._row_group = lru_cache(maxsize=2)(self._read_row_group)
+        self._names_files = cache(lambda name: names_a_file(self._cell(name, 0)))
 
     def cells(self, shard: int, name: str) -> Iterator[str]:
         with self._parquet(self.files[shard]) as parquet:
@@ -114,11 +132,16 @@ class _Parquet(_Shards):
         return cell_texts(values, classes, self.files[shard])
 
     def image(self, name: str, row: int) -> Any:
+        return embedded_image(self._cell(name, row), self.image_name(row), self.folder)
+
+    def version(self, name: str) -> str | None:
+        return None if self._names_files(name) else super().version(name)
+
+    def _cell(self, name: str, row: int) -> Any:
         shard, within = self.locate(row)
         starts = self._group_starts[shard]
         group = bisect_right(starts, within) - 1
-        cell = self._row_group(name, shard, group)[within - starts[group]].as_py()
-        return embedded_image(cell, self.image_name(row), self.folder)
+        return self._row_group(name, shard, group)[within - starts[group]].as_py()
 
     def _read_row_group(self, name: str, shard: int, group: int) -> Any:
         with self._parquet(self.files[shard]) as parquet:

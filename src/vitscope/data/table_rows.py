@@ -15,7 +15,7 @@ from vitscope.data.columns import (
     role_column,
     split_column,
 )
-from vitscope.data.example import Example, Region
+from vitscope.data.example import Embedded, Example, Region
 from vitscope.data.images import SUFFIXES, is_url
 from vitscope.data.listing import ListedExample, Listing, Naming, counted, some, unify_spellings
 from vitscope.data.locating import Locator, embedded_image_column, find_image_column
@@ -104,7 +104,8 @@ class _TableReader:
         other_cells = partial(_cells, self.table, self.other_columns, row)
         made = partial(ListedExample, label=label, group=group, case=case, doubt=doubt, other_cells=other_cells)
         if self.table.embedded:
-            return made(self.table.image_name(row), partial(self.table.image, self.image, row))
+            source = Embedded(partial(self.table.image, self.image, row), partial(self.table.version, self.image))
+            return made(self.table.image_name(row), source)
         name = self.table.column(self.image)[row].replace("\\", "/")
         if self.searches and not is_url(name):
             name = self.locator.find(name, [self._cell("split", row), Path(self.table.name).stem, label])

@@ -61,6 +61,10 @@ class Table(ABC):
         """The image in a cell of an embedded column."""
         raise NotImplementedError
 
+    def version(self, name: str) -> str | None:
+        """A key that changes with any image of an embedded column, or None if only reading them all would show that."""
+        return None
+
     def image_name(self, row: int) -> str:
         return str(row)
 

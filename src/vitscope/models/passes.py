@@ -5,14 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
-from vitscope.data.dataset import read_batches
+from vitscope.data.dataset import read_batches, readers
 from vitscope.data.example import Example
-from vitscope.data.image_keys import images_stamp, with_sample_composed
+from vitscope.data.image_keys import images_stamp, quick_stamp
+from vitscope.data.preprocess import Preprocess
 from vitscope.models.model import Model
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
+from vitscope.runs.workers import WORKERS
 
 
 def checkpoint_for(run: Run, model: Model, examples: Sequence[Example], *settings: Any) -> Checkpoint:
@@ -54,11 +57,19 @@ def collect_several(
     read: Callable[[Tensor], Sequence[Tensor]],
     key: Any = None,
 ) -> list[Tensor]:
-    """Like `collect`, for a `read` that returns several tensors."""
-    examples = with_sample_composed(examples, model.preprocess) if run.folder else examples
+    """Like `collect`, for a `read` that returns several tensors.
+
+    Images without a quick stamp are not read ahead for a key. Their pixels are noted as they pass, and compared when a
+    run resumes.
+    """
     share = run.group.share(examples)
-    checkpoint = checkpoint_for(run, model, examples, "rows", title, key, run.group)
-    done, tensors = checkpoint.read() or (0, [])
+    checkpoint = Checkpoint(None)
+    if run.folder:
+        stamps = [quick_stamp(example) or example.name for example in examples]
+        checkpoint = run.checkpoint(model.fingerprint(), stamps, "noted rows", title, key, run.group)
+    noted, tensors = checkpoint.read() or (list[int](), [])
+    del noted[_count_unchanged(run, share, model.preprocess, noted) :]
+    done = len(noted)
     with run.bar(title, len(share) - done) as advance:
         for batch, _, pixels in read_batches(share[done:], model.preprocess, batch_size):
             parts = read(pixels)
@@ -68,9 +79,27 @@ def collect_several(
                 assert len(part) == len(batch), "a single row would be taken for that of every image"
                 tensor[done : done + len(batch)] = part
             done += len(batch)
-            checkpoint.keep(partial(tuple, (done, tensors)), now=done == len(share))
+            noted.extend(map(_checksum, pixels))
+            checkpoint.keep(partial(tuple, (noted, tensors)), now=done == len(share))
             advance(len(batch))
     if run.group.size == 1:
         return tensors
     shares: list[list[Tensor]] = list(filter(None, run.group.gather(tensors)))
     return [torch.cat(parts) for parts in zip(*shares, strict=True)]
+
+
+def _count_unchanged(run: Run, examples: Sequence[Example], preprocess: Preprocess, noted: Sequence[int]) -> int:
+    """How many of the first images still have the pixels that were noted of them."""
+    places = [place for place in range(len(noted)) if quick_stamp(examples[place]) is None]
+    if not places:
+        return len(noted)
+    with run.bar("Checking the earlier work", len(places)) as advance:
+        for place, read in zip(places, readers((examples[at] for at in places), preprocess, WORKERS), strict=True):
+            if _checksum(read().pixels) != noted[place]:
+                return place
+            advance(1)
+    return len(noted)
+
+
+def _checksum(pixels: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(pixels.contiguous().numpy().data)
