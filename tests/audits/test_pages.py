@@ -49,12 +49,12 @@ def cut_off(page):
 
 
 def with_findings(audited, **changes):
-    return Audit.of(audited._findings._replace(**changes), audited._data)
+    return Audit.of(audited._findings._replace(**changes), audited._basis, audited._data)
 
 
 def with_reason(repair, reason, **evidence):
     repaired = repair._repaired._replace(reason=reason, evidence=repair._repaired.evidence._replace(**evidence))
-    return Repair.of(repaired, repair._choice, 0, repair.records)
+    return Repair.of(repaired, repair._choice, repair._original, 0, repair.records)
 
 
 def prose(file):

@@ -215,6 +215,7 @@ def test_after_ctrl_c_it_goes_on_and_two_processes_give_the_same(
     }
     patch = quick | dict([ALWAYS_KEEP_BLOCKS])
     patch["vitscope.audits.auditing.SWAP_PASSES"] = 100
+    patch["vitscope.audits.swap_precision.TRIED"] = 4
     patch["vitscope.audits.training_set.PASSES"] = 1.0
     patch["vitscope.audits.training_set.LEAST_PASSES"] = 0
     command = name, *inputs[name], "--device=cpu"
@@ -299,10 +300,10 @@ def test_a_repair_takes_the_features_of_the_images_from_the_audit(audited, cheat
     assert_same(reused.model.predict(pixels), recomputed.model.predict(pixels), 0.01)
 
 
-def test_features_from_before_the_model_was_trained_further_are_not_used(home, quick):
-    model = vitscope.load(home / "cheat", device="cpu")
-    audit = vitscope.audit(model, home / "train.csv", limit=30, progress=False)
-    zoo.shaken(model.blocks[0], seed=5)
+def test_kept_features_that_the_model_no_longer_gives_are_not_used(cheat, home, quick):
+    """As happens in another precision. A model with other weights is refused."""
+    audit = vitscope.audit(cheat, home / "train.csv", limit=30, progress=False)
+    audit._findings.survey.head_features.neg_()
     with_stale = repair(audit, ignore="C0")
     vars(audit._findings.survey)["head_features"] = None
     assert with_stale["held_out"] == repair(audit, ignore="C0")["held_out"]

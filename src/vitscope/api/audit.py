@@ -20,6 +20,7 @@ from vitscope.api.audit_models import audited_model, load_audited, load_helper, 
 from vitscope.api.models import ModelLike, load_as_stored
 from vitscope.audits import auditing, repairing
 from vitscope.audits.audit_result import Audit
+from vitscope.audits.basis import Basis
 from vitscope.audits.checks.checking import run_checks
 from vitscope.audits.config import AuditConfig, CueIds, RepairConfig, check_takes_cues_over
 from vitscope.audits.cue_selection import select_cues, select_images, select_test
@@ -158,9 +159,8 @@ def audit(
             findings = auditing.audit_like(run, reader, task, examples, earlier, config)
         checks = run_checks(run, findings.survey, findings.cues, test_images, config.batch_size)
         tested = TestData(test_images, None if test is None else source_path(test))
-        result = Audit.of(
-            findings._replace(left_out=len(offered) - len(examples), checks=checks, test=tested), source_path(data)
-        )
+        findings = findings._replace(left_out=len(offered) - len(examples), checks=checks, test=tested)
+        result = Audit.of(findings, Basis.of(findings.survey), source_path(data))
         run.save(result)
     return result
 
@@ -191,17 +191,18 @@ def load_audit(
     data = stored.with_data_options(stored.data if data is None else data)
     examples = read_data(data, split="train", progress=progress)
     audited = load_audited(audited_model(stored) if model is None else model, examples)
-    if stored.cue_model and not stored.cue_model.arguments:
+    found_with = stored.basis.cue_model
+    if found_with and not found_with.arguments:
         raise InputError(
             f"The cues in {folder} were found with a module in memory, which cannot be loaded by name. "
             "Run the audit again."
         )
     cue_model = None
-    if stored.cue_model:
-        cue_model = load_helper(load_as_stored(stored.cue_model, stored.folder, device=audited.device), audited)
+    if found_with:
+        cue_model = load_helper(load_as_stored(found_with, stored.folder, device=audited.device), audited)
     with Run(None, "audit", progress) as run:
         findings = stored.findings(run, TokenReader(audited, cue_model), examples, stored_test(stored))
-    return Audit.of(findings, source_path(data))
+    return Audit.of(findings, Basis.of(findings.survey, stored.basis.image_keys), source_path(data))
 
 
 def repair(
@@ -265,7 +266,11 @@ def repair(
         batch_size=batch_size,
         seed=seed,
     )
-    audit = audit if isinstance(audit, Audit) else load_audit(audit, progress=progress)
+    if isinstance(audit, Audit):
+        audit._basis.check_models(audit._findings.survey.reader)
+        audit._basis.check_images(audit._findings.survey)
+    else:
+        audit = load_audit(audit, progress=progress)
     findings = audit._findings
     column = origin_of(findings.survey.examples[0]).options.get("label_column")
     if (
@@ -303,7 +308,7 @@ def repair(
             )
         repaired = repairing.repair(run, choice, head, test_images, config)
         records = Records.of(choice.survey, repaired.model, audit._data, test_images)
-        result = Repair.of(repaired, choice, config.blocks, records)
+        result = Repair.of(repaired, choice, audit._basis.model, config.blocks, records)
         if not result.has_new_head:
             try:
                 run.will_store(REPAIR, outcome="the original head")
@@ -352,7 +357,10 @@ class Swaps(SwapDataset):
         transform: Callable[[Image.Image], Any] | None = None,
     ) -> None:
         config = RepairConfig(ignore=ignore, keep=keep)
-        audit = audit if isinstance(audit, Audit) else load_audit(audit)
+        if isinstance(audit, Audit):  # its model may be in training by now, and the swaps do not need it
+            audit._basis.check_images(audit._findings.survey)
+        else:
+            audit = load_audit(audit)
         choice = select_cues(audit._findings, config)
         super().__init__(choice.survey, choice.patterns, transform)
 

@@ -54,11 +54,11 @@ def load_audited(model: ModelLike, examples: Sequence[Example]) -> Model:
 
 def audited_model(stored: StoredAudit, **options: Any) -> Model:
     """Load the model that a saved audit names. The `options` are those of `load`."""
-    if not stored.model.arguments:
+    if not stored.basis.model.arguments:
         raise InputError(
             f"{stored.folder} was made for a module in memory, which cannot be loaded by name. Give it as --model."
         )
-    return load_as_stored(stored.model, stored.folder, **options)
+    return load_as_stored(stored.basis.model, stored.folder, **options)
 
 
 def load_helper(helper: ModelLike, audited: Model) -> Model:
@@ -78,12 +78,16 @@ def token_reader(model: Model, cue_model: ModelLike | None) -> TokenReader:
 def take_over(like: Audit | StoredAudit, model: Model) -> tuple[Earlier, TokenReader]:
     """Return an earlier audit's cues, and a reader of the tokens in which they were found."""
     if isinstance(like, Audit):
-        reader = like._findings.survey.reader
-        source = reader.source or reader.model
-        return like._findings.as_earlier, TokenReader(
-            model, None if _has_tokens_of(model, source.snapshot()) else source
+        earlier, needed, reader = like._findings.as_earlier, like._basis.token_source, like._findings.survey.reader
+        if _has_tokens_of(model, needed):
+            return earlier, TokenReader(model, None)
+        if _has_tokens_of(source := reader.source or reader.model, needed):
+            return earlier, TokenReader(model, source)
+        raise InputError(
+            f"The earlier audit's cues were found with {needed.name}, which has changed since. Give like= the folder "
+            f"of that audit, or make it again with cue_model={CUE_MODEL!r}, so that it needs no model of yours."
         )
-    needed = (like.cue_model or like.model).of_backbone()
+    needed = like.basis.token_source
     if _has_tokens_of(model, needed):
         return like.as_earlier, TokenReader(model, None)
     try:

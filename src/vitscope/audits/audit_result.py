@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vitscope.audits import audit_text as text, check_text
 from vitscope.audits.audit_page import PAGE, render_cell, render_page
+from vitscope.audits.basis import Basis
 from vitscope.audits.checks.checking import TestScores
 from vitscope.audits.checks.doubtful_labels import DoubtfulLabel
 from vitscope.audits.checks.duplicates import Duplicates, Leak
@@ -91,10 +92,11 @@ class Audit(Result):
     confusions: list[Confusion] = field(repr=False)
     mistakes: list[Mistake] = field(repr=False)
     _findings: Findings = field(repr=False)
+    _basis: Basis = field(repr=False)
     _data: str | None = field(repr=False)
 
     @classmethod
-    def of(cls, findings: Findings, data: str | None) -> Self:
+    def of(cls, findings: Findings, basis: Basis, data: str | None) -> Self:
         """Return the result for these findings. `data` is the path of the images, or None if they were in memory."""
         survey, task = findings.survey, findings.survey.task
         voters = np.flatnonzero(survey.distinct).tolist()
@@ -124,6 +126,7 @@ class Audit(Result):
             else common_confusions(task.names(targets), task.names(predicted)),
             mistakes=confident_mistakes(survey),
             _findings=findings,
+            _basis=basis,
             _data=data,
         )
 
@@ -138,6 +141,7 @@ class Audit(Result):
             A boolean (height, width) tensor at the model's input size, which is true where any of the cues lies.
         """
         survey = self._findings.survey
+        self._basis.token_source.check((survey.reader.source or survey.model).snapshot(), "This audit's cues were")
         return survey.mask(read_data([image])[0], survey.find(cues))
 
     def view(self) -> list[Table | str]:
@@ -153,7 +157,8 @@ class Audit(Result):
         return super()._repr_html_() + render_cell(self._findings)
 
     def _write(self, folder: Path) -> None:
+        self._basis.check_models(self._findings.survey.reader)
         page = render_page(self, self._findings, self._data, folder)
-        save_audit(folder, self._findings, self._data, self)
+        save_audit(folder, self._findings, self._basis, self._data, self)
         write_tables(folder, self._findings)
         write_text(folder / PAGE, page)

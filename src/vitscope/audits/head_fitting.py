@@ -11,7 +11,7 @@ of benchmarks/verdicts.py, where the accuracy hardly changed with them.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -40,6 +40,7 @@ class Problem:
     rows: Sequence[Row]
     features: Tensor
     targets: Tensor
+    _fits: dict[frozenset[int], Head] = field(default_factory=dict, init=False)
 
     @cached_property
     def classes(self) -> Tensor:
@@ -83,9 +84,11 @@ class Problem:
         return weights / weights.sum()
 
     def fit(self, without: Collection[int] = ()) -> Head:
-        """Refit the head on all folds but these."""
-        places = self.outside(without)
-        return self.refitted(places, self.importance(places), self._differences(places))
+        """Refit the head on all folds but these. The rounds of swaps and the result ask for the same fits."""
+        if (folds := frozenset(without)) not in self._fits:
+            places = self.outside(folds)
+            self._fits[folds] = self.refitted(places, self.importance(places), self._differences(places))
+        return self._fits[folds]
 
     def fit_without_swaps(self, without: Collection[int]) -> Head:
         """Return what the model's own head would be like, if it had never seen these folds."""

@@ -21,6 +21,7 @@ from vitscope.audits.swap_files import write_swaps
 from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.model import Model
+from vitscope.models.provenance import Provenance
 from vitscope.models.refit import RefitSettings
 from vitscope.runs.files import write_text
 from vitscope.runs.results import Result, Table
@@ -80,10 +81,11 @@ class Repair(Result):
     records: Records = field(repr=False)
     _repaired: Repaired = field(repr=False)
     _choice: Choice = field(repr=False)
+    _original: Provenance = field(repr=False)  # a snapshot
     _blocks_tried: int = field(repr=False)
 
     @classmethod
-    def of(cls, repaired: Repaired, choice: Choice, blocks_tried: int, records: Records) -> Self:
+    def of(cls, repaired: Repaired, choice: Choice, original: Provenance, blocks_tried: int, records: Records) -> Self:
         """Return the result for a finished repair. `blocks_tried` is the number that the user asked for."""
         evidence, outcome = repaired.evidence, outcome_of(repaired.reason)
         return cls(
@@ -108,6 +110,7 @@ class Repair(Result):
             records=records,
             _repaired=repaired,
             _choice=choice,
+            _original=original,
             _blocks_tried=blocks_tried,
         )
 
@@ -147,6 +150,7 @@ class Repair(Result):
         """
         folder, original = Path(out).expanduser(), self._choice.survey.model
         check_model_folder(folder, REPAIR, original if original.provenance.arguments else None)
+        self._original.check(original.snapshot(whole=True), "This repair was")
         with saving(overwrite) as save:
             self._write(folder)
             if self.has_new_head and original.provenance.arguments:

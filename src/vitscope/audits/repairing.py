@@ -25,6 +25,7 @@ from vitscope.audits.head_fitting import PAIR_WEIGHT, Head, Problem
 from vitscope.audits.judging import LEAST_OF_A_CLASS, Accuracies, Evidence, Reason, judge, outcome_of
 from vitscope.audits.real_images import LEAST_DISAGREEING, Gain, disagreeing, unseen_images
 from vitscope.audits.remaining import RemainingDependence, Scorer, measure_reliance
+from vitscope.audits.swap_precision import model_for_swaps
 from vitscope.audits.swap_rounds import made_features, problem_in_rounds
 from vitscope.audits.training_set import Row, held_out_folds, row_of, training_rows
 from vitscope.data.example import Example
@@ -91,6 +92,7 @@ def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], 
     """Refit the model to ignore the chosen cues. The `test` images decide only whether the result is kept."""
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
     unseen = unseen_images(run, survey, test)
+    head = replace(head, model=model_for_swaps(survey, config.batch_size))
     rows = training_rows(survey, choice.patterns, config.seed)
     problem = problem_in_rounds(run, choice, head, rows, config)
     candidate = (_fine_tuned(run, problem, config) if config.blocks else None) or _refitted(run, problem)

@@ -12,9 +12,10 @@ import torch
 from pydantic import Field, TypeAdapter, model_validator
 from torch import Tensor
 
+from vitscope.audits.basis import Basis, image_has_changed
 from vitscope.audits.checks.checking import Checks
 from vitscope.audits.checks.image_sets import path_of
-from vitscope.audits.cue_maps import NO_MASK, Codebook, CueMaps, Layout, Pattern, object_cells
+from vitscope.audits.cue_maps import NO_MASK, Codebook, CueMaps, Layout, Pattern
 from vitscope.audits.cues import Cue
 from vitscope.audits.earlier import Earlier
 from vitscope.audits.findings import Findings, TestData
@@ -31,12 +32,12 @@ from vitscope.audits.tokens import TokenReader
 from vitscope.data.copies import first_copies
 from vitscope.data.dataset import read_pixels
 from vitscope.data.example import Example
-from vitscope.data.image_keys import ImageKey, first_changed, image_keys
+from vitscope.data.image_keys import ImageKey
 from vitscope.data.listing import origin_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance, StoredModel, moved_along
+from vitscope.models.provenance import StoredModel, moved_along
 from vitscope.models.recipes import images_key
 from vitscope.runs.artefacts import Artefact, TensorFile
 from vitscope.runs.run import Run
@@ -108,7 +109,7 @@ _PREDICTED_AGAIN = 16  # images
 _MOST_FLIPPED = 0.25  # of those, because another precision can flip a close call
 
 
-def save_audit(folder: Path, findings: Findings, data: str | None, figures: Mapping[str, Any]) -> None:
+def save_audit(folder: Path, findings: Findings, basis: Basis, data: str | None, figures: Mapping[str, Any]) -> None:
     """`data` is the path from which the images were read. `figures` is the JSON of the `Audit`."""
     survey, test = findings.survey, findings.test
     tensors = {
@@ -140,7 +141,7 @@ def save_audit(folder: Path, findings: Findings, data: str | None, figures: Mapp
                 "images": [example.name for example in survey.examples],
                 "labels": [example.label for example in survey.examples],
                 "outputs": survey.task.outputs if isinstance(survey.task, SeveralLabels) else None,
-                "image_keys": image_keys(survey.examples, survey.model.preprocess),
+                "image_keys": list(basis.image_keys),
                 "patterns": survey.patterns,
                 "subject": sorted(survey.layout.subject),
                 "pasted": sorted(survey.layout.pasted),
@@ -156,8 +157,7 @@ class StoredAudit:
     """The contents of an audit's folder. Given the models and the images, `findings` restores the audit."""
 
     folder: Path
-    model: Provenance
-    cue_model: Provenance | None
+    basis: Basis  # format 1 has no keys of the images
     data: str | None
     data_options: dict[str, str]
     test: str | None
@@ -165,7 +165,6 @@ class StoredAudit:
     test_paths: dict[str, str]
     paths: dict[str, str]
     images: list[tuple[str, Any]]  # names and labels
-    image_keys: list[ImageKey] | None
     outputs: list[int] | None
     targets: Tensor
     predicted: Tensor
@@ -206,10 +205,10 @@ class StoredAudit:
         options = dict(survey.data_options)
         if "root" in options:
             options["root"] = moved_along(options["root"], survey.model.saved_in, folder)
+        cue_model = survey.cue_model.provenance(folder) if survey.cue_model else None
         return cls(
             folder=folder,
-            model=survey.model.provenance(folder),
-            cue_model=survey.cue_model.provenance(folder) if survey.cue_model else None,
+            basis=Basis(survey.model.provenance(folder), cue_model, survey.image_keys or []),
             data=survey.data and moved_along(survey.data, survey.model.saved_in, folder),
             data_options=options,
             test=survey.test and moved_along(survey.test, survey.model.saved_in, folder),
@@ -217,7 +216,6 @@ class StoredAudit:
             test_paths=survey.test_paths,
             paths=survey.paths,
             images=list(zip(survey.images, survey.labels, strict=True)),
-            image_keys=survey.image_keys,
             outputs=survey.outputs,
             targets=tensors["classes"],
             predicted=tensors["predicted"],
@@ -248,9 +246,7 @@ class StoredAudit:
 
     def findings(self, run: Run, reader: TokenReader, offered: Sequence[Example], test: Sequence[Example]) -> Findings:
         """`offered` must include all the audited images, unchanged. Any other images are ignored."""
-        self.model.check(reader.model.snapshot(self.model.is_whole), f"{self.folder} was")
-        if self.cue_model and reader.source:
-            self.cue_model.check(reader.source.snapshot(), f"The list of cues in {self.folder} was")
+        self.basis.check_models(reader, self.folder)
         by_name = {example.name: example for example in offered}
         examples = []
         labelled = any(label is not None for _, label in self.images)
@@ -261,9 +257,8 @@ class StoredAudit:
                 raise InputError(f"{name} had the label {label!r} when {self.folder} was made. Run the audit again.")
             examples.append(replace(by_name[name], label=by_name[name].label if labelled else None, doubt=None))
         previews = read_previews(run, reader.model, examples)
-        self._check_images(reader.model, examples, previews)
-        self._check_masks(reader.model, examples)
-        if not self.model.is_whole:
+        self._check_thumbnails(examples, previews)
+        if not self.basis.model.is_whole:
             self._check_predictions(reader.model, examples)
         task = task_for(reader.model, examples, self.outputs)
         survey = Survey(
@@ -283,6 +278,7 @@ class StoredAudit:
             layout=self.layout,
             patterns=self.patterns,
         )
+        self.basis.check_images(survey, self.folder)
         test = self._unchanged_test(test, reader.model)
         moved = {self.paths.get(each.name): path_of(each) for each in examples}
         moved |= {self.test_paths[each.name]: path_of(each) for each in test}
@@ -305,26 +301,11 @@ class StoredAudit:
                 return test
         return []
 
-    def _check_images(self, model: Model, examples: Sequence[Example], previews: Previews) -> None:
+    def _check_thumbnails(self, examples: Sequence[Example], previews: Previews) -> None:
         """Older audits have no keys, and notice only a change that shows in a thumbnail."""
         changes = (previews.thumbnails - self.thumbnails).abs().flatten(1).amax(1)
-        changed = examples[int(changes.argmax())] if changes.max() > _COLOUR_TOLERANCE else None
-        if changed is None and self.image_keys:
-            changed = first_changed(examples, model.preprocess, self.image_keys)
-        if changed:
-            raise InputError(
-                f"{changed.name} or its preprocessing has changed since {self.folder} was made. Run the audit again."
-            )
-
-    def _check_masks(self, model: Model, examples: Sequence[Example]) -> None:
-        """The audit holds each mask as cells, so a mask that is no longer given is not missed."""
-        for example, then in zip(examples, self.layout.maps.objects, strict=True):
-            if not example.regions:
-                continue
-            if (object_cells(example, example.read(model.preprocess), model.preprocess, then.shape) != then).any():
-                raise InputError(
-                    f"The mask of {example.name} has changed since {self.folder} was made. Run the audit again."
-                )
+        if changes.max() > _COLOUR_TOLERANCE:
+            raise image_has_changed(examples[int(changes.argmax())].name, self.folder)
 
     def _check_predictions(self, model: Model, examples: Sequence[Example]) -> None:
         """Older audits record neither the head nor the labels, so what they say of the images has to stand in."""
@@ -334,7 +315,7 @@ class StoredAudit:
         surest = self.confidence.argsort(descending=True)[:_PREDICTED_AGAIN]
         predicted = model.predict(read_pixels([examples[index] for index in surest], model.preprocess)).argmax(1)
         flipped = (predicted.cpu() != self.predicted[surest]).float().mean()
-        if is_relabelled or flipped > _MOST_FLIPPED or self.model.change != model.provenance.change:
+        if is_relabelled or flipped > _MOST_FLIPPED or self.basis.model.change != model.provenance.change:
             raise InputError(
                 f"{model.name} has another head or other labels than when {self.folder} was made. Run the audit again."
             )

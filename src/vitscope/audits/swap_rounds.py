@@ -7,6 +7,7 @@ judge the result.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,7 @@ def problem_in_rounds(run: Run, choice: Choice, head: LinearHead, rows: Sequence
     features, targets = _original_features(run, survey, head, rows, batch_size), survey.targets[_images(rows)]
     first_round = max(FIRST_ROUND, FIRST_OF_A_CLASS * len(survey.classes.unique()))
 
+    @cache  # a problem remembers its fits, and one round's whole is the next one's half
     def up_to(end: int) -> Problem:
         return problem_type(survey.task)(head, survey.task, rows[:end], features[:end], targets[:end])
 

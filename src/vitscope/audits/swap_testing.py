@@ -12,6 +12,7 @@ from vitscope.audits.candidates import Associations, find_rivals
 from vitscope.audits.config import AuditConfig
 from vitscope.audits.cue_maps import Pattern
 from vitscope.audits.survey import Survey
+from vitscope.audits.swap_precision import model_for_swaps
 from vitscope.audits.trials import Due, Trial, Trials, plan, run_trials
 from vitscope.models.passes import collect
 from vitscope.models.precision import lowered
@@ -50,7 +51,7 @@ def _plan_trials(
 
 
 def _run_trials(run: Run, survey: Survey, trials: Sequence[Trials], batch_size: int, passes: int) -> None:
-    model, task, rounds = survey.model, survey.task, count(1)
+    model, task, rounds = model_for_swaps(survey, batch_size), survey.task, count(1)
 
     def predict(pixels: Tensor) -> Tensor:
         with lowered(model.precision.product_dtype):

@@ -116,6 +116,7 @@ class Circuit(Report):
             progress: Whether to show progress.
         """
         config = BatchConfig(batch_size=batch_size)
+        self._inspector.check_model()
         with Run(None, "circuit", progress) as run:
             self._measure(run, config.batch_size)
 
@@ -143,6 +144,7 @@ class Circuit(Report):
             The path of circuit.html.
         """
         config = BatchConfig(batch_size=batch_size)
+        self._inspector.check_model()
         with Run(out, "circuit", progress, reads=self["images"]) as run:
             assert run.folder is not None
             examples = self._inspector.examples(run, data, config.batch_size)

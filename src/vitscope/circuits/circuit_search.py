@@ -23,6 +23,7 @@ from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.features.clip_naming import Namer
 from vitscope.features.collection import Features
+from vitscope.models.identity import weight_keys
 from vitscope.models.model import Model
 from vitscope.runs.progress import progress_bar
 from vitscope.sparse.dictionary import Dictionary
@@ -91,7 +92,15 @@ def find_circuit(
         edges=graph.edges,
         settings=settings,
         _inspector=NodeInspector(
-            model, features, config.units, finder.images, inputs[0], places, (objective.label, settings), namer
+            model=model,
+            weights=weight_keys(model.module, model.head),
+            features=features,
+            units=config.units,
+            images=finder.images,
+            pixels=inputs[0],
+            places=places,
+            key=(objective.label, settings),
+            namer=namer,
         ),
     )
 

@@ -27,6 +27,7 @@ from vitscope.data.dataset import read_data
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
 from vitscope.features.clip_naming import Namer
+from vitscope.models.identity import weight_keys
 from vitscope.models.model import Model
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
@@ -54,6 +55,7 @@ class NodeInspector:
     """Runs the model for a `Circuit`. Measurements are means over `images`, and pictures show the first image.
 
     Attributes:
+        weights: Keys of the model's weights, from when the circuit was found.
         pixels: The first image, preprocessed.
         places: Where the nodes act on it.
         key: What identifies the circuit besides the model, the pixels and the nodes, so that a run can resume.
@@ -61,6 +63,7 @@ class NodeInspector:
     """
 
     model: Model
+    weights: Sequence[str]
     features: Dictionary
     units: Units
     images: Sequence[ImageGraph]
@@ -68,6 +71,10 @@ class NodeInspector:
     places: Places
     key: object
     namer: Namer | None = None
+
+    def check_model(self) -> None:
+        if weight_keys(self.model.module, self.model.head) != self.weights:
+            raise InputError(f"{self.model.name} has other weights than when this circuit was found. Find it again.")
 
     def measure(self, run: Run, nodes: Sequence[Node], edges: Sequence[Edge], batch_size: int) -> Measurements:
         """Remove each node, and then each concept, from the real model. It resumes after the last finished layer."""

@@ -18,6 +18,7 @@ from vitscope.models.passes import collect_several
 from vitscope.probes.config import ProbeConfig
 from vitscope.probes.head import ends_in_activation, feature_model, linear_layer, with_probe
 from vitscope.probes.probe_result import Probe
+from vitscope.probes.stored import backbone_snapshot
 from vitscope.runs.run import Run
 from vitscope.tracing.hooks import differentiable
 
@@ -44,7 +45,7 @@ def fit(
     head = fit_head(features, classes, penalty)
     train_accuracy = accuracy(head(features), classes)
     model = with_probe(backbone, head, labels, "sigmoid" if config.multi_label else "softmax", skips_activation)
-    return Probe(model, len(examples), train_accuracy, held_out, penalty)
+    return Probe(model, len(examples), train_accuracy, held_out, penalty, backbone_snapshot(model))
 
 
 def targets_of(examples: Sequence[Example], multi_label: bool) -> tuple[list[str], Tensor]:

@@ -1,13 +1,14 @@
 """`Probe`: the result of `vitscope.fit_probe`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.model import Model
-from vitscope.probes.stored import PROBE, save_probe
+from vitscope.models.provenance import Provenance
+from vitscope.probes.stored import PROBE, backbone_snapshot, save_probe
 from vitscope.runs.results import Result, Table
 from vitscope.runs.saving import saving
 
@@ -29,6 +30,7 @@ class Probe(Result):
     train_accuracy: float
     held_out_accuracy: float | None
     penalty: float
+    _backbone: Provenance = field(repr=False)  # a snapshot, from when the head was fitted
 
     def summary(self) -> dict[str, Any]:
         return {name: value for name, value in super().summary().items() if name != "model"}
@@ -50,6 +52,7 @@ class Probe(Result):
         """
         folder = Path(out).expanduser()
         check_model_folder(folder, PROBE, self.model.probed)
+        self._backbone.check(backbone_snapshot(self.model), "This probe was")
         with saving(overwrite) as save:
             save_probe(folder, self.model, self)
             save.afterwards.append(lambda: self.model.note_saved_in(folder))

@@ -43,13 +43,17 @@ def _from_format_1(index: Json) -> Json:
 PROBE = Artefact("probe.json", "probe", ProbeIndex, (_from_format_1,))
 
 
-def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
-    assert model.head is not None and model.probed is not None
+def backbone_snapshot(model: Model) -> Provenance:
+    assert model.probed is not None
     backbone = model.probed.derive(preprocess=model.preprocess)
-    snapshot = replace(backbone.snapshot(whole=True), labels_key=None, head_key=None)  # a probe has its own
+    return replace(backbone.snapshot(whole=True), labels_key=None, head_key=None)  # a probe has its own
+
+
+def save_probe(folder: Path, model: Model, details: dict[str, Any]) -> None:
+    assert model.head is not None
     with PROBE.writing(folder) as stored:
         stored.index = {
-            "model": snapshot.to_json(folder),
+            "model": backbone_snapshot(model).to_json(folder),
             "labels": model.labels,
             "link": model.link,
             "skips_activation": model.call.stop_before is not None,
