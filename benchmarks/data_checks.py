@@ -178,7 +178,7 @@ def scale(data: Path, out: Path) -> None:
             examples=[Example(str(number), file, int(label)) for number, label in enumerate(classes)],
             targets=classes,
             predicted=torch.where(torch.rand(count) < 0.9, classes, 1 - classes),
-            previews=Previews(torch.zeros(count), miniatures, torch.rand(count)),
+            previews=Previews(torch.zeros(count), miniatures, torch.rand(count), torch.zeros(count)),
             descriptors=Descriptors(embeddings, backgrounds),
             layout=replace(real.layout, maps=maps),
         )

@@ -1,8 +1,8 @@
 """What would keep a GPU idle in each batch or step of the long commands. It needs no GPU.
 
 It counts the operations that Python starts, and the waits. A wait is a copy between the host and the device, or a read
-of a value. A narrow ViT with 12 blocks and random weights runs on the stand-in for a GPU from tests/devices. The counts
-depend on the number of blocks, and not on their width. They leave out the conversions of mixed precision.
+of a value. A narrow ViT with 12 blocks and random weights runs on the stand-in for a GPU from tests/devices. A wide
+model gets smaller batches and stacks, and so takes more. The counts leave out the conversions of mixed precision.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """A result that a program still holds is refused once what it was made from has changed, as a saved one is."""
 
+import itertools
 import shutil
 from functools import partial
 
@@ -35,7 +36,7 @@ def test_an_audit_of_changed_images_gives_no_repair_and_no_swaps(model, table, t
     result = audit(model, table)
     Image.new("RGB", (planted.SIDE, planted.SIDE), "grey").save(tmp_path / "train/7.png")
     for use in repair, vitscope.Swaps:
-        with pytest.raises(InputError, match=r"7\.png or its preprocessing has changed since this audit was made"):
+        with pytest.raises(InputError, match=r"7\.png or its preprocessing has changed since the audit was made"):
             use(result)
 
 
@@ -47,19 +48,33 @@ def test_an_audit_of_changed_weights_still_gives_swaps_and_nothing_else(model, t
         audit(model, table, like=result)
     saving, masking = partial(result.save, tmp_path / "late"), partial(result.mask, tmp_path / "train/7.png", "C0")
     for use in partial(repair, result), saving, masking:
-        with pytest.raises(InputError, match=r"This audit.* has other weights"):
+        with pytest.raises(InputError, match=r"The audit.* has other weights"):
             use()
     assert not (tmp_path / "late/audit.json").exists()
 
 
-def test_a_late_save_keeps_the_keys_of_the_images_as_they_were(model, table, tmp_path):
+def test_nothing_is_saved_with_images_that_have_changed(model, table, tmp_path):
     result = audit(model, table)
-    image = Image.open(tmp_path / "train/7.png")
+    repaired, image = repair(result), Image.open(tmp_path / "train/7.png")
     image.putpixel((30, 30), (0, 0, 0))  # too little for a thumbnail
     image.save(tmp_path / "train/7.png")
-    result.save(tmp_path / "late")
-    with pytest.raises(InputError, match=r"7\.png or its preprocessing has changed"):
-        vitscope.load_audit(tmp_path / "late", progress=False)
+    for save in result.save, repaired.save, repaired.save_swaps:
+        with pytest.raises(InputError, match=r"7\.png or its preprocessing has changed"):
+            save(tmp_path / "late")
+
+
+def test_a_dataset_with_random_transforms_is_refused_before_any_work(model):
+    class Shifted(torch.utils.data.Dataset):
+        drawn, reads = planted.examples(24, "own"), itertools.count()
+
+        def __len__(self):
+            return len(self.drawn)
+
+        def __getitem__(self, index):
+            return self.drawn[index].source.rotate(next(self.reads)), self.drawn[index].label
+
+    with pytest.raises(InputError, match=r"differs each time that it is read.* random transforms"):
+        audit(model, Shifted())
 
 
 def test_cues_that_another_model_found_serve_a_model_that_was_trained_further(model, home, table):

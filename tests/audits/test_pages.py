@@ -54,7 +54,7 @@ def with_findings(audited, **changes):
 
 def with_reason(repair, reason, **evidence):
     repaired = repair._repaired._replace(reason=reason, evidence=repair._repaired.evidence._replace(**evidence))
-    return Repair.of(repaired, repair._choice, repair._original, 0, repair.records)
+    return Repair.of(repaired, repair._choice, repair._basis, 0, repair.records)
 
 
 def prose(file):

@@ -35,6 +35,7 @@ def test_swaps_are_lowered_only_if_that_hardly_moves_the_margins(cheat, audited,
     lowering.shift = share * audited._findings.survey.odds.abs().mean().item()
     result = vitscope.audit(cheat, home / "train.csv", progress=False)
     assert lowering.dtypes == {expected}
+    lowering.dtypes.clear()
     repaired = vitscope.repair(result, progress=False)
     assert expected in lowering.dtypes and repaired.model.mixed_precision
     assert expected or lowering.dtypes == {None}
@@ -47,3 +48,11 @@ def test_rounding_that_would_flip_a_class_flips_no_control(cheat, home, lowering
 
     exact, lowering.shift = rates(), 100.0
     assert rates() == exact
+
+
+@pytest.mark.parametrize(("batch_size", "expected"), [(5, [5] * 8), (100, [100] * 2)])
+def test_the_rounding_is_measured_in_batches_of_the_size_of_the_swaps(cheat, audited, batch_size, expected):
+    sizes = []
+    with cheat.head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits))):
+        swap_precision.rounding(audited._findings.survey, torch.bfloat16, batch_size)
+    assert sizes == expected

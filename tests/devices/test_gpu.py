@@ -1,5 +1,6 @@
 """Each command gives on a GPU what it gives on the CPU. Without one, these need --simulate-gpu."""
 
+from dataclasses import replace
 from itertools import islice
 from unittest import mock
 
@@ -146,6 +147,14 @@ def test_the_command_explain_takes_as_many_images_as_there_is_room_for(
     app([*words, "--method=saliency", f"--device={gpu}", *flags], standalone_mode=False)
     sizes = [len(call.args[0].views) for call in explained.call_args_list]
     assert max(sizes) == largest and sum(sizes) == 17
+
+
+def test_a_batch_is_not_enlarged_if_it_is_large_already_or_its_memory_is_unknown(both, monkeypatch):
+    model = both[1]
+    monkeypatch.setattr(batch_size, "MOST_KEPT", 5 * batch_size.kept_for_gradient(model))
+    native = model.derive(preprocess=replace(model.preprocess, fit="native"))
+    frozen = model.derive(structure=model.structure.with_limit("it runs under no_grad", "gradient"))
+    assert [batch_size.spare_images(each) for each in (model, native, frozen)] == [5, 0, 0]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

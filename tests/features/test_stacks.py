@@ -81,3 +81,12 @@ def test_only_dense_neighbours_of_one_kind_are_stacked_where_there_is_room(monke
     monkeypatch.setattr(stacks, "free_memory", lambda device: room * stacks.ROOM * BATCH * 200)
     layers = [[trainer.layer for trainer in getattr(learner, "trainers", [learner])] for learner in in_stacks(trainers)]
     assert layers == expected
+
+
+def test_a_stack_stops_growing_once_it_is_large(monkeypatch):
+    trainers = [trainer_of(layer, False, k=50) for layer in range(4)]
+    for trainer in trainers:
+        trainer.device = torch.device("cuda")
+    monkeypatch.setattr(stacks, "free_memory", lambda device: 2**40)
+    monkeypatch.setattr(stacks, "MOST_SCORES", 2 * BATCH * 200)
+    assert [len(stack.trainers) for stack in in_stacks(trainers)] == [2, 2]

@@ -12,7 +12,10 @@ def kept(depth, side):
 
 
 def test_what_a_gradient_keeps_counts_the_activations_and_not_the_weights():
-    """A block keeps the inputs of two norms and of its activation, and attention's three inputs and its output."""
+    """A block keeps the inputs of two norms and of its activation, and attention's three inputs and its output.
+
+    Its four heads have a matrix each.
+    """
     block = kept(3, 32) - kept(2, 32)
-    values = (1 + 1 + 4 + 4) * 17 * 256
-    assert 4 * values <= block < 1.05 * 4 * values
+    values = (1 + 1 + 4 + 4) * 17 * 256 + 4 * 17 * 17
+    assert 4 * values <= block < 1.01 * 4 * values

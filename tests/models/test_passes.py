@@ -1,6 +1,10 @@
 """A pass resumes only with the images that it was started on, wherever they come from."""
 
+import shutil
+
+import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from data.test_shards import dataset, write_archive
@@ -9,6 +13,7 @@ from PIL import Image
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Composed, Example
 from vitscope.data.image_keys import images_stamp, quick_stamp
+from vitscope.explanations.batch_explainer import Job
 from vitscope.models.passes import collect
 from vitscope.runs.run import Run
 
@@ -38,16 +43,26 @@ def from_saved_dataset(greys, folder):
 
 def from_paths_in_parquet(greys, folder):
     """The table stays as it is, and only the files that it names change."""
-    import pyarrow.parquet
-
     for place, grey in enumerate(greys):
         Image.new("L", (8, 8), grey).save(folder / f"{place}.png")
     if not (folder / "set.parquet").exists():
         table = dataset(greys).data.table
-        cells = [{"bytes": None, "path": f"{place}.png"} for place in range(len(greys))]
+        cells = [{"bytes": None, "path": str(folder / f"{place}.png")} for place in range(len(greys))]
+        cells[0] = table["img"][0].as_py()  # a column may hold both
         table = table.set_column(0, table.field(0), pyarrow.array(cells, table.field(0).type))
         pyarrow.parquet.write_table(table, folder / "set.parquet")
     return folder / "set.parquet"
+
+
+def from_paths_in_dataset(greys, folder):
+    return datasets.Dataset.from_parquet(str(from_paths_in_parquet(greys, folder)), cache_dir=str(folder / "cache"))
+
+
+def from_deleted_files(greys, folder):
+    """The data set stays mapped in memory."""
+    mapped = datasets.load_from_disk(from_saved_dataset(greys, folder))
+    shutil.rmtree(folder / "saved")
+    return mapped
 
 
 def tensors(greys):
@@ -60,6 +75,8 @@ SOURCES = {
     "archive": from_archive,
     "saved dataset": from_saved_dataset,
     "paths in parquet": from_paths_in_parquet,
+    "paths in a dataset": from_paths_in_dataset,
+    "deleted files": from_deleted_files,
     "dataset in memory": lambda greys, _: dataset(greys),
     "torch dataset": lambda greys, _: torch.utils.data.TensorDataset(tensors(greys)),
     "list": lambda greys, _: [Image.new("L", (8, 8), grey) for grey in greys],
@@ -105,3 +122,12 @@ def test_a_stopped_pass_resumes_unless_one_of_its_images_has_changed(tiny, tmp_p
 def test_images_inside_a_file_are_stamped_without_being_decoded(tmp_path, source):
     stamps = [quick_stamp(example) for example in read_data(SOURCES[source]([1, 2, 3], tmp_path))]
     assert all(stamps) and len(set(stamps)) == 3
+
+
+@pytest.mark.parametrize("source", ["parquet", "paths in parquet"])
+def test_a_gallery_does_not_resume_leaving_out_an_image_that_has_changed(tmp_path, source):
+    def left_out_key(greys):
+        return Job(read_data(SOURCES[source](greys, tmp_path))[1], tmp_path / "1.png").key(drawn=False)
+
+    before, after = left_out_key([0, 1]), left_out_key([0, 9])
+    assert before is None or before != after

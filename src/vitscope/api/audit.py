@@ -41,6 +41,7 @@ from vitscope.audits.tasks.kinds import task_for
 from vitscope.audits.tokens import TokenReader
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
+from vitscope.data.image_keys import check_repeatable
 from vitscope.data.listing import check_no_doubts, origin_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
@@ -139,6 +140,7 @@ def audit(
     test = None if test is None else with_columns_of(test, data)
     test_images = read_test_images(test, source_path(data), examples, progress)
     audited = load_audited(model, examples)
+    check_repeatable(examples, audited.preprocess)
     with Run(out, "audit", progress, audited.device, shared) as run:
         if run.folder:
             AUDIT.check_replaceable(run.folder)
@@ -202,7 +204,7 @@ def load_audit(
         cue_model = load_helper(load_as_stored(found_with, stored.folder, device=audited.device), audited)
     with Run(None, "audit", progress) as run:
         findings = stored.findings(run, TokenReader(audited, cue_model), examples, stored_test(stored))
-    return Audit.of(findings, Basis.of(findings.survey, stored.basis.image_keys), source_path(data))
+    return Audit.of(findings, Basis.of(findings.survey), source_path(data))
 
 
 def repair(
@@ -267,8 +269,7 @@ def repair(
         seed=seed,
     )
     if isinstance(audit, Audit):
-        audit._basis.check_models(audit._findings.survey.reader)
-        audit._basis.check_images(audit._findings.survey)
+        audit._basis.check(audit._findings.survey)
     else:
         audit = load_audit(audit, progress=progress)
     findings = audit._findings
@@ -308,7 +309,7 @@ def repair(
             )
         repaired = repairing.repair(run, choice, head, test_images, config)
         records = Records.of(choice.survey, repaired.model, audit._data, test_images)
-        result = Repair.of(repaired, choice, audit._basis.model, config.blocks, records)
+        result = Repair.of(repaired, choice, audit._basis, config.blocks, records)
         if not result.has_new_head:
             try:
                 run.will_store(REPAIR, outcome="the original head")

@@ -28,7 +28,7 @@ from vitscope.circuits.edits import read_edit
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
 from vitscope.data.example import Example
-from vitscope.data.image_keys import images_stamp
+from vitscope.data.image_keys import images_stamp, quick_stamp
 from vitscope.data.images import SAMPLE
 from vitscope.data.source import Data
 from vitscope.data.synsets import short
@@ -236,7 +236,7 @@ class Workbench:
 
     def list_again(self) -> None:
         """Forget the lists of images, since the user may have corrected the data."""
-        for cached in "to_audit", "test_images", "outliner":
+        for cached in "to_audit", "test_images", "outliner", "_read_stamps":
             vars(self).pop(cached, None)
 
     def _of_given_audit(self) -> Sequence[Example]:
@@ -253,8 +253,17 @@ class Workbench:
             return [(file, stamp(file)) for file in files if isinstance(file, Path) and file.is_file()]
 
         described = [(str(example.label), example.group, files_of(example)) for example in examples]
+        stamps = list(map(quick_stamp, examples))
         with self.images.reading:
-            return digest(described, images_stamp(examples, self.images.preprocess))
+            if id(examples) not in self._read_stamps:
+                unstamped = [example for example, known in zip(examples, stamps, strict=True) if known is None]
+                self._read_stamps[id(examples)] = images_stamp(unstamped, self.images.preprocess)
+            return digest(described, stamps, self._read_stamps[id(examples)])
+
+    @cached_property
+    def _read_stamps(self) -> dict[int, str]:
+        """For each list of images, the stamp of those that must be read for it. That is done once for a listing."""
+        return {}
 
     def command(self, *words: str | int | Path) -> str:
         """Return a command line, with the server's seed."""

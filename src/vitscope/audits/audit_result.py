@@ -141,7 +141,7 @@ class Audit(Result):
             A boolean (height, width) tensor at the model's input size, which is true where any of the cues lies.
         """
         survey = self._findings.survey
-        self._basis.token_source.check((survey.reader.source or survey.model).snapshot(), "This audit's cues were")
+        self._basis.token_source.check((survey.reader.source or survey.model).snapshot(), "The audit's cues were")
         return survey.mask(read_data([image])[0], survey.find(cues))
 
     def view(self) -> list[Table | str]:
@@ -157,7 +157,7 @@ class Audit(Result):
         return super()._repr_html_() + render_cell(self._findings)
 
     def _write(self, folder: Path) -> None:
-        self._basis.check_models(self._findings.survey.reader)
+        self._basis.check(self._findings.survey)
         page = render_page(self, self._findings, self._data, folder)
         save_audit(folder, self._findings, self._basis, self._data, self)
         write_tables(folder, self._findings)

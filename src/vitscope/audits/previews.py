@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from vitscope.data.dataset import check_files
 from vitscope.data.example import Example
 from vitscope.models.model import Model
 from vitscope.models.passes import collect_several
+from vitscope.runs.keys import digest
 from vitscope.runs.run import Run
 
 
@@ -21,11 +23,13 @@ class Previews(NamedTuple):
         thumbnails: Its colours on a 3×3 grid, to notice later if it has changed.
         miniatures: What `data/copies.py` compares.
         sharpness: How much a pixel differs from the mean of the 3×3 around it, on average, in 255ths of white.
+        digests: The bytes of the digest of its pixels.
     """
 
     thumbnails: Tensor
     miniatures: Tensor
     sharpness: Tensor
+    digests: Tensor
 
 
 def read_previews(run: Run, model: Model, examples: Sequence[Example]) -> Previews:
@@ -34,7 +38,8 @@ def read_previews(run: Run, model: Model, examples: Sequence[Example]) -> Previe
         grey = 255 * colours.mean(1)
         detail = grey - F.avg_pool2d(grey, 3, 1, 1, count_include_pad=False)
         thumbnails = (255 * F.adaptive_avg_pool2d(colours, 3)).round().short()
-        return Previews(thumbnails, miniatures(colours), detail.abs().mean((1, 2)))
+        digests = torch.tensor([list(bytes.fromhex(digest(image))) for image in pixels], dtype=torch.uint8)
+        return Previews(thumbnails, miniatures(colours), detail.abs().mean((1, 2)), digests)
 
     if annotated := [example for example in examples if example.regions or example.clean is not None]:
         check_files(annotated, model.preprocess, masks=True, progress=False, twins=True)

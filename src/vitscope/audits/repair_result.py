@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from vitscope.audits import repair_text as text
+from vitscope.audits.basis import Basis
 from vitscope.audits.comparison_result import Comparison
 from vitscope.audits.cue_selection import Choice, ChosenBy
 from vitscope.audits.cues import Cue
@@ -21,7 +22,6 @@ from vitscope.audits.swap_files import write_swaps
 from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.model import Model
-from vitscope.models.provenance import Provenance
 from vitscope.models.refit import RefitSettings
 from vitscope.runs.files import write_text
 from vitscope.runs.results import Result, Table
@@ -81,11 +81,11 @@ class Repair(Result):
     records: Records = field(repr=False)
     _repaired: Repaired = field(repr=False)
     _choice: Choice = field(repr=False)
-    _original: Provenance = field(repr=False)  # a snapshot
+    _basis: Basis = field(repr=False)
     _blocks_tried: int = field(repr=False)
 
     @classmethod
-    def of(cls, repaired: Repaired, choice: Choice, original: Provenance, blocks_tried: int, records: Records) -> Self:
+    def of(cls, repaired: Repaired, choice: Choice, basis: Basis, blocks_tried: int, records: Records) -> Self:
         """Return the result for a finished repair. `blocks_tried` is the number that the user asked for."""
         evidence, outcome = repaired.evidence, outcome_of(repaired.reason)
         return cls(
@@ -110,7 +110,7 @@ class Repair(Result):
             records=records,
             _repaired=repaired,
             _choice=choice,
-            _original=original,
+            _basis=basis,
             _blocks_tried=blocks_tried,
         )
 
@@ -150,7 +150,7 @@ class Repair(Result):
         """
         folder, original = Path(out).expanduser(), self._choice.survey.model
         check_model_folder(folder, REPAIR, original if original.provenance.arguments else None)
-        self._original.check(original.snapshot(whole=True), "This repair was")
+        self._basis.check(self._choice.survey)
         with saving(overwrite) as save:
             self._write(folder)
             if self.has_new_head and original.provenance.arguments:
@@ -167,6 +167,7 @@ class Repair(Result):
             The path of swaps.csv, whose columns are image, label, original and donor.
         """
         check_swaps_folder(Path(out).expanduser(), [self.records.data], self._choice.survey.examples)
+        self._basis.check_images(self._choice.survey)
         with Run(out, "swaps", progress) as run, run.saving():
             return write_swaps(run, self._choice.survey, self._repaired.rows)
 

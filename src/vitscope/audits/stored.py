@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, TypeAdapter, model_validator
 from torch import Tensor
 
-from vitscope.audits.basis import Basis, image_has_changed
+from vitscope.audits.basis import Basis, has_changed
 from vitscope.audits.checks.checking import Checks
 from vitscope.audits.checks.image_sets import path_of
 from vitscope.audits.cue_maps import NO_MASK, Codebook, CueMaps, Layout, Pattern
@@ -305,7 +305,7 @@ class StoredAudit:
         """Older audits have no keys, and notice only a change that shows in a thumbnail."""
         changes = (previews.thumbnails - self.thumbnails).abs().flatten(1).amax(1)
         if changes.max() > _COLOUR_TOLERANCE:
-            raise image_has_changed(examples[int(changes.argmax())].name, self.folder)
+            raise has_changed(f"{examples[int(changes.argmax())].name} or its preprocessing", self.folder)
 
     def _check_predictions(self, model: Model, examples: Sequence[Example]) -> None:
         """Older audits record neither the head nor the labels, so what they say of the images has to stand in."""

@@ -4,6 +4,8 @@ A head that tells its classes apart by small differences of the features also ma
 as the effect of a swap, so it is measured first, on a few unchanged images.
 """
 
+import math
+
 import torch
 
 from vitscope.audits.survey import Survey
@@ -11,7 +13,7 @@ from vitscope.data.dataset import read_pixels
 from vitscope.models.model import Model
 from vitscope.models.precision import lowered
 
-TRIED = 16  # images
+TRIED = 16  # images, at least
 MOST_ROUNDING = 0.03  # of their mean margin. At twice that, rounding alone flipped 3% of one probe's predictions.
 
 
@@ -24,9 +26,12 @@ def model_for_swaps(survey: Survey, batch_size: int) -> Model:
 
 
 def rounding(survey: Survey, dtype: torch.dtype, batch_size: int) -> float:
-    """How far the lowered products move the images' margins, as a share of those margins."""
-    model, task, count = survey.model, survey.task, len(survey.examples)
-    tried = torch.linspace(0, count - 1, min(TRIED, count)).long().tolist()
+    """How far the lowered products move the images' margins, as a share of those margins.
+
+    It runs whole batches, since on a GPU their size decides which products are lowered.
+    """
+    model, task = survey.model, survey.task
+    tried = torch.linspace(0, len(survey.examples) - 1, math.ceil(TRIED / batch_size) * batch_size).long().tolist()
     pixels = read_pixels([survey.examples[index] for index in tried], model.preprocess)
 
     def margins() -> torch.Tensor:

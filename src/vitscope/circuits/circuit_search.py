@@ -23,7 +23,6 @@ from vitscope.data.example import Example
 from vitscope.errors import InputError
 from vitscope.features.clip_naming import Namer
 from vitscope.features.collection import Features
-from vitscope.models.identity import weight_keys
 from vitscope.models.model import Model
 from vitscope.runs.progress import progress_bar
 from vitscope.sparse.dictionary import Dictionary
@@ -93,7 +92,7 @@ def find_circuit(
         settings=settings,
         _inspector=NodeInspector(
             model=model,
-            weights=weight_keys(model.module, model.head),
+            snapshot=model.snapshot(whole=True),
             features=features,
             units=config.units,
             images=finder.images,

@@ -27,8 +27,8 @@ from vitscope.data.dataset import read_data
 from vitscope.data.preprocess import Size
 from vitscope.errors import InputError
 from vitscope.features.clip_naming import Namer
-from vitscope.models.identity import weight_keys
 from vitscope.models.model import Model
+from vitscope.models.provenance import Provenance
 from vitscope.runs.checkpoints import Checkpoint
 from vitscope.runs.run import Run
 from vitscope.sparse.crops import crop
@@ -55,7 +55,7 @@ class NodeInspector:
     """Runs the model for a `Circuit`. Measurements are means over `images`, and pictures show the first image.
 
     Attributes:
-        weights: Keys of the model's weights, from when the circuit was found.
+        snapshot: Of the model, from when the circuit was found.
         pixels: The first image, preprocessed.
         places: Where the nodes act on it.
         key: What identifies the circuit besides the model, the pixels and the nodes, so that a run can resume.
@@ -63,7 +63,7 @@ class NodeInspector:
     """
 
     model: Model
-    weights: Sequence[str]
+    snapshot: Provenance
     features: Dictionary
     units: Units
     images: Sequence[ImageGraph]
@@ -73,8 +73,7 @@ class NodeInspector:
     namer: Namer | None = None
 
     def check_model(self) -> None:
-        if weight_keys(self.model.module, self.model.head) != self.weights:
-            raise InputError(f"{self.model.name} has other weights than when this circuit was found. Find it again.")
+        self.snapshot.check(self.model.snapshot(whole=True), "This circuit was")
 
     def measure(self, run: Run, nodes: Sequence[Node], edges: Sequence[Edge], batch_size: int) -> Measurements:
         """Remove each node, and then each concept, from the real model. It resumes after the last finished layer."""

@@ -5,19 +5,12 @@ import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vitscope.data.hub_features import (
-    cell_texts,
-    declared_classes,
-    embedded_columns,
-    embedded_image,
-    import_datasets,
-    names_a_file,
-)
+from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
 from vitscope.data.images import SUFFIXES
 from vitscope.data.listing import Listing, Naming
 from vitscope.data.shards import read_shards
@@ -126,8 +119,8 @@ class _DatasetTable(Table):
 
         super().__init__(name, Path(), [])
         files = [entry["filename"] for entry in getattr(dataset, "cache_files", ())]  # a stream has none
-        self._files_key = digest(dataset._fingerprint, list(map(stamp, files))) if files else None
-        self._names_files = cache(lambda name: names_a_file(self._cell(name, 0)))
+        is_on_disk = files and all(map(os.path.isfile, files))
+        self._files_key = digest(dataset._fingerprint, list(map(stamp, files))) if is_on_disk else None
         if not isinstance(dataset, Dataset):
             stream = dataset.with_format(None) if limit is None else dataset.with_format(None).shuffle(seed).take(limit)
             self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)
@@ -149,10 +142,14 @@ class _DatasetTable(Table):
         return self._columns[name]
 
     def image(self, name: str, row: int) -> Any:
-        return embedded_image(self._cell(name, row), str(row), self.folder)
+        return embedded_image(self._rows[row][name].to_pylist()[0], str(row), self.folder)
 
     def version(self, name: str) -> str | None:
-        return None if self._files_key is None or self._names_files(name) else digest(name, self._files_key)
+        return None if self._files_key is None or name in self._naming_files else digest(name, self._files_key)
 
-    def _cell(self, name: str, row: int) -> Any:
-        return self._rows[row][name].to_pylist()[0]
+    @cached_property
+    def _naming_files(self) -> list[str]:
+        """The columns in which some cell has no bytes, and so holds only a path or a URL."""
+        fields = self._rows.data.table.flatten()
+        with_bytes = [name for name in self.embedded if f"{name}.bytes" in fields.column_names]
+        return [name for name in with_bytes if fields[f"{name}.bytes"].null_count]

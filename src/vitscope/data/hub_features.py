@@ -49,11 +49,6 @@ def cell_texts(values: Sequence[Any], classes: Sequence[str] | None, where: str)
     return ("" if value is None or value < 0 else classes[value] for value in values)
 
 
-def names_a_file(cell: Any) -> bool:
-    """Whether an image's cell holds only its path or its URL."""
-    return isinstance(cell, dict) and cell["bytes"] is None
-
-
 def embedded_image(cell: Any, name: str, folder: Path) -> Any:
     if isinstance(cell, list):
         return torch.tensor(cell)

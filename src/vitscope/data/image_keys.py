@@ -7,10 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from vitscope.data.dataset import read_batches
+from vitscope.data.dataset import readers
 from vitscope.data.example import Embedded, Example
 from vitscope.data.preprocess import Preprocess
+from vitscope.errors import InputError
 from vitscope.runs.keys import digest, stamp
+from vitscope.runs.progress import progress_bar
+from vitscope.runs.workers import WORKERS
+
+_READ_TWICE = 16  # images
 
 
 def quick_stamp(example: Example) -> object:
@@ -25,12 +30,29 @@ def quick_stamp(example: Example) -> object:
     return None
 
 
-def images_stamp(examples: Sequence[Example], preprocess: Preprocess) -> str:
+def images_stamp(examples: Sequence[Example], preprocess: Preprocess, progress: bool = False) -> str:
     """Return a key for resuming a pass. It changes when any image is added, moved or rewritten.
 
     It reads the images that have no `quick_stamp`, such as those of a torch `Dataset`.
     """
-    return digest([quick_stamp(example) or _pixels_key(example, preprocess) for example in examples])
+    stamps = list(map(quick_stamp, examples))
+    if unstamped := [place for place, known in enumerate(stamps) if known is None]:
+        reads = readers((examples[place] for place in unstamped), preprocess, WORKERS)
+        with progress_bar("Recognising the images", len(unstamped), progress) as advance:
+            for place, read in zip(unstamped, reads, strict=True):
+                stamps[place] = digest(read().pixels)
+                advance(1)
+    return digest(stamps)
+
+
+def check_repeatable(examples: Sequence[Example], preprocess: Preprocess) -> None:
+    """Raise if the source gives another image at each reading, as a `Dataset` with random transforms does."""
+    for example in examples[:_READ_TWICE]:
+        if callable(example.source) and _pixels_key(example, preprocess) != _pixels_key(example, preprocess):
+            raise InputError(
+                f"Image {example.name} of the data differs each time that it is read, so its cues cannot be located. "
+                "Leave out the data's random transforms."
+            )
 
 
 def contents_key(example: Example, preprocess: Preprocess) -> str:
@@ -53,14 +75,9 @@ class ImageKey(NamedTuple):
     file: str | None
 
 
-def image_keys(examples: Sequence[Example], preprocess: Preprocess) -> list[ImageKey]:
-    """Read every image, and return its keys."""
-    batches = read_batches(examples, preprocess, 8)
-    return [
-        ImageKey(digest(pixels), _file_key(example, preprocess))
-        for batch, _, stacked in batches
-        for example, pixels in zip(batch, stacked, strict=True)
-    ]
+def image_keys(examples: Sequence[Example], preprocess: Preprocess, of_pixels: Sequence[str]) -> list[ImageKey]:
+    """`of_pixels` is the digest of each image's pixels, from a pass that has read them."""
+    return [ImageKey(key, _file_key(example, preprocess)) for example, key in zip(examples, of_pixels, strict=True)]
 
 
 def first_changed(examples: Sequence[Example], preprocess: Preprocess, keys: Sequence[ImageKey]) -> Example | None:

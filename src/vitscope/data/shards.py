@@ -18,14 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from vitscope.data.hub_features import (
-    cell_texts,
-    declared_classes,
-    embedded_columns,
-    embedded_image,
-    import_datasets,
-    names_a_file,
-)
+from vitscope.data.hub_features import cell_texts, declared_classes, embedded_columns, embedded_image, import_datasets
 from vitscope.data.images import SUFFIXES, decode
 from vitscope.data.listing import Naming
 from vitscope.data.suffixes import ARCHIVES
@@ -118,7 +111,7 @@ class _Parquet(_Shards):
         for column in {column for classes in self._classes for column in classes}:
             self.declared[column] = Naming.declared(each[column] for each in self._classes if column in each)
         self._row_group = lru_cache(maxsize=2)(self._read_row_group)
-        self._names_files = cache(lambda name: names_a_file(self._cell(name, 0)))
+        self._names_files = cache(self._may_name_files)
 
     def cells(self, shard: int, name: str) -> Iterator[str]:
         with self._parquet(self.files[shard]) as parquet:
@@ -132,16 +125,25 @@ class _Parquet(_Shards):
         return cell_texts(values, classes, self.files[shard])
 
     def image(self, name: str, row: int) -> Any:
-        return embedded_image(self._cell(name, row), self.image_name(row), self.folder)
+        shard, within = self.locate(row)
+        starts = self._group_starts[shard]
+        group = bisect_right(starts, within) - 1
+        cell = self._row_group(name, shard, group)[within - starts[group]].as_py()
+        return embedded_image(cell, self.image_name(row), self.folder)
 
     def version(self, name: str) -> str | None:
         return None if self._names_files(name) else super().version(name)
 
-    def _cell(self, name: str, row: int) -> Any:
-        shard, within = self.locate(row)
-        starts = self._group_starts[shard]
-        group = bisect_right(starts, within) - 1
-        return self._row_group(name, shard, group)[within - starts[group]].as_py()
+    def _may_name_files(self, name: str) -> bool:
+        """Whether any cell of the column may have no bytes, and so hold only a path or a URL."""
+        for file in self.files:
+            with self._parquet(file) as parquet:
+                groups = parquet.metadata.to_dict()["row_groups"]
+            chunks = [chunk for group in groups for chunk in group["columns"]]
+            of_bytes = [chunk["statistics"] for chunk in chunks if chunk["path_in_schema"] == f"{name}.bytes"]
+            if any(statistics is None or statistics["null_count"] != 0 for statistics in of_bytes):
+                return True
+        return False
 
     def _read_row_group(self, name: str, shard: int, group: int) -> Any:
         with self._parquet(self.files[shard]) as parquet:

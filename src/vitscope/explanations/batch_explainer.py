@@ -12,6 +12,7 @@ from torch import Tensor
 from vitscope.attribution.registry import MethodLike, choose_method
 from vitscope.data.dataset import readers
 from vitscope.data.example import Example
+from vitscope.data.image_keys import quick_stamp
 from vitscope.data.outputs import index_path, picture_key, picture_paths, remove_twins
 from vitscope.drawing.heatmaps import save_picture
 from vitscope.errors import InputError
@@ -43,9 +44,15 @@ class Job:
     example: Example
     picture: Path
 
-    def key(self, drawn: bool) -> str:
-        """The key of its entry in the journal. `drawn` is False for an image that was left out."""
-        return picture_key(self.example.name, self.example.source, self.picture if drawn else None) or ""
+    def key(self, drawn: bool) -> str | None:
+        """The key of its entry in the journal. `drawn` is False for an image that was left out.
+
+        An image without a quick stamp is known only by the mark in its picture, which `picture_paths` compares.
+        """
+        stamp = quick_stamp(self.example)
+        if stamp is None and not drawn:
+            return None
+        return picture_key(digest(self.example.name, stamp), self.example.source, self.picture if drawn else None)
 
 
 class ExplainedJob(NamedTuple):
@@ -124,7 +131,8 @@ class BatchExplainer:
         """An entry for each example. The run's processes share the work, and each process gets all entries."""
         jobs = run.group.share([Job(*pair) for pair in zip(self.examples, pictures, strict=True)])
         journal = run.journal(pictures)
-        entries = {job: journal[key] for job in jobs for key in (job.key(True), job.key(False)) if key in journal}
+        keys = ((job, key) for job in jobs for key in (job.key(drawn=True), job.key(drawn=False)) if key)
+        entries = {job: journal[key] for job, key in keys if key in journal}
         if entries:
             run.say(f"Resumed after {len(entries)} images.")
         if self._grader.unknown:
@@ -136,8 +144,8 @@ class BatchExplainer:
 
             def finish(job: Job, entry: Entry) -> None:
                 entries[job] = entry
-                if "error" not in entry:
-                    journal.put(job.key(drawn=entry != LEFT_OUT), entry)
+                if "error" not in entry and (key := job.key(drawn=entry != LEFT_OUT)):
+                    journal.put(key, entry)
                 advance(1)
 
             viewed = self._viewed(rest, finish)

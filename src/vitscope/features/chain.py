@@ -92,7 +92,10 @@ class Chain:
             trainer.chain_gradients, totals = totals[:count], totals[count:]
 
     def _batches(self, places: Sequence[int]) -> Iterator[list[int]]:
-        """Images that keep all their features need no gradient to rank them, so a busy device gets them apart."""
+        """Images that keep all their features need no gradient to rank them, so a batch of their own saves arithmetic.
+
+        A GPU with room gains more from having fewer batches.
+        """
         circuits = [place for place in places if _size_at(place) is not None]
         whole = [place for place in places if _size_at(place) is None]
         for alike in [list(places)] if self.mixes_sizes else [circuits, whole]:

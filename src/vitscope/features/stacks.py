@@ -1,7 +1,8 @@
 """Training the autoencoders of several blocks in shared operations.
 
-A GPU finishes one autoencoder's step sooner than Python can start its hundred operations. So autoencoders of one size
-are stacked, and each product runs once for all of them. Each still gets its own gradient, and keeps its own optimiser.
+An H100 finished a small autoencoder's step sooner than Python could start its hundred operations. So on a GPU,
+autoencoders of one size are stacked, and each product runs once for all of them, in float32. Each still gets its own
+gradient, and keeps its own optimiser.
 """
 
 from collections.abc import Mapping, Sequence

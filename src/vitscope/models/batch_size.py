@@ -1,7 +1,7 @@
 """How many images a GPU can usefully take at once.
 
-Python starts the same few thousand operations for a batch of any size. A GPU finishes those of a few small images
-sooner than they can be started, so it is given more, if it has room for them. A CPU gains nothing from that.
+Python starts the same few thousand operations for a batch of any size. An H100 finished those of a few small images
+sooner than they could be started, so a GPU is given more, if it has room for them. A CPU gains nothing from that.
 """
 
 import torch
@@ -12,7 +12,7 @@ from vitscope.runs.memory import free_memory
 from vitscope.tracing.hooks import differentiable
 from vitscope.tracing.trace import Trace
 
-ROOM = 16  # free bytes for each one that is kept. The default heatmap peaks at 3 times those, and `chefer-lrp` at 7.
+ROOM = 16  # free bytes for each one that is kept. The costliest method, `chefer-lrp`, peaked at about 6.
 MOST_KEPT = 2**31  # bytes. A batch that keeps this much gives a GPU enough to do.
 
 
@@ -25,8 +25,11 @@ def spare_images(model: Model) -> int:
 
 
 def kept_for_gradient(model: Model) -> int:
-    """The bytes of one image's activations that a plain forward pass keeps for its backward pass."""
-    sizes = []
+    """The bytes that one image's forward pass keeps for its gradient, and those of its attention matrices.
+
+    Fused attention keeps no such matrix, but some methods build them all, in float32.
+    """
+    sizes, trace = [], Trace(model.network)
 
     def note(tensor: Tensor) -> Tensor:
         if tensor.requires_grad:  # a trace detaches the weights
@@ -34,5 +37,6 @@ def kept_for_gradient(model: Model) -> int:
         return tensor.detach()
 
     with differentiable(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(model.network.noise().requires_grad_(), Trace(model.network))
-    return sum(sizes)
+        model(model.network.noise().requires_grad_(), trace)
+    matrices = [record.values.shape[:-1].numel() * record.values.shape[-2] for record in trace.attention.values()]
+    return sum(sizes) + sum(matrices) * torch.float32.itemsize

@@ -22,7 +22,7 @@ def checkpoint_for(run: Run, model: Model, examples: Sequence[Example], *setting
     """Return the checkpoint for a pass of this model over these images."""
     if not run.folder:
         return Checkpoint(None)
-    return run.checkpoint(model.fingerprint(), images_stamp(examples, model.preprocess), *settings)
+    return run.checkpoint(model.fingerprint(), images_stamp(examples, model.preprocess, run.progress), *settings)
 
 
 def predict(run: Run, model: Model, examples: Sequence[Example], batch_size: int, title: str) -> Tensor:

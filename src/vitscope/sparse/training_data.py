@@ -123,7 +123,7 @@ def _activations_folder(run: Run, activations: Activations, examples: Sequence[E
     if run.folder is None:
         return run.scratch()
     model = activations.model
-    stamp = images_stamp(examples, model.preprocess)
+    stamp = images_stamp(examples, model.preprocess, run.progress)
     key = model.fingerprint(), activations.shapes, stamp
     kept = f"{WORK}/{run.group.broadcast(digest(*key))}"
     legacy = legacy_activations_folder(model, activations.shapes, stamp)
