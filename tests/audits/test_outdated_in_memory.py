@@ -11,6 +11,7 @@ from PIL import Image
 
 import vitscope
 from vitscope import InputError
+from vitscope.runs.progress import watching
 
 audit, repair = partial(vitscope.audit, progress=False), partial(vitscope.repair, progress=False)
 pytestmark = pytest.mark.usefixtures("quick")
@@ -61,6 +62,15 @@ def test_nothing_is_saved_with_images_that_have_changed(model, table, tmp_path):
     for save in result.save, repaired.save, repaired.save_swaps:
         with pytest.raises(InputError, match=r"7\.png or its preprocessing has changed"):
             save(tmp_path / "late")
+
+
+def test_an_image_that_is_rewritten_during_the_audit_is_noticed(model, table, tmp_path):
+    def rewrite(title, done, total):
+        if title.startswith("Swapping"):
+            Image.new("RGB", (planted.SIDE, planted.SIDE), "grey").save(tmp_path / "train/7.png")
+
+    with watching(rewrite), pytest.raises(InputError, match=r"7\.png or its preprocessing has changed"):
+        audit(model, table, tmp_path / "out")
 
 
 def test_a_dataset_with_random_transforms_is_refused_before_any_work(model):

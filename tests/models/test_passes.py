@@ -124,10 +124,12 @@ def test_images_inside_a_file_are_stamped_without_being_decoded(tmp_path, source
     assert all(stamps) and len(set(stamps)) == 3
 
 
+@pytest.mark.parametrize("drawn", [False, True])
 @pytest.mark.parametrize("source", ["parquet", "paths in parquet"])
-def test_a_gallery_does_not_resume_leaving_out_an_image_that_has_changed(tmp_path, source):
-    def left_out_key(greys):
-        return Job(read_data(SOURCES[source](greys, tmp_path))[1], tmp_path / "1.png").key(drawn=False)
+def test_a_gallery_does_not_resume_with_an_image_that_has_changed(tmp_path, source, drawn):
+    def key(greys):
+        return Job(read_data(SOURCES[source](greys, tmp_path))[1], tmp_path / "picture.png").key(drawn)
 
-    before, after = left_out_key([0, 1]), left_out_key([0, 9])
-    assert before is None or before != after
+    (tmp_path / "picture.png").touch()
+    before, after = key([0, 1]), key([0, 9])
+    assert before != after if drawn or source == "parquet" else before is None

@@ -41,7 +41,7 @@ from vitscope.audits.tasks.kinds import task_for
 from vitscope.audits.tokens import TokenReader
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
-from vitscope.data.image_keys import check_repeatable
+from vitscope.data.image_keys import check_repeatable, file_keys
 from vitscope.data.listing import check_no_doubts, origin_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
@@ -150,6 +150,7 @@ def audit(
         examples, test_images = select_images(run, audited, examples, config), select_test(audited, test_images, config)
         task = task_for(audited, examples, config.classes)
         check_test_labels(task, test_images)
+        files = file_keys(examples, audited.preprocess)
         if finished is None:
             has_words = config.subject_words is not None or any(each.form == "words" for each in given)
             namer = _namer(run, config.subject_model, audited) if has_words else None
@@ -162,7 +163,7 @@ def audit(
         checks = run_checks(run, findings.survey, findings.cues, test_images, config.batch_size)
         tested = TestData(test_images, None if test is None else source_path(test))
         findings = findings._replace(left_out=len(offered) - len(examples), checks=checks, test=tested)
-        result = Audit.of(findings, Basis.of(findings.survey), source_path(data))
+        result = Audit.of(findings, Basis.of(findings.survey, files), source_path(data))
         run.save(result)
     return result
 
@@ -204,7 +205,8 @@ def load_audit(
         cue_model = load_helper(load_as_stored(found_with, stored.folder, device=audited.device), audited)
     with Run(None, "audit", progress) as run:
         findings = stored.findings(run, TokenReader(audited, cue_model), examples, stored_test(stored))
-    return Audit.of(findings, Basis.of(findings.survey), source_path(data))
+    files = file_keys(findings.survey.examples, audited.preprocess)
+    return Audit.of(findings, Basis.of(findings.survey, files), source_path(data))
 
 
 def repair(

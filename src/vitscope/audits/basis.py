@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vitscope.audits.cue_maps import object_cells
 from vitscope.audits.survey import Survey
 from vitscope.audits.tokens import TokenReader
-from vitscope.data.image_keys import ImageKey, first_changed, image_keys
+from vitscope.data.image_keys import ImageKey, first_changed
 from vitscope.errors import InputError
 from vitscope.models.provenance import Provenance
 
@@ -20,10 +20,11 @@ class Basis(NamedTuple):
     image_keys: Sequence[ImageKey]
 
     @classmethod
-    def of(cls, survey: Survey) -> "Basis":
+    def of(cls, survey: Survey, file_keys: Sequence[str | None]) -> "Basis":
+        """Take the `file_keys` before the images are read, or a file that changes meanwhile would pass for the old."""
         model, source = survey.model, survey.reader.source
         of_pixels = [bytes(row).hex() for row in survey.previews.digests.tolist()]
-        keys = image_keys(survey.examples, model.preprocess, of_pixels)
+        keys = [ImageKey(*pair) for pair in zip(of_pixels, file_keys, strict=True)]
         return cls(model.snapshot(whole=True), source.snapshot() if source else None, keys)
 
     @property
@@ -45,7 +46,8 @@ class Basis(NamedTuple):
         """Raise if an image or a mask has changed. A mask that is no longer given is not missed."""
         examples, preprocess = survey.examples, survey.model.preprocess
         if self.image_keys and (changed := first_changed(examples, preprocess, self.image_keys)):
-            raise has_changed(f"{changed.name} or its preprocessing", folder)
+            cause = "its preprocessing (is that random?)" if callable(changed.source) else "its preprocessing"
+            raise has_changed(f"{changed.name} or {cause}", folder)
         for example, then in zip(examples, survey.layout.maps.objects, strict=True):
             if not example.regions:
                 continue

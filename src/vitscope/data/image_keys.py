@@ -75,9 +75,8 @@ class ImageKey(NamedTuple):
     file: str | None
 
 
-def image_keys(examples: Sequence[Example], preprocess: Preprocess, of_pixels: Sequence[str]) -> list[ImageKey]:
-    """`of_pixels` is the digest of each image's pixels, from a pass that has read them."""
-    return [ImageKey(key, _file_key(example, preprocess)) for example, key in zip(examples, of_pixels, strict=True)]
+def file_keys(examples: Sequence[Example], preprocess: Preprocess) -> list[str | None]:
+    return [_file_key(example, preprocess) for example in examples]
 
 
 def first_changed(examples: Sequence[Example], preprocess: Preprocess, keys: Sequence[ImageKey]) -> Example | None:

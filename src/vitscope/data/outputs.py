@@ -53,6 +53,7 @@ def picture_key(name: str, source: Any, picture: Path | None) -> str | None:
     """Return a key that changes when the image or its picture is rewritten, or None if the picture is missing."""
     if picture and not picture.is_file():
         return None
+    source = _fetched(source)
     files = [file for file in (source, picture) if isinstance(file, str | Path) and os.path.isfile(file)]
     return digest(name, _content(source), [(file, stamp(file)) for file in files])
 
@@ -80,9 +81,14 @@ def _source_key(name: str, source: Any) -> bytes:
     """A file is identified by its path, so that it can be edited and explained again. Others go by their pixels."""
     if isinstance(source, str | os.PathLike):
         return digest(os.path.realpath(source) if os.path.exists(source) else source).encode()
+    return digest(name, _content(_fetched(source))).encode()
+
+
+def _fetched(source: Any) -> Any:
+    """What a function gives, which may be an image or its path. Whoever reads the image reports any error."""
     with suppress(InputError):
-        source = source() if callable(source) else source
-    return digest(name, _content(source)).encode()
+        return source() if callable(source) else source
+    return None
 
 
 def _content(source: Any) -> Any:

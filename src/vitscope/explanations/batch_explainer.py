@@ -47,12 +47,12 @@ class Job:
     def key(self, drawn: bool) -> str | None:
         """The key of its entry in the journal. `drawn` is False for an image that was left out.
 
-        An image without a quick stamp is known only by the mark in its picture, which `picture_paths` compares.
+        An image without a quick stamp must be fetched for its key, which is worth it only if it has a picture.
         """
-        stamp = quick_stamp(self.example)
-        if stamp is None and not drawn:
-            return None
-        return picture_key(digest(self.example.name, stamp), self.example.source, self.picture if drawn else None)
+        name, picture = self.example.name, self.picture if drawn else None
+        if stamp := quick_stamp(self.example):
+            return picture_key(digest(name, stamp), None, picture)
+        return picture_key(name, self.example.source, picture) if drawn else None
 
 
 class ExplainedJob(NamedTuple):
