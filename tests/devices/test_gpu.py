@@ -119,8 +119,8 @@ def test_features_circuits_and_edits(both, photos, tmp_path):
 @pytest.mark.filterwarnings("ignore:The held-out FVU")
 def test_default_features_are_trained_in_stacks_and_with_one_batch_for_the_chain(both, photos, monkeypatch):
     stacked, batches, train_on, loss = [], [], TrainerStack.train_on, Chain.loss
-    monkeypatch.setattr(TrainerStack, "train_on", lambda own, batch: stacked.append(own) or train_on(own, batch))
-    monkeypatch.setattr(Chain, "loss", lambda own, x, sizes: batches.append(len(x)) or loss(own, x, sizes))
+    monkeypatch.setattr(TrainerStack, "train_on", lambda self, batch: stacked.append(self) or train_on(self, batch))
+    monkeypatch.setattr(Chain, "loss", lambda self, x, sizes: batches.append(len(x)) or loss(self, x, sizes))
     on_cpu = vitscope.train_features(both[0], photos, features=48, steps=40, progress=False)
     assert not stacked and max(batches) < 8
     batches.clear()

@@ -35,32 +35,33 @@ def test_the_loss_is_that_of_all_reconstructions_together(tiny, photos, monkeypa
     chains, prepare = [], Chain.prepare
     monkeypatch.setattr(Chain, "prepare", lambda own, step: chains.append(own) or prepare(own, step))
     features, pixels = vitscope.train_features(tiny, photos, steps=4, **OPTIONS), zoo.pixels(2)
-    own, unchanged = chains[0], tiny.hidden_states(pixels, [0, 1, 2])
+    trained, unchanged = chains[0], tiny.hidden_states(pixels, [0, 1, 2])
 
     x, tokens_loss = unchanged[0], 0
     for layer, coder in features.items():
         tokens, mean, std = standardise(tiny.blocks[layer](x) if layer else x)
         decoded = coder.decode(coder.codes(tokens.flatten(0, 1))).view_as(x)
         error = (decoded - standardise(unchanged[layer]).tokens).square().sum(2).mean(1).sum()
-        x, tokens_loss = std * decoded + mean, tokens_loss + error / own.spread.token_variances[layer]
+        x, tokens_loss = std * decoded + mean, tokens_loss + error / trained.spread.token_variances[layer]
     error = (tiny.read_out(x, pixels.shape) - tiny.predict(pixels)).square().sum()
-    trained_on = read_pixels([read_data(photos)[index] for index in own.data.train], tiny.preprocess)
+    trained_on = read_pixels([read_data(photos)[index] for index in trained.data.train], tiny.preprocess)
     outputs_loss = error / tiny.predict(trained_on).var(0, correction=0).sum()
     expected = chain.OUTPUTS_WEIGHT * outputs_loss + chain.TOKENS_WEIGHT * tokens_loss
-    assert own.loss(pixels, [None, None]).item() == pytest.approx(expected.item(), rel=1e-3)
-    assert own.loss(pixels, [64, 64]).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert trained.loss(pixels, [None, None]).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert trained.loss(pixels, [64, 64]).item() == pytest.approx(expected.item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("batch_size", [3, 8])
 def test_whole_images_may_share_a_batch_with_circuits(tiny, photos, monkeypatch, batch_size):
-    gradients, batches, loss = [], [], Chain.loss
-    monkeypatch.setattr(Chain, "loss", lambda own, pixels, sizes: batches.append(sizes) or loss(own, pixels, sizes))
-    prepare = Chain.prepare
+    gradients, batches, loss, prepare = [], [], Chain.loss, Chain.prepare
+    monkeypatch.setattr(Chain, "loss", lambda self, pixels, sizes: batches.append(sizes) or loss(self, pixels, sizes))
 
-    def both_ways(own, step):
-        for own.mixes_sizes in (False, True):
-            prepare(own, step)
-            gradients.append(torch.cat([each.flatten() for one in own.trainers for each in one.chain_gradients]))
+    def both_ways(self, step):
+        for mixes_sizes in (False, True):
+            self.mixes_sizes = mixes_sizes
+            prepare(self, step)
+            flat = [gradient.flatten() for trainer in self.trainers for gradient in trainer.chain_gradients]
+            gradients.append(torch.cat(flat))
 
     monkeypatch.setattr(Chain, "prepare", both_ways)
     vitscope.train_features(tiny, photos, steps=4, batch_size=batch_size, **OPTIONS)

@@ -78,18 +78,19 @@ def token_reader(model: Model, cue_model: ModelLike | None) -> TokenReader:
 def take_over(like: Audit | StoredAudit, model: Model) -> tuple[Earlier, TokenReader]:
     """Return an earlier audit's cues, and a reader of the tokens in which they were found."""
     if isinstance(like, Audit):
-        earlier, needed, reader = like._findings.as_earlier, like._basis.token_source, like._findings.survey.reader
-        if _has_tokens_of(model, needed):
-            return earlier, TokenReader(model, None)
-        if _has_tokens_of(source := reader.source or reader.model, needed):
+        earlier, needed = like._findings.as_earlier, like._basis.token_source
+    else:
+        earlier, needed = like.as_earlier, like.basis.token_source
+    if _has_tokens_of(model, needed):
+        return earlier, TokenReader(model, None)
+    if isinstance(like, Audit):
+        source = like._findings.survey.reader.token_source
+        if _has_tokens_of(source, needed):
             return earlier, TokenReader(model, source)
         raise InputError(
             f"The earlier audit's cues were found with {needed.name}, which has changed since. Give like= the folder "
             f"of that audit, or make it again with cue_model={CUE_MODEL!r}, so that it needs no model of yours."
         )
-    needed = like.basis.token_source
-    if _has_tokens_of(model, needed):
-        return like.as_earlier, TokenReader(model, None)
     try:
         if not needed.arguments:
             raise InputError("It was a module in memory.")
@@ -100,7 +101,7 @@ def take_over(like: Audit | StoredAudit, model: Model) -> tuple[Earlier, TokenRe
             f"The cues in {like.folder} were found with {needed.name}, which has changed or cannot be loaded. Put it "
             f"back, or make that audit again with --cue-model {CUE_MODEL}, so that it needs no model of yours."
         ) from error
-    return like.as_earlier, TokenReader(model, source)
+    return earlier, TokenReader(model, source)
 
 
 def _has_tokens_of(model: Model, other: Provenance) -> bool:

@@ -57,6 +57,7 @@ def best_candidates(choices: Sequence[Choice], share: float, lead: float) -> lis
     for start in range(0, len(tested), at_once):
         images = [choices[row].hider.hidden_images(masks[row]) for row in tested[start : start + at_once]]
         outputs += model.predict(torch.cat(images), batch_size).split(len(masks[0]))
-    on_device = torch.stack([choices[row].scores(own) for row, own in zip(tested, outputs, strict=True)])
+    outputs_by_row = zip(tested, outputs, strict=True)
+    on_device = torch.stack([choices[row].scores(by_candidate) for row, by_candidate in outputs_by_row])
     scores = dict(zip(tested, on_device.cpu(), strict=True))
     return [choice.winner(scores[row], lead) if row in scores else 0 for row, choice in enumerate(choices)]

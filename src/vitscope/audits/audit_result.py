@@ -141,7 +141,7 @@ class Audit(Result):
             A boolean (height, width) tensor at the model's input size, which is true where any of the cues lies.
         """
         survey = self._findings.survey
-        self._basis.token_source.check((survey.reader.source or survey.model).snapshot(), "The audit's cues were")
+        self._basis.token_source.check(survey.reader.token_source.snapshot(), "The audit's cues were")
         return survey.mask(read_data([image])[0], survey.find(cues))
 
     def view(self) -> list[Table | str]:

@@ -115,7 +115,7 @@ class Survey:
 
     def check_cue_places(self) -> None:
         """In an audit of format 1, a model that takes no batches gave the same tokens for all the images of a batch."""
-        if self.background_classes is None and not (self.reader.source or self.model).structure.takes_batches:
+        if self.background_classes is None and not self.reader.token_source.structure.takes_batches:
             raise InputError(
                 f"This audit is from a version that misplaced the cues of {self.model.name}. Run it again."
             )

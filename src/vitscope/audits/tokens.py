@@ -70,6 +70,10 @@ class TokenReader:
     source: Model | None
 
     @property
+    def token_source(self) -> Model:
+        return self.source or self.model
+
+    @property
     def passes(self) -> float:
         """What `with_outputs` costs, in forward passes of the model."""
         return 1 + (cost(self.source) / cost(self.model) if self.source else 0)

@@ -128,8 +128,8 @@ def backward_together(trainers: Sequence[AutoencoderTrainer], coder: Coding, tok
     if (is_dead := torch.cat([trainer.dead for trainer in trainers])).any():
         losses.append(auxiliary_loss(coder, tokens, errors, is_dead))
     torch.autograd.backward([reconstruction, *losses], [errors, *map(torch.ones_like, losses)])
-    for trainer, own, error in zip(trainers, tokens.chunk(count), errors.chunk(count), strict=True):
-        trainer.note_fvu(own, error)
+    for trainer, block_tokens, block_errors in zip(trainers, tokens.chunk(count), errors.chunk(count), strict=True):
+        trainer.note_fvu(block_tokens, block_errors)
     entries = zip(codes.active.indices.chunk(count), codes.values.detach().chunk(count), strict=True)
     return [topk.Active(indices, coder.features).totals(values) for indices, values in entries]
 

@@ -97,9 +97,10 @@ class NestedTrainer(AutoencoderTrainer):
         # A gradient can grow or fade by orders of magnitude on its way through the blocks, so its length is set.
         # One that has overflowed in a half-precision model is left out.
         if self.chain_gradients:
-            own = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
-            scale = (CHAIN_WEIGHT * get_total_norm(own) / get_total_norm(self.chain_gradients)).nan_to_num(0, 0, 0)
-            for gradient, chained in zip(own, self.chain_gradients, strict=True):
+            gradients = [weight.grad for weight in self.coder.parameters() if weight.grad is not None]
+            ratio = CHAIN_WEIGHT * get_total_norm(gradients) / get_total_norm(self.chain_gradients)
+            scale = ratio.nan_to_num(0, 0, 0)
+            for gradient, chained in zip(gradients, self.chain_gradients, strict=True):
                 gradient.addcmul_(chained.nan_to_num(0, 0, 0), scale)
         super().update(fired)
 

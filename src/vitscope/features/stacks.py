@@ -80,9 +80,9 @@ class TrainerStack:
         tokens = self.trainers[0].tokens_of(Packed(*map(torch.cat, parts)))
         with torch.enable_grad():
             coders = StackedCoders([trainer.coder for trainer in self.trainers])
-            fired = backward_together(self.trainers, coders, tokens)
-        for trainer, own in zip(self.trainers, fired, strict=True):
-            trainer.finish_step(own)
+            fired_by_block = backward_together(self.trainers, coders, tokens)
+        for trainer, fired in zip(self.trainers, fired_by_block, strict=True):
+            trainer.finish_step(fired)
 
 
 def in_stacks(trainers: Sequence[AutoencoderTrainer]) -> list[Learner]:
@@ -90,17 +90,16 @@ def in_stacks(trainers: Sequence[AutoencoderTrainer]) -> list[Learner]:
     learners: list[Learner] = []
     for _, same_kind in groupby(trainers, lambda trainer: trainer.kind):
         alike = list(same_kind)
-        size = _stack_size(alike)
+        size = _stack_size(alike[0])
         for start in range(0, len(alike), size):
             stack = alike[start : start + size]
             learners.append(TrainerStack(stack) if len(stack) > 1 else stack[0])
     return learners
 
 
-def _stack_size(alike: Sequence[AutoencoderTrainer]) -> int:
-    """A stack's products are dense, so it is for autoencoders whose own would be dense too."""
-    first = alike[0]
-    features, device = first.coder.features, first.device
-    if device.type == "cpu" or not takes_dense_products(features, first.coder.k or features, device):
+def _stack_size(trainer: AutoencoderTrainer) -> int:
+    """How many trainers like this one to stack. A stack's products are dense, so sparser autoencoders stay apart."""
+    features, device = trainer.coder.features, trainer.device
+    if device.type == "cpu" or not takes_dense_products(features, trainer.coder.k or features, device):
         return 1
-    return max(min(free_memory(device) // ROOM, MOST_SCORES) // (first.batch * features), 1)
+    return max(min(free_memory(device) // ROOM, MOST_SCORES) // (trainer.batch * features), 1)

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from vitscope.models.text import ZeroShotHead
 from vitscope.runs.closeness import is_close_everywhere, is_close_in_norm
 from vitscope.runs.keys import digest
+from vitscope.tracing.hooks import TRAINING_FLAGS
 
 HeadKey = str | list[float]
 _HEAD_TOLERANCE = 0.03  # as a share of the head's norm
@@ -27,7 +28,7 @@ PROJECTIONS = 4  # for each tensor
 _HALVES = torch.bfloat16, torch.float16
 _POSITIONS = re.compile("pos(ition|itional)?_(embed|bias_table)")
 _UNTRAINED = "mask_token", "pooler.dense"  # checkpoints may lack these, and no output reads them
-_NO_SETTINGS = "training", "grad_checkpointing", "name_or_path"  # these change no output of a pass of ours
+_NO_SETTINGS = *TRAINING_FLAGS, "name_or_path"  # these change no output of a pass of ours
 _projected = WeakTensorKeyDictionary()  # for each weight, the key that it had and its projections
 
 

@@ -69,18 +69,17 @@ def collect_several(
         checkpoint = run.checkpoint(model.fingerprint(), stamps, "noted rows", title, key, run.group)
     noted, tensors = checkpoint.read() or (list[int](), [])
     del noted[_count_unchanged(run, share, model.preprocess, noted) :]
-    done = len(noted)
-    with run.bar(title, len(share) - done) as advance:
-        for batch, _, pixels in read_batches(share[done:], model.preprocess, batch_size):
+    remaining = share[len(noted) :]
+    with run.bar(title, len(remaining)) as advance:
+        for batch, _, pixels in read_batches(remaining, model.preprocess, batch_size):
             parts = read(pixels)
             # Allocate everything at once: small allocations between the model's large ones would fragment the heap.
             tensors = tensors or [torch.zeros(len(share), *part.shape[1:], dtype=part.dtype) for part in parts]
             for tensor, part in zip(tensors, parts, strict=True):
                 assert len(part) == len(batch), "a single row would be taken for that of every image"
-                tensor[done : done + len(batch)] = part
-            done += len(batch)
+                tensor[len(noted) : len(noted) + len(batch)] = part
             noted.extend(map(_checksum, pixels))
-            checkpoint.keep(partial(tuple, (noted, tensors)), now=done == len(share))
+            checkpoint.keep(partial(tuple, (noted, tensors)), now=len(noted) == len(share))
             advance(len(batch))
     if run.group.size == 1:
         return tensors

@@ -12,7 +12,7 @@ from vitscope.errors import InputError
 from vitscope.tracing.modes import operands
 
 # Dropout must be off, and a checkpointed block would be recomputed outside the rules.
-_FLAGS = ("training", "grad_checkpointing")
+TRAINING_FLAGS = ("training", "grad_checkpointing")
 
 
 class Finished(Exception):
@@ -49,7 +49,7 @@ def differentiable() -> Iterator[None]:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode for a `with` block. Each submodule gets its own flags back."""
-    switched_on = [(part, flag) for part in module.modules() for flag in _FLAGS if vars(part).get(flag) is True]
+    switched_on = [(part, flag) for part in module.modules() for flag in TRAINING_FLAGS if vars(part).get(flag) is True]
     try:
         for part, flag in switched_on:
             setattr(part, flag, False)
