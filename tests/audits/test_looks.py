@@ -11,6 +11,7 @@ from PIL import Image, ImageFilter
 from vitscope.audits.class_looks import ClassLooks
 from vitscope.audits.cue_maps import CueMaps, Layout
 from vitscope.audits.looks import LEVEL, LOOKS, Compression, Picture
+from vitscope.audits.originals import Originals
 from vitscope.data.example import Example, prepare
 from vitscope.data.preprocess import Preprocess
 
@@ -90,7 +91,8 @@ def class_looks(subject, background):
     outlines = np.broadcast_to(disc[2::4, 2::4], (60, 16, 16)).astype(np.int8)
     empty = np.zeros(outlines.shape, np.uint8)
     maps = CueMaps(empty, empty, outlines, empty, np.full_like(outlines, -1), empty > 0)
-    return ClassLooks(Layout(maps, frozenset(), frozenset()), examples, classes, Preprocess(disc.shape, disc.shape))
+    originals = Originals(examples, Preprocess(disc.shape, disc.shape))
+    return ClassLooks(Layout(maps, frozenset(), frozenset()), originals, classes)
 
 
 RED, BLUE, CYAN, NONE = (50, 0, 0), (0, 0, 50), (-50, 0, 0), (0, 0, 0)

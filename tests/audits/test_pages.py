@@ -18,6 +18,7 @@ from vitscope.audits.audit_result import Audit
 from vitscope.audits.commands import audit_words
 from vitscope.audits.comparison import compare_predictions
 from vitscope.audits.given_cues import GivenCue
+from vitscope.audits.originals import Originals
 from vitscope.audits.pictures import Painter
 from vitscope.audits.repair_result import Repair
 from vitscope.audits.repair_steps import next_steps
@@ -161,7 +162,7 @@ def test_a_look_is_shown_with_its_swap_and_the_opposite_edit(audited):
     survey = audited._findings.survey
     by_scene = [replace(each, source=planted.draw(each.label, None, 0, each.label)[0]) for each in survey.examples]
     tone = next(cue for cue in audited.cues if cue.look == "tone")
-    pictures = Painter(replace(survey, examples=by_scene)).swap(tone)
+    pictures = Painter(replace(survey, originals=Originals(by_scene, survey.model.preprocess))).swap(tone)
     images = [Image.open(io.BytesIO(base64.b64decode(picture.src.partition(",")[2]))) for picture in pictures]
     original, swapped, opposite = (np.mean(image) for image in images)
     assert [picture.role for picture in pictures] == ["Original", "After the swap", "The opposite edit"]

@@ -80,7 +80,9 @@ SOURCES = {
     "dataset in memory": lambda greys, _: dataset(greys),
     "torch dataset": lambda greys, _: torch.utils.data.TensorDataset(tensors(greys)),
     "list": lambda greys, _: [Image.new("L", (8, 8), grey) for grey in greys],
-    "composed": lambda greys, _: [Example("swap", Composed(pixels.clone, True)) for pixels in tensors(greys)],
+    "composed": lambda greys, _: [
+        Example("swap", Composed(lambda pixels=pixels: pixels.clone)) for pixels in tensors(greys)
+    ],
 }
 
 

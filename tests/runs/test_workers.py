@@ -18,13 +18,20 @@ def test_only_a_few_items_are_taken_ahead():
     assert next(items) == 4
 
 
-def test_work_that_was_begun_is_handed_over_before_an_interruption():
+@pytest.mark.parametrize(
+    ("error", "on_outputs", "handed_over"),
+    [(KeyboardInterrupt, True, ["1", "2"]), (KeyboardInterrupt, False, []), (OSError, False, ["1", "2"])],
+)
+def test_work_that_was_begun_is_handed_over_but_ctrl_c_gives_the_model_no_more_inputs(error, on_outputs, handed_over):
+    stopped = threading.Event()
+
     def items():
         yield from (1, 2)
-        raise KeyboardInterrupt
+        stopped.set()
+        raise error
 
     finished = []
-    with pytest.raises(KeyboardInterrupt):
-        for _, future in in_workers(str, items(), ahead=5):
+    with pytest.raises(error):
+        for _, future in in_workers(lambda n: stopped.wait(5) and str(n), items(), ahead=5, promptly=on_outputs):
             finished.append(future.result())
-    assert finished == ["1", "2"]
+    assert finished == handed_over

@@ -9,7 +9,7 @@ separately, and only the difference that both have in common is swapped.
 A blur removes noise along with the detail. Where the classes differ in that way, the two are swapped as one look.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -20,8 +20,9 @@ from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from vitscope.audits.cue_maps import LEAST_BACKGROUND, SCENE, Layout, Pattern
-from vitscope.audits.looks import LOOKS, Compression, Picture
-from vitscope.data.example import Example, Input
+from vitscope.audits.looks import LOOKS, Picture
+from vitscope.audits.originals import Originals
+from vitscope.data.example import Input
 from vitscope.data.preprocess import Preprocess
 from vitscope.runs.workers import in_workers
 
@@ -31,7 +32,8 @@ LEVEL = 0.05  # at which two classes must differ in a measurement, for it to be 
 MOST_CLASSES = 8  # the number of classes that are compared to describe a cue
 LEAST_OF_A_CLASS = 10  # images
 BLUR = np.log(2)  # the difference in the finest detail from which a blur explains a difference in noise
-SHARPNESS, NOISE = (next(at for at, look in enumerate(LOOKS) if look.name == name) for name in ("sharpness", "noise"))
+_NUMBERS = {look.name: number for number, look in enumerate(LOOKS)}
+SHARPNESS, NOISE, COMPRESSION = _NUMBERS["sharpness"], _NUMBERS["noise"], _NUMBERS["compression"]
 
 
 class _Comparison(NamedTuple):
@@ -56,19 +58,16 @@ def largest_classes(classes: np.ndarray) -> list[int]:
 
 def look_patterns(preprocess: Preprocess) -> list[Pattern]:
     """Only photos can be compressed."""
-    applies = [preprocess.is_of_photos or not isinstance(look, Compression) for look in LOOKS]
-    return [Pattern("look", number) for number in np.flatnonzero(applies).tolist()]
+    return [Pattern("look", number) for number in range(len(LOOKS)) if number != COMPRESSION or preprocess.is_of_photos]
 
 
 class ClassLooks:
-    """The looks of the `examples`. Each image is measured once, when it is first needed."""
+    """The looks of the images. Each is measured once, when it is first needed. Only `edited` is for any thread."""
 
-    def __init__(
-        self, layout: Layout, examples: Sequence[Example], classes: np.ndarray, preprocess: Preprocess
-    ) -> None:
-        self._examples, self._classes, self._preprocess = examples, classes, preprocess
+    def __init__(self, layout: Layout, originals: Originals, classes: np.ndarray) -> None:
+        self._examples, self._preprocess, self._classes = originals.examples, originals.preprocess, classes
         self._parts = layout.subject_cells & ~layout.cells(layout.stickers - layout.subject), layout.cells([SCENE])
-        self._measured: dict[int, dict[int, np.ndarray]] = {}
+        self._measured = originals.looks
         self._tables: dict[tuple[int, int], np.ndarray] = {}
         self._compared: dict[tuple[int, int, int], dict[int, _Comparison]] = {}
 
@@ -97,22 +96,26 @@ class ClassLooks:
 
     def of_image(self, look: int, image: int) -> np.ndarray:
         """Return the measurements of the subject and of the background. Those of a part that is too small are NaN."""
-        if image not in self._measured:
-            self._measure(image)
-        return self._measured[image][look]
+        if self._key(image) not in self._measured:
+            self.measure_ahead([image])
+        return self._measured[self._key(image)][look]
 
     def measure_ahead(self, images: Iterable[int]) -> None:
-        """Measure images that will soon be needed, in several threads where they can be read in any."""
-        new = {image for image in images if image not in self._measured and self._examples[image].is_thread_safe}
-        for _, measuring in in_workers(self._measure, new, len(new)):
-            measuring.result()
+        """Measure images that will soon be needed, in several threads."""
+        new = {image for image in images if self._key(image) not in self._measured}
+        started = ((image, self._examples[image].reader(self._preprocess)) for image in new)
+        for (image, _), measuring in in_workers(lambda pair: self._measure(*pair), started):
+            self._measured[self._key(image)] = measuring.result()
 
-    def _measure(self, image: int) -> None:
-        picture = self._picture(self._examples[image].read(self._preprocess))
+    def _key(self, image: int) -> tuple[int, bytes]:
+        return image, b"".join(cells[image].tobytes() for cells in self._parts)
+
+    def _measure(self, image: int, read: Callable[[], Input]) -> dict[int, np.ndarray]:
+        picture = self._picture(read())
         parts = [cells[image] & picture.is_exposed for cells in self._parts]
         usable = np.array([[cells.mean() >= LEAST_BACKGROUND / 2] for cells in parts])
         parts = [cells if cells.any() else ~cells for cells in parts]
-        self._measured[image] = {
+        return {
             number: np.where(usable, [LOOKS[number].measure(picture, cells) for cells in parts], np.nan)
             for _, number in look_patterns(self._preprocess)
         }
@@ -139,7 +142,7 @@ class ClassLooks:
                     test = mannwhitneyu(before, after, method="asymptotic")
                     separation = np.abs(2 * test.statistic / (len(before) * len(after)) - 1).max()
                     compared[part] = _Comparison(before, after, test.pvalue < LEVEL, float(separation))
-            self._compared[look, source, target] = compared  # only now, since other threads compose swaps too
+            self._compared[look, source, target] = compared
         return self._compared[look, source, target]
 
     def shifts(self, looks: Sequence[int], image: int, donor: int) -> dict[int, np.ndarray]:
@@ -151,7 +154,10 @@ class ClassLooks:
         return {look: shift for look, shift in shifts.items() if np.abs(shift).max() >= LOOKS[look].least}
 
     def edited(self, image: Input, pixels: Tensor, shifts: dict[int, np.ndarray], seed: int) -> Tensor:
-        """Apply `shifts` to `pixels`, which are those of the image after any other swap."""
+        """Apply `shifts` to `pixels`, which are those of the image after any other swap.
+
+        Only a shift of the compression reads the `image`'s photo.
+        """
         picture, colours = self._picture(image), self._preprocess.to_unit(pixels).numpy()
         for look in sorted(shifts):
             colours = LOOKS[look].shifted(picture, colours, shifts[look], seed)

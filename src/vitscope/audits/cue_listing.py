@@ -122,16 +122,16 @@ def _may_be_memorised(survey: Survey, pattern: Pattern) -> bool:
 
 
 def describe(survey: Survey, pattern: Pattern) -> str:
-    classes, labels, preprocess = survey.classes.numpy(), survey.task.class_names, survey.model.preprocess
+    classes, labels = survey.classes.numpy(), survey.task.class_names
     if pattern.kind == "look":
         return describe_look(survey.looks, pattern, classes, labels)
     if pattern.kind == "given":
         return survey.codebook.given[pattern.number].description
     if pattern == SCENE:
-        return describe_background(survey.layout, pattern, classes, labels, survey.examples, preprocess)
+        return describe_background(survey.layout, pattern, classes, labels, survey.originals)
     if pattern == ARTEFACT:
         return "the difference from the clean image"
-    return describe_place(survey.layout, pattern, survey.examples, preprocess)
+    return describe_place(survey.layout, pattern, survey.originals)
 
 
 def _is_ticked(cue: Cue, pattern: Pattern, survey: Survey, subject_by: SubjectBy) -> bool:
@@ -142,7 +142,7 @@ def _is_ticked(cue: Cue, pattern: Pattern, survey: Survey, subject_by: SubjectBy
     if pattern in survey.layout.in_frame and not cue.suspect:
         return False
     if is_pasted and subject_by == "place":  # it could also be a small subject
-        is_pasted = has_fixed_colour(survey.layout, pattern, survey.examples, survey.model.preprocess)
+        is_pasted = has_fixed_colour(survey.layout, pattern, survey.originals)
     if is_pasted or cue.kind in ("given", "artefact"):
         return cue.suspect or bool(cue.goes_with) or is_stated
     if subject_by == "place":

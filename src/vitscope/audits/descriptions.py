@@ -10,8 +10,7 @@ from vitscope.audits.association import associations
 from vitscope.audits.class_looks import SHARPNESS, ClassLooks, largest_classes
 from vitscope.audits.cue_maps import Layout, Pattern, to_mask, typical_area
 from vitscope.audits.looks import LOOKS
-from vitscope.data.example import Example
-from vitscope.data.preprocess import Preprocess
+from vitscope.audits.originals import Originals
 
 HUES = {"red": 15, "orange": 42, "yellow": 70, "green": 165, "cyan": 195, "blue": 255, "purple": 300, "pink": 345}
 COLOURS = [*HUES, "brown", "black", "grey", "white"]
@@ -26,23 +25,21 @@ def clear_examples(layout: Layout, pattern: Pattern, count: int, among: np.ndarr
     return random.Random(0).sample(candidates, min(count, len(candidates)))
 
 
-def colour_shares(
-    layout: Layout, pattern: Pattern, images: Sequence[int], examples: Sequence[Example], preprocess: Preprocess
-) -> np.ndarray:
+def colour_shares(layout: Layout, pattern: Pattern, images: Sequence[int], originals: Originals) -> np.ndarray:
     """Return the share of each of the `COLOURS`, in the cue and outside it, as (2, colours)."""
     counts, cells = np.zeros((2, len(COLOURS))), layout.cells([pattern])
     for index in images:
-        colours = np.asarray(preprocess.restore(examples[index].read(preprocess).pixels))[::2, ::2]
+        colours = np.asarray(originals.as_seen(index))[::2, ::2]
         names, inside = _colour_numbers(colours), to_mask(cells[index], colours.shape[:2]).numpy()
         counts += [np.bincount(names[part], minlength=len(COLOURS)) for part in (inside, ~inside)]
     return np.asarray(counts / counts.sum(1, keepdims=True).clip(min=1))
 
 
-def has_fixed_colour(layout: Layout, pattern: Pattern, examples: Sequence[Example], preprocess: Preprocess) -> bool:
+def has_fixed_colour(layout: Layout, pattern: Pattern, originals: Originals) -> bool:
     """Whether a mark has one and the same colour in nearly all images, as a sticker has and a natural thing has not."""
     cells, has_colour = layout.cells([pattern]), []
     for index in clear_examples(layout, pattern, 2 * EXAMPLES):
-        levels = np.asarray(preprocess.restore(examples[index].read(preprocess).pixels), int) // 16
+        levels = np.asarray(originals.as_seen(index), int) // 16
         shades, inside = levels @ [1, 16, 16**2], to_mask(cells[index], levels.shape[:2]).numpy()
         within, around = (np.bincount(shades[part], minlength=16**3) / max(part.sum(), 1) for part in (inside, ~inside))
         has_colour.append(within > np.maximum(0.02, 4 * around))
@@ -61,9 +58,9 @@ def _colour_numbers(colours: np.ndarray) -> np.ndarray:
     return np.select(list(special.values()), list(map(COLOURS.index, special)), by_hue)
 
 
-def describe_place(layout: Layout, pattern: Pattern, examples: Sequence[Example], preprocess: Preprocess) -> str:
+def describe_place(layout: Layout, pattern: Pattern, originals: Originals) -> str:
     """Return words such as "a small green mark in a corner"."""
-    inside, outside = colour_shares(layout, pattern, clear_examples(layout, pattern, EXAMPLES), examples, preprocess)
+    inside, outside = colour_shares(layout, pattern, clear_examples(layout, pattern, EXAMPLES), originals)
     cells = layout.cells([pattern])[layout.shows(pattern)]
     if pattern.kind == "mark":  # its cells have a margin, so its colours are those that the rest of the image lacks
         excess = inside - outside
@@ -97,19 +94,14 @@ def _place(cells: np.ndarray) -> str:
 
 
 def describe_background(
-    layout: Layout,
-    pattern: Pattern,
-    classes: np.ndarray,
-    labels: Sequence[str],
-    examples: Sequence[Example],
-    preprocess: Preprocess,
+    layout: Layout, pattern: Pattern, classes: np.ndarray, labels: Sequence[str], originals: Originals
 ) -> str:
     """Return "the background", with the frame or the colour that most sets one class's apart, if any does."""
     framed = associations(layout.areas(layout.in_frame) > 0, classes, labels)
     if framed:
         return f"the background with the frame of “{framed[0].label}” images"
     shares = {
-        label: colour_shares(layout, pattern, images, examples, preprocess)[0] * len(images) / EXAMPLES
+        label: colour_shares(layout, pattern, images, originals)[0] * len(images) / EXAMPLES
         for label in largest_classes(classes)
         for images in [clear_examples(layout, pattern, EXAMPLES, classes == label)]
     }

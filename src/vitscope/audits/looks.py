@@ -225,7 +225,7 @@ class Compression(Look):
             )
         else:  # compressing again on shifted grids, and averaging, removes the blocks (Nosratinia)
             shifted = [_as_jpeg(photo, self.QUALITIES[picture.compression], offset) for offset in (1, 3, 5, 7)]
-            edited = Image.fromarray(np.array(shifted).mean(0).round().astype(np.uint8))
+            edited = Image.fromarray(np.array(shifted).mean(0, np.float32).round().astype(np.uint8))
         return np.asarray(colours + picture.colours_of(edited) - picture.colours_of(photo))
 
     def adjective(self, shift: np.ndarray) -> str:

@@ -89,7 +89,7 @@ class Painter:
         """Return the photo, and the heatmap of what was predicted."""
         survey = self._survey
         heatmap = predicted_heatmap(survey.task, survey.examples[index], survey.predicted[index], survey.targets[index])
-        small = ImageOps.contain(heatmap.photo, (self._side, self._side))
+        small = self._fitted(heatmap.photo)
         return data_uri(small), data_uri(overlay(small, heatmap.relevance))
 
     def _real(self, index: int, image: Image.Image, role: str = "") -> Picture:
@@ -108,12 +108,15 @@ class Painter:
 
     def _photo(self, index: int) -> Image.Image:
         if index not in self._photos:
-            self._photos[index] = self._read(self._survey.examples[index])
+            self._photos[index] = self._fitted(self._survey.originals.as_seen(index))
         return self._photos[index]
 
     def _read(self, example: Example) -> Image.Image:
         preprocess = self._survey.model.preprocess
-        return ImageOps.contain(preprocess.restore(example.read(preprocess).pixels), (self._side, self._side))
+        return self._fitted(preprocess.restore(example.read(preprocess).pixels))
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        return ImageOps.contain(image, (self._side, self._side))
 
     def _name(self, answer: Tensor) -> str:
         return short(self._survey.task.names(answer[None])[0])

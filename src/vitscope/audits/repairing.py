@@ -91,6 +91,7 @@ class _Candidate(NamedTuple):
 def repair(run: Run, choice: Choice, head: LinearHead, test: Sequence[Example], config: RepairConfig) -> Repaired:
     """Refit the model to ignore the chosen cues. The `test` images decide only whether the result is kept."""
     survey, task, original = choice.survey, choice.survey.task, choice.survey.model
+    run.hold(survey.originals.keeping())
     unseen = unseen_images(run, survey, test)
     head = replace(head, model=model_for_swaps(survey, config.batch_size))
     rows = training_rows(survey, choice.patterns, config.seed)

@@ -22,6 +22,7 @@ from vitscope.audits.findings import Findings, TestData
 from vitscope.audits.given_cues import GivenCue
 from vitscope.audits.locator import Locator
 from vitscope.audits.marks import Marks
+from vitscope.audits.originals import Originals
 from vitscope.audits.previews import Previews, read_previews
 from vitscope.audits.regions import Regions
 from vitscope.audits.subject import SubjectBy
@@ -264,7 +265,7 @@ class StoredAudit:
         survey = Survey(
             reader,
             task,
-            examples,
+            Originals(examples, reader.model.preprocess),
             labelled,
             targets=self.targets,
             predicted=self.predicted,

@@ -18,6 +18,7 @@ from vitscope.audits.given_cues import GivenCue
 from vitscope.audits.locator import Locator
 from vitscope.audits.naming import SEGMENTED, Namer
 from vitscope.audits.observing import Descriptors, Observed, head_to_watch, observe, read_tokens
+from vitscope.audits.originals import Originals
 from vitscope.audits.outlining import Drawn
 from vitscope.audits.previews import Previews, read_previews
 from vitscope.audits.subject import SubjectBy, lesson_from_masks, lesson_from_place, with_roles
@@ -61,7 +62,7 @@ class Survey:
     Attributes:
         reader: The audited model, and the source of the tokens.
         task: What its head predicts.
-        examples: The images.
+        originals: The images.
         labelled: Whether they have labels.
         targets: Each image's label, or its prediction if there are no labels.
         predicted: Each image's prediction.
@@ -80,7 +81,7 @@ class Survey:
 
     reader: TokenReader
     task: Task
-    examples: Sequence[Example]
+    originals: Originals
     labelled: bool
     targets: Tensor
     predicted: Tensor
@@ -100,6 +101,10 @@ class Survey:
     def model(self) -> Model:
         return self.reader.model
 
+    @property
+    def examples(self) -> Sequence[Example]:
+        return self.originals.examples
+
     @cached_property
     def classes(self) -> Tensor:
         return self.task.classes(self.targets)
@@ -111,7 +116,7 @@ class Survey:
 
     @cached_property
     def looks(self) -> ClassLooks:
-        return ClassLooks(self.layout, self.examples, self.classes.numpy(), self.model.preprocess)
+        return ClassLooks(self.layout, self.originals, self.classes.numpy())
 
     def check_cue_places(self) -> None:
         """In an audit of format 1, a model that takes no batches gave the same tokens for all the images of a batch."""
@@ -121,7 +126,7 @@ class Survey:
             )
 
     def swapper(self, patterns: Iterable[Pattern]) -> Swapper:
-        return Swapper(self.layout, list(patterns), self.examples, self.model.preprocess, self.looks)
+        return Swapper(self.layout, list(patterns), self.originals, self.looks)
 
     def find(self, ids: str | Iterable[str]) -> set[Pattern]:
         """Look up cues by their ids, given as a list or as one string such as "C3,C7"."""
@@ -214,10 +219,12 @@ def take_survey(
     patterns = {str(pattern): pattern for pattern in found}
     suggested = torch.zeros_like(classes)
     suggested[order] = suggested_classes(observed.descriptors.backgrounds[order], classes[order])
+    originals = Originals(examples, model.preprocess)
+    run.hold(originals.keeping())
     return Survey(
         reader=reader,
         task=task,
-        examples=examples,
+        originals=originals,
         labelled=labelled,
         targets=targets,
         predicted=predicted,

@@ -8,9 +8,11 @@ import numpy as np
 
 from vitscope.audits.survey import Survey
 from vitscope.audits.training_set import Row
+from vitscope.data.dataset import readers
 from vitscope.data.tables import table_text
 from vitscope.runs.files import write_bytes, write_text
 from vitscope.runs.run import Run
+from vitscope.runs.workers import WORKERS
 
 TABLE = "swaps.csv"
 
@@ -22,8 +24,9 @@ def write_swaps(run: Run, survey: Survey, rows: Sequence[Row]) -> Path:
     swaps = [(row, row.donor) for row in rows if row.is_changed and row.donor is not None]
     lines = []
     with run.bar("Writing the swaps", len(swaps)) as advance:
-        for number, (row, donor) in enumerate(swaps):
-            pixels, content = row.example.read(preprocess).pixels, io.BytesIO()
+        reads = readers((row.example for row, _ in swaps), preprocess, WORKERS)
+        for number, ((row, donor), read) in enumerate(zip(swaps, reads, strict=True)):
+            pixels, content = read().pixels, io.BytesIO()
             name = f"swaps/{number:06}.{'png' if preprocess.is_of_photos else 'npy'}"
             if preprocess.is_of_photos:
                 preprocess.restore(pixels).save(content, "png")

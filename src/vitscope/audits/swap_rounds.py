@@ -47,11 +47,13 @@ def problem_in_rounds(run: Run, choice: Choice, head: LinearHead, rows: Sequence
     def up_to(end: int) -> Problem:
         return problem_type(survey.task)(head, survey.task, rows[:end], features[:end], targets[:end])
 
+    swapper = survey.swapper(choice.patterns)
     done, passes = 0, math.inf if config.blocks else first_round
     while True:
         end = _end_after(rows, passes) if _end_after(rows, WORTH_TESTING * passes) < len(rows) else len(rows)
         changed = [place for place in range(done, end) if rows[place].is_changed]
         if changed:
+            swapper.measure_ahead(rows[place].image for place in changed)
             made = [rows[place].example for place in changed]
             features[changed] = made_features(run, head, made, batch_size, "Swapping cues")
         if not features.isfinite().all():

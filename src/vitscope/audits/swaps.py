@@ -8,7 +8,7 @@ the donor's subject. As a donor, it makes the recipient's subject fill the frame
 """
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -17,20 +17,10 @@ import torch
 from scipy.ndimage import distance_transform_edt, maximum_filter
 from torch import Tensor
 
-from vitscope.audits.class_looks import NOISE, SHARPNESS, ClassLooks
-from vitscope.audits.cue_maps import (
-    ARTEFACT,
-    LEAST_BACKGROUND,
-    SCENE,
-    SMALL,
-    Layout,
-    Pattern,
-    object_mask,
-    to_mask,
-    typical_area,
-)
+from vitscope.audits.class_looks import COMPRESSION, NOISE, SHARPNESS, ClassLooks
+from vitscope.audits.cue_maps import ARTEFACT, LEAST_BACKGROUND, SCENE, SMALL, Layout, Pattern, to_mask, typical_area
+from vitscope.audits.originals import Original, Originals
 from vitscope.data.example import Composed, Example, Input
-from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
 LEAST_SUBJECT = 0.02  # with a smaller subject, swapping the background could remove what the label refers to
@@ -89,16 +79,8 @@ class Swapper:
         can_receive: For each image, whether enough of its subject would be left after a swap.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        patterns: Collection[Pattern],
-        examples: Sequence[Example],
-        preprocess: Preprocess,
-        looks: ClassLooks,
-    ) -> None:
-        self._examples, self._preprocess, self._class_looks = examples, preprocess, looks
-        self._is_thread_safe = all(example.is_thread_safe for example in examples)
+    def __init__(self, layout: Layout, patterns: Collection[Pattern], originals: Originals, looks: ClassLooks) -> None:
+        self._originals, self._examples, self._class_looks = originals, originals.examples, looks
         self._looks = sorted(pattern.number for pattern in patterns if pattern.kind == "look")
         self._patterns = {pattern for pattern in patterns if pattern.kind != "look"}
         small = {pattern for pattern in patterns if pattern.kind == "mark" or pattern in layout.stickers}
@@ -113,7 +95,7 @@ class Swapper:
         if ARTEFACT in patterns:  # marks that were found on the artefact are swapped with it
             self._held &= ~layout.maps.artefacts.any((1, 2), keepdims=True)
         self._subject_areas = self._subject.mean((1, 2))
-        self.shows = np.any([np.zeros(len(examples), bool), *map(layout.shows, self._patterns)], axis=0)
+        self.shows = np.any([np.zeros(len(self._examples), bool), *map(layout.shows, self._patterns)], axis=0)
         self.can_receive = (self._subject_areas >= LEAST_SUBJECT) | (large <= released)
 
     def pick_donor(self, candidates: np.ndarray, rng: random.Random) -> int:
@@ -126,17 +108,40 @@ class Swapper:
     def example(self, swap: Swap) -> Example:
         """Return the swapped image as an example. Its pixels are computed only when it is read."""
         recipient, donor = self._examples[swap.recipient], self._examples[swap.donor]
-        source = Composed(partial(self.pixels, swap), self._is_thread_safe)
-        return Example(f"{recipient.name} with {donor.name}", source, recipient.label)
+        return Example(f"{recipient.name} with {donor.name}", Composed(partial(self._start, swap)), recipient.label)
 
     def pixels(self, swap: Swap) -> Tensor:
-        image = self._examples[swap.recipient].read(self._preprocess)
-        pixels = self._with_donors_cues(swap, image) if self._moves_cues(swap) else image.pixels
-        if shifts := self._shifts(swap):
-            pixels = self._class_looks.edited(image, pixels, shifts, seed=swap.recipient + swap.donor)
-            if swap.returned:
-                pixels = self._class_looks.edited(image, pixels, _negated(shifts), seed=swap.recipient)
-        return pixels
+        return self._start(swap)()
+
+    def measure_ahead(self, recipients: Iterable[int]) -> None:
+        """Measure the looks of these images in several threads, if their swaps will need that."""
+        if self._looks:
+            self._class_looks.measure_ahead(recipients)
+
+    def _start(self, swap: Swap) -> Callable[[], Tensor]:
+        """Get hold of the images. Any thread may call the result, which does the work."""
+        shifts, moves_cues, needed = self._shifts(swap), self._moves_cues(swap), {swap.recipient}
+        if moves_cues:
+            needed |= {swap.donor, self._place_from(swap)}
+        readers = {index: self._originals.reader(index, ARTEFACT in self._patterns) for index in needed}
+        recipient = self._examples[swap.recipient]
+        read_photo = recipient.reader(self._originals.preprocess) if COMPRESSION in shifts else None
+
+        def compose() -> Tensor:
+            images = {index: read() for index, read in readers.items()}
+            pixels = self._with_donors_cues(swap, images) if moves_cues else images[swap.recipient].pixels
+            if shifts:
+                image = read_photo() if read_photo else Input(images[swap.recipient].pixels, None)
+                pixels = self._class_looks.edited(image, pixels, shifts, seed=swap.recipient + swap.donor)
+                if swap.returned:
+                    pixels = self._class_looks.edited(image, pixels, _negated(shifts), seed=swap.recipient)
+            return pixels
+
+        return compose
+
+    def _place_from(self, swap: Swap) -> int:
+        """The image whose cues say what is replaced."""
+        return swap.donor if swap.like is None or self.shows[swap.donor] else swap.like
 
     def _moves_cues(self, swap: Swap) -> bool:
         involved = [image for image in (swap.recipient, swap.donor, swap.like) if image is not None]
@@ -150,13 +155,14 @@ class Swapper:
             return {look: shift for look, shift in shifts.items() if look in (SHARPNESS, NOISE)}
         return self._class_looks.shifts(self._looks, swap.recipient, swap.donor)
 
-    def _with_donors_cues(self, swap: Swap, image: Input) -> Tensor:
-        recipient, donor = self._parts(swap.recipient, image), self._parts(swap.donor)
+    def _with_donors_cues(self, swap: Swap, images: Mapping[int, Original]) -> Tensor:
+        parts = {index: self._parts(index, image) for index, image in images.items()}
+        recipient, donor = parts[swap.recipient], parts[swap.donor]
         if donor.pixels.shape != recipient.pixels.shape:
             raise InputError("The images differ in size, so they cannot be swapped. Give them as files or PIL images.")
         if swap.donor == swap.recipient:
             donor = _Parts(*(part.flip(-1) for part in donor))
-        place = self._parts(swap.like) if swap.like is not None and not self.shows[swap.donor] else donor
+        place = donor if self._place_from(swap) == swap.donor else parts[self._place_from(swap)]
         margin = max(donor.pixels.shape[1:]) // self._subject.shape[1]
 
         is_trimmed = swap.trimmed and not self._examples[swap.recipient].regions  # a mask is exact
@@ -174,17 +180,13 @@ class Swapper:
         filled = painted_over(recipient.clean, _grown(taken, margin // 2))
         return torch.where(donor.on_top, donor.pixels, filled)
 
-    def _parts(self, index: int, image: Input | None = None) -> _Parts:
-        example = self._examples[index]
-        image = image or example.read(self._preprocess)
+    def _parts(self, index: int, image: Original) -> _Parts:
         subject, held, released, behind, on_top = (
             to_mask(cells[index], image.pixels.shape)
             for cells in (self._subject, self._held, self._released, self._behind, self._on_top)
         )
-        if example.regions:
-            subject = object_mask(example, image, self._preprocess)
-        has_clean = ARTEFACT in self._patterns and example.clean is not None
-        clean = example.read_clean(image, self._preprocess).pixels if has_clean else image.pixels
+        subject = subject if image.subject is None else image.subject
+        clean = image.pixels if image.clean is None else image.clean
         return _Parts(image.pixels, clean, (subject & ~released | held) & ~on_top, behind, on_top)
 
 

@@ -95,6 +95,8 @@ def training_rows(survey: Survey, patterns: Collection[Pattern], seed: int) -> l
             "The images come from so few patients, or so few different photos, that no fold holds two classes. "
             "Add images from other cases."
         )
+    if not swapper.shows.any():  # whether a swap changes anything then depends on the recipient's looks
+        swapper.measure_ahead(islice(_recipients(by_class, swapper), passes // 2))
     for image in islice(_recipients(by_class, swapper), MOST_DRAWS * len(images)):
         if passes > 0 and (donors := draw_donors(swapper, image, pools[folds[image]], classes, rng)):
             swap, control = Pair.of(image, *donors, trimmed=SCENE in patterns and rng.random() < TRIMMED)

@@ -117,7 +117,7 @@ def _first_pass(
     with run.bar("Measuring reliance", sum(len(members) for _, members in rest) - state.tallied) as advance:
         for index, members in rest:
             for examples, images, pixels in read_batches(
-                members[state.tallied :], model.preprocess, _batch_size(model)
+                members[state.tallied :], model.preprocess, _batch_size(model), photos=True
             ):
                 by_image = reliance(class_objective(model, index), features, layers, pixels)
                 for example, image, weights in zip(examples, images, by_image, strict=True):

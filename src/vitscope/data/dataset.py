@@ -4,9 +4,7 @@ import glob
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +38,7 @@ from vitscope.runs.progress import progress_bar, say
 from vitscope.runs.workers import WORKERS, in_workers
 
 T = TypeVar("T")
+_QUEUED = 2  # images for each thread, beyond those that are needed next
 _LEVELS_SAMPLE = 16  # images that are opened to see whether a data set has more than 8 bits
 
 
@@ -190,26 +189,28 @@ def with_levels_of(examples: Sequence[Example], preprocess: Preprocess) -> Prepr
     return replace(preprocess, levels=(float(black), float(white)))
 
 
-def readers(examples: Iterable[Example], preprocess: Preprocess, ahead: int) -> Iterator[Callable[[], Input]]:
+def readers(
+    examples: Iterable[Example], preprocess: Preprocess, ahead: int, photos: bool = False
+) -> Iterator[Callable[[], Input]]:
     """Yield a function for each example that returns its input or raises its error.
 
-    Worker threads read or compose up to `ahead` images in advance. Those that are not thread-safe are read on demand.
+    Worker threads read or compose `ahead` images in advance. The inputs have their `photos` only if asked, since those
+    can be large. Without them, each thread is given more, so that one slow image does not leave the others idle.
     """
 
-    def read_ahead(example: Example) -> Input | None:
-        return example.read(preprocess) if example.is_thread_safe else None
+    def finish(read: Callable[[], Input]) -> Input:
+        return read() if photos else read()._replace(photo=None)
 
-    def result(example: Example, reading: Future[Input | None]) -> Input:
-        return reading.result() or example.read(preprocess)
-
-    return (partial(result, *pair) for pair in in_workers(read_ahead, examples, ahead))
+    started = (example.reader(preprocess) for example in examples)
+    ahead += 0 if photos else _QUEUED * WORKERS
+    return (reading.result for _, reading in in_workers(finish, started, ahead))
 
 
 def read_batches(
-    examples: Sequence[Example], preprocess: Preprocess, size: int
+    examples: Sequence[Example], preprocess: Preprocess, size: int, photos: bool = False
 ) -> Iterator[tuple[list[Example], list[Input], Tensor]]:
-    """Yield the examples, their inputs and the stacked pixels for each batch."""
-    inputs = (read() for read in readers(examples, preprocess, size))
+    """Yield the examples, their inputs and the stacked pixels for each batch. `photos` is as in `readers`."""
+    inputs = (read() for read in readers(examples, preprocess, size, photos))
     for batch in batches(zip(examples, inputs, strict=True), size):
         images = [image for _, image in batch]
         yield [example for example, _ in batch], images, torch.stack([image.pixels for image in images])

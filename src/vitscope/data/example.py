@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,11 +24,12 @@ from vitscope.data.arrays import (
     units_advice,
 )
 from vitscope.data.dicom import WINDOWLESS
-from vitscope.data.images import decode, measured, name_of, open_image, scaled_differently, to_rgb
+from vitscope.data.images import decode, is_url, measured, name_of, open_image, scaled_differently, to_rgb
 from vitscope.data.levels import UnknownLevels
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
+T = TypeVar("T")
 OUTSIDE, INSIDE, IGNORE = 0, 1, 2
 
 
@@ -134,13 +137,15 @@ class Region:
 
 @dataclass(frozen=True)
 class Composed:
-    """The source of an image that is made from others, such as a swap. `make` returns its preprocessed pixels."""
+    """The source of an image that is made from others, such as a swap.
 
-    make: Callable[[], Tensor]
-    is_thread_safe: bool
+    `start` gets hold of those others. It returns a function that any thread may call for the preprocessed pixels.
+    """
+
+    start: Callable[[], Callable[[], Tensor]]
 
     def __call__(self) -> Tensor:
-        return self.make()
+        return self.start()()
 
 
 @dataclass(frozen=True)
@@ -169,13 +174,28 @@ class Example:
         """The file that holds the image, or None if the image is in memory or in a shard, or the file is gone."""
         return Path(self.source) if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source) else None
 
-    @property
-    def is_thread_safe(self) -> bool:
-        """Whether any thread may read it. A user's own data set may not allow that."""
-        return self.source.is_thread_safe if isinstance(self.source, Composed) else isinstance(self.source, os.PathLike)
-
     def read(self, preprocess: Preprocess) -> Input:
         return prepare(self.source() if callable(self.source) else self.source, preprocess)
+
+    def reader(self, preprocess: Preprocess) -> Callable[[], Input]:
+        """Return a function that any thread may call, which returns the input or raises its error."""
+        if isinstance(self.source, Composed):
+            return partial(replace(self, source=self.source.start()).read, preprocess)
+        return self.for_any_thread(partial(self.read, preprocess))
+
+    def for_any_thread(self, read: Callable[[], T]) -> Callable[[], T]:
+        """Make a function that reads this example safe for any thread.
+
+        Any thread may read a file or an array. Other sources, such as a user's own data set, are read here and now.
+        """
+        if isinstance(self.source, str | os.PathLike | np.ndarray) and not is_url(self.source):
+            return read
+        outcome = Future[T]()
+        try:
+            outcome.set_result(read())
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome.result
 
     def read_clean(self, model_input: Input, preprocess: Preprocess) -> Input:
         """Return the clean image, which must have the same size as the image itself."""

@@ -168,7 +168,7 @@ class BatchExplainer:
 
     def _viewed(self, jobs: Sequence[Job], finish: Callable[[Job, Entry], None]) -> Iterator[tuple[Job, View]]:
         """Read the images. One of several is skipped if it is unreadable, or if its answer lacks a target."""
-        reads = readers((job.example for job in jobs), self.model.preprocess, self.config.batch_size)
+        reads = readers((job.example for job in jobs), self.model.preprocess, self.config.batch_size, photos=True)
         for job, read in zip(jobs, reads, strict=True):
             try:
                 image = read()

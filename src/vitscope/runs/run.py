@@ -95,6 +95,10 @@ class Run:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
+    def hold(self, context: AbstractContextManager[object]) -> None:
+        """Enter a context, and leave it when the run ends."""
+        self._stack.enter_context(context)
+
     def checkpoint(self, *key: Any) -> "Checkpoint":
         """Return a store for state that grows step by step. `key` must cover everything that the work depends on."""
         from vitscope.runs.checkpoints import Checkpoint

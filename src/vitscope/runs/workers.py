@@ -16,6 +16,8 @@ def in_workers(
 ) -> Iterator[tuple[T, Future[R]]]:
     """Yield each item with its future, in order. If `items` raises, the work already started is yielded first.
 
+    After Ctrl-C that happens only with `promptly`, since the model would otherwise go on with the inputs.
+
     Args:
         work: The function to run on each item, in a worker thread.
         items: The items. They are iterated in the calling thread.
@@ -29,7 +31,8 @@ def in_workers(
                 pending.append((item, pool.submit(work, item)))
                 while len(pending) > ahead or (promptly and pending and pending[0][1].done()):
                     yield pending.popleft()
-        except (Exception, KeyboardInterrupt):
-            yield from pending
+        except (Exception, KeyboardInterrupt) as error:
+            if promptly or not isinstance(error, KeyboardInterrupt):
+                yield from pending
             raise
         yield from pending

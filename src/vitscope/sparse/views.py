@@ -1,13 +1,13 @@
 """Random crops and flips, which make a few images go further in training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscope.data.example import Composed, Example
+from vitscope.data.example import Composed, Example, Input
 from vitscope.data.preprocess import Preprocess
 
 LEAST_AREA = 0.4  # of the image
@@ -33,12 +33,14 @@ def extra_views(examples: Sequence[Example], preprocess: Preprocess) -> list[Exa
     The views do not depend on the seed, so stored activations serve any run.
     """
 
-    def read(number: int) -> Tensor:
-        image = examples[number % len(examples)].read(preprocess)
+    def start(number: int) -> Callable[[], Tensor]:
+        return partial(compose, examples[number % len(examples)].reader(preprocess), number)
+
+    def compose(read: Callable[[], Input], number: int) -> Tensor:
+        image = read()
         return random_view(image.pixels, image.frames, np.random.default_rng(number))
 
     def view(number: int) -> Example:
-        original = examples[number % len(examples)]
-        return Example(original.name, Composed(partial(read, number), original.is_thread_safe))
+        return Example(examples[number % len(examples)].name, Composed(partial(start, number)))
 
     return list(map(view, range(min((ENOUGH_IMAGES - 1) // len(examples), MOST_VIEWS) * len(examples))))
