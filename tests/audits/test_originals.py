@@ -119,7 +119,7 @@ def test_a_users_data_set_is_read_in_their_thread_and_swapped_in_others(audited,
     result = vitscope.audit(cheat, data, progress=False)
     assert data.threads == {threading.main_thread()}
     assert composing[False] > 100 and not composing[True]
-    assert data.reads < 7 * len(data)
+    assert data.reads < 8 * len(data)
     assert result.cues == audited.cues  # those of the same images as files
 
     data.reads = 0

@@ -140,7 +140,7 @@ def test_the_command_that_audits_again_keeps_the_data_options_classes_and_cues(a
     origin = Origin(("blue", "green", "red"), {"label_column": "kind"})
     survey = replace(
         survey,
-        examples=[replace(survey.examples[0], origin=origin)],
+        originals=Originals([replace(survey.examples[0], origin=origin)], survey.model.preprocess),
         codebook=replace(survey.codebook, given=[GivenCue("words", "a ruler")]),
     )
     words = audit_words(survey, None)

@@ -183,7 +183,7 @@ def test_a_position_detector_gets_one_baseline_for_all_patches(tiny, tiny_featur
 
 @pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip", "dinov3", "torchvision", "wrapper"])
 def test_other_families(name):
-    model, pixels = zoo.model(name), zoo.pixels(6)
+    model, pixels = zoo.model(name), 0.4 * zoo.pixels(6)
     features = vitscope.train_features(model, list(pixels), features=32, k=4, steps=2, progress=False)
     circuit = vitscope.circuit(features, pixels[0], 1, nodes=2, discovery="nodes")
     circuit.measure()

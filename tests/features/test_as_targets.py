@@ -12,7 +12,7 @@ SMALL = {"features": 48, "k": 4, "steps": 2, "progress": False}
 
 @pytest.mark.parametrize("name", ["swin", "timm-swinv2", "siglip2", "dinov2-registers", "torchvision", "open-clip"])
 def test_other_families_train_and_their_features_can_be_explained(name):
-    model, pixels = zoo.model(name), zoo.pixels(6)
+    model, pixels = zoo.model(name), 0.4 * zoo.pixels(6)
     features = vitscope.train_features(model, list(pixels), **SMALL)
     for layer in (0, len(model.blocks) - 1):
         totals = features[layer].encode(model.hidden_states(pixels[:1], [layer])[layer]).sum(1)[0]

@@ -170,7 +170,8 @@ def test_features_from_another_nested_method_are_not_taken_for_a_repeat(tiny, ph
         vitscope.train_features(tiny, photos, tmp_path / "f", steps=1, **OPTIONS)
 
 
-def test_no_view_of_a_held_out_image_is_trained_on(tiny, monkeypatch):
+def test_no_view_of_a_held_out_image_is_trained_on(tiny_folder, monkeypatch):
+    tiny = vitscope.load(tiny_folder, device="cpu", mean=0, std=1)
     chains, images = [], [torch.full((3, 32, 32), float(number)) for number in range(20)]
     monkeypatch.setattr(Chain, "prepare", lambda own, step: chains.append(own))
     vitscope.train_features(tiny, images, steps=4, **OPTIONS)

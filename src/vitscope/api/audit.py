@@ -41,6 +41,7 @@ from vitscope.audits.tasks.kinds import task_for
 from vitscope.audits.tokens import TokenReader
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
+from vitscope.data.float_tensors import check_float_tensors
 from vitscope.data.image_keys import check_repeatable, file_keys
 from vitscope.data.listing import check_no_doubts, origin_of
 from vitscope.data.source import Data
@@ -141,6 +142,8 @@ def audit(
     test_images = read_test_images(test, source_path(data), examples, progress)
     audited = load_audited(model, examples)
     check_repeatable(examples, audited.preprocess)
+    for images in (examples, test_images):
+        check_float_tensors(images, audited.preprocess)
     with Run(out, "audit", progress, audited.device, shared) as run:
         if run.folder:
             AUDIT.check_replaceable(run.folder)
@@ -283,6 +286,7 @@ def repair(
     test_images = read_test_images(test, audit._data, findings.survey.examples, progress)
     original = findings.survey.model
     head = linear_head(original)
+    check_float_tensors(test_images, original.preprocess)
     check_blocks(original, config.blocks)
     check_has_common_label(findings.survey)
     findings.survey.check_cue_places()

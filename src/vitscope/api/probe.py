@@ -3,6 +3,7 @@
 from vitscope.api.models import ModelLike, load
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import check_files, read_data, with_levels_of
+from vitscope.data.float_tensors import check_float_tensors
 from vitscope.data.listing import check_no_doubts
 from vitscope.loading.model_folders import check_model_folder
 from vitscope.models.recipes import images_key, model_key, settings_of
@@ -56,6 +57,7 @@ def fit_probe(
         check_no_doubts(examples)
         labels, classes = targets_of(examples, config.multi_label)
         given = require_plain_vit(load(model))
+        check_float_tensors(examples, given.preprocess)
         backbone = (given.probed or given).derive(preprocess=with_levels_of(examples, given.preprocess))
         if run.folder:
             check_model_folder(run.folder, PROBE, backbone)

@@ -12,7 +12,7 @@ from vitscope.audits.comparison_text import score_name, score_text
 from vitscope.audits.cues import Cue
 from vitscope.audits.findings import Findings
 from vitscope.audits.gate import CheckName
-from vitscope.audits.leaks import LeakKind
+from vitscope.data.leaks import LeakKind
 from vitscope.data.listing import counted
 from vitscope.drawing.pages import short_path
 

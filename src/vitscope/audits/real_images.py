@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscope.audits.cue_maps import Pattern
-from vitscope.audits.leaks import find_overlap
 from vitscope.audits.previews import read_previews
 from vitscope.audits.survey import Survey
 from vitscope.audits.telltale import predicts_class, suggested_classes
 from vitscope.data.example import Example
+from vitscope.data.leaks import find_overlap
 from vitscope.errors import InputError
 from vitscope.models.refit import balanced
 from vitscope.runs.records import Record

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from vitscope.data.arrays import is_array, is_taken_as_stored, units_advice
 from vitscope.data.directories import list_folder, list_table_file
@@ -259,6 +259,8 @@ def _listing(data: Data, split: str | None, limit: int | None, seed: int) -> Lis
     if _is_data_frame(source):
         table = from_records("the table", Path(), dict(enumerate(source.to_dict("records"), 1)), "row")
         return list_table(table, data, usual_split)
+    if isinstance(source, DataLoader):
+        raise InputError("A DataLoader gives batches, and vitscope makes its own. Give its .dataset.")
     if isinstance(source, Dataset):
         return list_dataset(source)
     if is_hub_name(source):

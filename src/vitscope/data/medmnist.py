@@ -48,6 +48,8 @@ def read_npz(path: Path, split: str) -> list[Example]:
             images, labels = (arrays[name] for name in names)
     if labels.dtype.kind in "fb" and (labels == labels.round()).all():
         labels = labels.astype(int)
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8", "replace")
     return [Example(f"{split}_{i}", image, str(labels.flat[i])) for i, image in enumerate(images)]
 
 

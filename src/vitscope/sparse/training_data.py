@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vitscope.data.dataset import check_files
 from vitscope.data.example import Example
+from vitscope.data.float_tensors import check_float_tensors
 from vitscope.data.image_keys import images_stamp
 from vitscope.errors import InputError
 from vitscope.models.input_sizes import with_fixed_size
@@ -96,6 +97,7 @@ def prepare_training_data(
             f"{len(examples)} images are too few to train on and to hold some out. Give a few hundred or more."
         )
     model = with_fixed_size(require_token_access(model))
+    check_float_tensors(examples, model.preprocess)
     blocks = choose_layers(model, layers)
     if run.progress:
         model.announce()

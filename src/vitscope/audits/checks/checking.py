@@ -13,10 +13,10 @@ from vitscope.audits.checks.properties import Property, is_decided, score_proper
 from vitscope.audits.checks.slices import LEAST_IMAGES, Counted, Slice, find_slices
 from vitscope.audits.cues import Cue
 from vitscope.audits.gate import CheckName
-from vitscope.audits.leaks import find_overlap
 from vitscope.audits.survey import Survey
 from vitscope.data.copies import with_cases
 from vitscope.data.example import Example
+from vitscope.data.leaks import find_overlap
 from vitscope.data.listing import case_of
 from vitscope.metrics.groups import ClassifierScores
 from vitscope.models.recipes import images_key

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitscope.audits.checks.image_sets import ImageSet
-from vitscope.audits.leaks import LeakKind, Overlap
 from vitscope.data.copies import first_identical
+from vitscope.data.leaks import LeakKind, Overlap
 from vitscope.runs.records import Record
 
 

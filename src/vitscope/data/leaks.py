@@ -15,10 +15,10 @@ LeakKind = Literal["exact copy", "near copy", "same case"]
 
 
 class Overlap(NamedTuple):
-    """How some test images relate to the audited ones.
+    """How some test images relate to those that the model has seen.
 
     Attributes:
-        leaks: For each test image that is not new, the audited image that it repeats, and how.
+        leaks: For each test image that is not new, the seen image that it repeats, and how.
         unseen: The other test images, without those that are copies of an earlier test image.
     """
 
@@ -27,11 +27,11 @@ class Overlap(NamedTuple):
 
 
 def find_overlap(
-    audited: Sequence[Example], audited_miniatures: Tensor, test: Sequence[Example], test_miniatures: Tensor
+    seen: Sequence[Example], seen_miniatures: Tensor, test: Sequence[Example], test_miniatures: Tensor
 ) -> Overlap:
-    both, count = torch.cat([audited_miniatures, test_miniatures]), len(audited)
+    both, count = torch.cat([seen_miniatures, test_miniatures]), len(seen)
     identical, copies = first_identical(both)[count:], first_copies(both, count)[count:]
-    of_case = {case_of(example): image for image, example in enumerate(audited) if case_of(example) is not None}
+    of_case = {case_of(example): image for image, example in enumerate(seen) if case_of(example) is not None}
     leaks: dict[int, tuple[int, LeakKind]] = {}
     for image, example in enumerate(test):
         if identical[image] < count:
