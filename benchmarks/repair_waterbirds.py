@@ -23,11 +23,15 @@ from vitscope.metrics.groups import ClassifierScores, group_accuracies
 from vitscope.models.heads import linear_head
 from vitscope.models.passes import collect
 from vitscope.models.refit import RefitSettings, balanced, refit
-from vitscope.probes.fitting import choose_penalty, fit_head
+from vitscope.probes.fitting import choose_penalty, fit_head, held_out_rows
 from vitscope.runs.run import Run
 from vitscope.targets.labels import classes_of
 
 PENALTIES = 1e-3, 1e-2, 1e-1, 1.0
+
+
+def penalty_for(features: Tensor, classes: Tensor, seed: int) -> float:
+    return choose_penalty(features, classes, held_out_rows(classes, seed))[0]
 
 
 def scores(predicted: Tensor, examples: Sequence[Example]) -> ClassifierScores:
@@ -62,7 +66,10 @@ def published(model: vitscope.Model, splits: Sequence[Sequence[Example]], seed: 
 
     # AFR (Qiu et al.): a head from four fifths is refitted on the rest, with weight on the images that it gets wrong.
     first, rest = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed)).split(len(train) * 4 // 5)
-    start, reweighted = fit_head(train[first], classes[first], choose_penalty(train, classes, seed)[0]), []
+    start, reweighted = (
+        fit_head(train[first], classes[first], penalty_for(train, classes, seed)),
+        [],
+    )
     right = start(train[rest]).softmax(1).gather(1, classes[rest, None])[:, 0]
     for gamma, penalty in product((0, 2, 4, 8, 16), PENALTIES):
         weights = F.normalize(balanced(classes[rest].tolist()) * (-gamma * right).exp(), p=1, dim=0)
@@ -73,7 +80,7 @@ def published(model: vitscope.Model, splits: Sequence[Sequence[Example]], seed: 
         "The probe": F.linear(test, head.weight, head.bias).argmax(1),
         "Class balancing": best(by_class),
         "AFR": best(reweighted),
-        "DFR": fit_head(val, val_classes, choose_penalty(val, val_classes, seed)[0])(test).argmax(1),
+        "DFR": fit_head(val, val_classes, penalty_for(val, val_classes, seed))(test).argmax(1),
     }
 
 

@@ -14,7 +14,7 @@ import vitscope
 from vitscope.data.dataset import read_data
 from vitscope.metrics.groups import group_accuracies
 from vitscope.models.headless import without_head
-from vitscope.probes.fitting import choose_penalty, fit_head
+from vitscope.probes.fitting import choose_penalty, fit_head, held_out_rows
 from vitscope.sparse.ids import FeatureId
 from vitscope.targets.labels import classes_of
 
@@ -78,13 +78,14 @@ def main() -> None:
         usual = torch.tensor([int(e.group == "water") for e in val])
         components = spufix(head, pooled_val, classes, torch.where(usual != classes, usual, -1))
         flagged = best([components[:count] for count in range(1, 13)], lambda some: fixed(head, pooled_val, some))
+        penalty, _ = choose_penalty(pooled_val, classes, held_out_rows(classes, 0))
         rows = {
             "The probe": head(pooled),
             f"`edit`, {len(removed)} features": outputs(vitscope.edit(features, removed, model=model), x),
             "As many random features": outputs(vitscope.edit(features, at_random, model=model), x),
             "Moving the threshold": head(pooled) + shift,
             f"SpuFix, {len(flagged)} components": fixed(head, pooled, flagged),
-            "Refitting the head": fit_head(pooled_val, classes, choose_penalty(pooled_val, classes, 0)[0])(pooled),
+            "Refitting the head": fit_head(pooled_val, classes, penalty)(pooled),
         }
     for name, logits in rows.items():
         result = scores(logits, test)

@@ -23,7 +23,7 @@ from vitscope.data.dataset import read_data
 from vitscope.data.images import read_image
 from vitscope.data.listing import case_of, check_no_doubts
 from vitscope.data.tables import write_table
-from vitscope.probes.fitting import choose_penalty, targets_of
+from vitscope.probes.fitting import choose_penalty, held_out_rows, targets_of
 from vitscope.targets.labels import classes_of
 
 TEXT_ORDER = sorted(map(str, range(12)))
@@ -379,7 +379,8 @@ def test_a_kind_of_lesion_or_a_trial_is_not_a_case(tmp_path, name, values, cases
 
 def test_one_of_few_patients_is_held_out():
     classes = torch.arange(24) // 4 % 2
-    assert choose_penalty(torch.eye(2)[classes], classes, 0, [n - n % 4 for n in range(24)])[1] == 1
+    held_out = held_out_rows(classes, 0, [n - n % 4 for n in range(24)])
+    assert choose_penalty(torch.eye(2)[classes], classes, held_out)[1] == 1
 
 
 def test_a_weak_model_is_not_asked_about_its_class_order(tiny):

@@ -20,10 +20,9 @@ from vitscope.runs.keys import digest
 
 
 def held_out(data: DataLike, trained_on: list[str], progress: bool = False) -> Sequence[Example]:
-    """Return the data's test or validation split, or else its images that are not in `trained_on`, nor their cases."""
-    if parts := named_splits(data) & {"val", "test"}:
-        return read_data(data, split=min(parts), progress=progress)
-    examples, keys = read_data(data, progress=progress), set(trained_on)
+    """Return the data's test or validation split, or else all its images, without `trained_on` and their cases."""
+    split = min(named_splits(data) & {"val", "test"}, default=None)
+    examples, keys = read_data(data, split=split, progress=progress), set(trained_on)
     kinds = {key.rpartition(":")[0] for key in keys}
     by_path = "" in kinds
 
@@ -39,7 +38,7 @@ def held_out(data: DataLike, trained_on: list[str], progress: bool = False) -> S
     if not rest:
         raise InputError("The model was trained on all of these images, or on their cases. Give held-out images.")
     is_scored = any(example.label is not None for example in examples)
-    if by_path and len(rest) == len(examples) and is_scored and not _is_called_held_out(Data.of(data)):
+    if by_path and len(rest) == len(examples) and is_scored and not (split or _is_called_held_out(Data.of(data))):
         raise InputError(
             "This model knows its training images only by their paths, and none matches, so these may include them. "
             "Move the data back, give held-out images in a folder or a table called test, or as --split test, "

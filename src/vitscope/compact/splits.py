@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vitscope.compact.conventions import resized
 from vitscope.data.aliases import DataLike
+from vitscope.data.copies import SIDE as MINIATURE_SIDE, miniatures
 from vitscope.data.dataset import check_labels, named_splits, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
+from vitscope.data.leaks import find_overlap
 from vitscope.data.listing import case_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
+from vitscope.runs.progress import progress_bar
 
 MAX_VALIDATION_IMAGES = 128  # they are only used for the learning curves
 _RESERVED_EVERY = 5  # one case in this many is kept for the test set
@@ -91,6 +95,7 @@ class Splits(NamedTuple):
     validation: list[Example]
     test: list[Example]
     soft_labels: np.ndarray | None = None  # with a teacher, the probabilities to learn, as (train, classes)
+    leaks: int = 0  # the number of test images that `without_leaks` has left out
 
 
 def read_splits(data: DataLike, shots: int, seed: int, limit: int | None = None, progress: bool = False) -> Splits:
@@ -175,6 +180,24 @@ def without_cases_of(others: Iterable[Example], examples: Iterable[Example]) -> 
     return [example for example in examples if case_of(example) not in cases]
 
 
+def without_leaks(splits: Splits, progress: bool = False) -> Splits:
+    """Leave out the validation and test images that are copies of a training image, or show one of its cases."""
+    seen, held = splits.train, [*splits.test, *splits.validation]
+    with progress_bar("Checking the files", len(seen) + len(held), progress) as advance:
+        small = torch.zeros(len(seen) + len(held), MINIATURE_SIDE, MINIATURE_SIDE, dtype=torch.half)
+        for place, example in enumerate([*seen, *held]):
+            small[place] = miniatures(torch.from_numpy(images_of([example])) / 255)[0]
+            advance(1)
+    leaks = find_overlap(seen, small[: len(seen)], held, small[len(seen) :]).leaks
+    test = [example for place, example in enumerate(splits.test) if place not in leaks]
+    validation = [example for place, example in enumerate(splits.validation, len(splits.test)) if place not in leaks]
+    if not test:
+        raise InputError(
+            "Every test image is a copy of a training image, or shows the same patient or case. Give other test images."
+        )
+    return splits._replace(test=test, validation=validation, leaks=len(splits.test) - len(test))
+
+
 def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:
     """Sort the labels, numbers first. A MedMNIST file is recognised by its name, and gets its class names."""
     keys = sorted({str(e.label) for e in pool}, key=lambda key: (int(key), "") if key.isdecimal() else (np.inf, key))
@@ -190,6 +213,8 @@ def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:
 
 def images_of(examples: Sequence[Example], stretched: bool = False) -> np.ndarray:
     """Read and resize the images, as (images, 3, 224, 224) uint8. `stretched` is as in `Compact`."""
-    sources = (example.source() if callable(example.source) else example.source for example in examples)
+    sources = [example.source() if callable(example.source) else example.source for example in examples]
+    if any(isinstance(source, Tensor) and source.is_floating_point() for source in sources):
+        raise InputError("A compact model takes no float tensors. Give it files, PIL images or uint8 arrays.")
     images = (source.numpy() if isinstance(source, Tensor) else source for source in sources)
     return np.stack([resized(read_image(image, stretched=stretched)) for image in images])

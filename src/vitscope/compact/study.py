@@ -18,7 +18,7 @@ from vitscope.compact.export import export
 from vitscope.compact.model import PREPROCESS, CompactModel
 from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.scores import Scores
-from vitscope.compact.splits import Splits, images_of, read_splits
+from vitscope.compact.splits import Splits, images_of, read_splits, without_leaks
 from vitscope.compact.stored import COMPACT, Compact
 from vitscope.compact.study_result import Study, StudyRun
 from vitscope.compact.trainer import TrainingJob
@@ -70,7 +70,7 @@ def _all_runs(
     share = run.group.share(list(product(sets, config.distinct_seeds)))
     with run.bar("Runs", len(share) * len(conditions)) as advance:
         for name, seed in share:
-            splits = read_splits(sets[name], config.shots, seed, config.limit)._replace(validation=[])
+            splits = without_leaks(read_splits(sets[name], config.shots, seed, config.limit)._replace(validation=[]))
             data_key = _data_key(splits)
             for condition in conditions:
                 key = digest(data_key, recipe.key.encode(), condition, seed)

@@ -1,7 +1,6 @@
 """A complete training run of a compact model, which can be resumed, and its test."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -10,7 +9,7 @@ import torch
 
 from vitscope.compact.held_out import content_key
 from vitscope.compact.scores import Scores, classification_scores
-from vitscope.compact.splits import Splits, images_of
+from vitscope.compact.splits import Splits, images_of, without_leaks
 from vitscope.compact.stored import Compact
 from vitscope.compact.trainer import CompactTrainer, TrainingJob
 from vitscope.data.example import Example
@@ -23,16 +22,13 @@ SCORING_BATCH = 4
 
 def train_and_test(run: Run, splits: Splits, job: TrainingJob) -> Compact:
     """Train, and store the test scores in the model's details. An unreadable test file stops the run at its start."""
-    with run.bar("Checking the files", len(splits.test)) as advance:
-        for example in splits.test:
-            if isinstance(example.source, os.PathLike):
-                images_of([example])
-            advance(1)
+    splits = without_leaks(splits, run.progress)
     trained_on = [content_key(example) for example in splits.train]
     compact = train(run, splits, job)
     with run.bar("Testing", len(splits.test)) as advance:
         scores = score(compact, splits.test, advance)
-    compact.details["test"] = {"images": len(splits.test), "metric": splits.classes.metric, **scores}
+    counts = {"images": len(splits.test), "leaks": splits.leaks}
+    compact.details["test"] = {**counts, "metric": splits.classes.metric, **scores}
     compact.details["trained_on"] = trained_on
     return compact
 

@@ -61,7 +61,10 @@ def training_view(compact: Compact, folder: Path) -> list[Table | str]:
     scores = ", ".join(f"{name.replace('_', ' ')} {test[name]:.3f}" for name in names)
     by_teacher = compact.details.get("teacher", {}).get("test_is_model_labelled")
     images = "test images, model-labelled by the teacher" if by_teacher else "test images"
-    sentence = f"On {test['images']} {images}: {scores}. Model and plots: {folder}"
+    sentence = f"On {test['images']} {images}: {scores}."
+    if leaks := test.get("leaks"):
+        sentence += f" That leaves out {leaks}, for being a copy of a training image or showing the same case."
+    sentence += f" Model and plots: {folder}"
     if len(labels) > _MAX_CLASSES_IN_TABLE:
         return [sentence]
     rows = [[label, *map(str, counts)] for label, counts in zip(labels, test["confusion"], strict=True)]

@@ -41,11 +41,14 @@ def fit(
             f"{backbone.name} does not return one finite feature vector for each image. Try --dtype float32."
         )
     relatives = with_cases(first_copies(small), list(map(case_of, examples)))
-    penalty, held_out = choose_penalty(features, classes, config.seed, relatives.tolist())
+    is_held_out = held_out_rows(classes, config.seed, relatives.tolist())
+    penalty, held_out = choose_penalty(features, classes, is_held_out)
+    has_label = classes.bool() if config.multi_label else F.one_hot(classes).bool()
+    untested = [label for label, is_tested in zip(labels, has_label[is_held_out].any(0), strict=True) if not is_tested]
     head = fit_head(features, classes, penalty)
     train_accuracy = accuracy(head(features), classes)
     model = with_probe(backbone, head, labels, "sigmoid" if config.multi_label else "softmax", skips_activation)
-    return Probe(model, len(examples), train_accuracy, held_out, penalty, backbone_snapshot(model))
+    return Probe(model, len(examples), train_accuracy, held_out, untested, penalty, backbone_snapshot(model))
 
 
 def targets_of(examples: Sequence[Example], multi_label: bool) -> tuple[list[str], Tensor]:
@@ -120,23 +123,24 @@ def fit_head(features: Tensor, classes: Tensor, penalty: float) -> nn.Linear:
 
 
 def _fifth(classes: Tensor, seed: int, are_cases: bool) -> Tensor:
-    """Return which rows are in a random fifth of each class or set of labels. Of two to four cases, one is taken."""
+    """Return which rows are in a random fifth of each class or set of labels.
+
+    A class of two to four gives one, unless the rows are single images and no class has five.
+    """
     strata = classes.unique(dim=0, return_inverse=True)[1]
-    held_out = torch.zeros(len(classes), dtype=torch.bool)
+    held_out, sizes = torch.zeros(len(classes), dtype=torch.bool), strata.bincount()
     order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
+    tests_small_classes = classes.ndim == 1 and (are_cases or sizes.max() >= 5)
     for stratum in strata.unique():
         rows = order[strata[order] == stratum]
-        has_few_cases = are_cases and classes.ndim == 1 and 1 < len(rows) < 5
-        held_out[rows[-1:] if has_few_cases else rows[4::5]] = True
+        held_out[rows[-1:] if tests_small_classes and 1 < len(rows) < 5 else rows[4::5]] = True
     if classes.ndim == 2:  # most sets of labels may be rare
-        held_out[order[strata.bincount()[strata[order]] < 5][4::5]] = True
+        held_out[order[sizes[strata[order]] < 5][4::5]] = True
     return held_out
 
 
-def choose_penalty(
-    features: Tensor, classes: Tensor, seed: int, relatives: Sequence[int] = ()
-) -> tuple[float, float | None]:
-    """Return the penalty with the lowest loss on a held-out fifth, and its accuracy.
+def held_out_rows(classes: Tensor, seed: int, relatives: Sequence[int] = ()) -> Tensor:
+    """Return whether each image is in the held-out fifth.
 
     `relatives` gives each image's first copy, or the first image of its patient. They are held out together.
     """
@@ -145,6 +149,11 @@ def choose_penalty(
     held_out = _fifth(classes[rows], seed, len(rows) < len(classes))[places]
     if classes.ndim == 1 and len(classes[~held_out].unique()) < len(classes.unique()):  # a class went with its cases
         held_out &= torch.isin(leaders, leaders[~torch.isin(classes, classes[~held_out])], invert=True)
+    return held_out
+
+
+def choose_penalty(features: Tensor, classes: Tensor, held_out: Tensor) -> tuple[float, float | None]:
+    """Return the penalty with the lowest loss on the `held_out` images, and its accuracy."""
     if not held_out.any():
         return PENALTIES[1], None
     logits = {

@@ -1,0 +1,62 @@
+"""A compact model is not scored on copies of its training images."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import vitscope
+from vitscope.compact.held_out import held_out
+from vitscope.compact.training_report import training_view
+from vitscope.data.dataset import read_data
+
+
+def noise(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize((80, 80))
+
+
+def write(folder, seeds, suffix="png"):
+    for number, seed in enumerate(seeds):
+        (folder / "ab"[seed % 2]).mkdir(parents=True, exist_ok=True)
+        noise(seed).save(folder / "ab"[seed % 2] / f"{number}-{seed}.{suffix}")
+
+
+def train(data, shots):
+    return vitscope.train_compact(data, shots=shots, epochs=1, progress=False)
+
+
+def test_copies_are_left_out_of_the_images_that_were_not_drawn(tmp_path):
+    write(tmp_path, [*range(8)] * 3)
+    compact = train(tmp_path, shots=1)
+    assert (compact.details["test"]["images"], compact.details["test"]["leaks"]) == (18, 4)
+    assert "On 18 test images" in training_view(compact, tmp_path)[-1]
+    assert "leaves out 4," in training_view(compact, tmp_path)[-1]
+
+
+def test_copies_are_left_out_of_a_test_split_also_if_they_were_saved_again(tmp_path):
+    write(tmp_path / "data/train", range(4))
+    write(tmp_path / "data/test", [0, 4, 5])
+    write(tmp_path / "data/test", [1], "jpg")
+    compact = train(tmp_path / "data", shots=2)
+    assert (compact.details["test"]["images"], compact.details["test"]["leaks"]) == (2, 2)
+    assert "a/0-0.png" not in [each.name for each in held_out(tmp_path / "data", compact.details["trained_on"])]
+    options = {"seeds": [3], "conditions": ["baseline"], "shots": 2, "epochs": 1, "maps": 0, "progress": False}
+    (run,) = vitscope.study_compact(tmp_path / "data", tmp_path / "study", **options).runs
+    assert np.sum(run.confusion) == 2
+
+
+def test_a_test_split_of_only_copies_is_refused(tmp_path):
+    for split in ("train", "test"):
+        write(tmp_path / split, range(4))
+    with pytest.raises(vitscope.InputError, match="Every test image is a copy"):
+        train(tmp_path, shots=2)
+
+
+def test_float_tensors_are_refused():
+    with pytest.raises(vitscope.InputError, match="takes no float tensors"):
+        train([(torch.rand(3, 8, 8), number % 2) for number in range(6)], shots=1)
+
+
+def test_labels_that_are_bytes_are_read_as_text(medmnist):
+    path = medmnist("named.npz", test_labels=np.array([b"cat", b"dog"]).repeat(4))
+    assert {example.label for example in read_data(path)} == {"cat", "dog"}
