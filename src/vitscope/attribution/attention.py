@@ -120,10 +120,9 @@ def _roll(model: Model, maps: Sequence[Tensor], normalise: bool) -> Tensor:
     row = torch.zeros_like(blocks[0][:, :1])
     if structure.pooling == "attention":
         row[..., -maps[-1].shape[-1] :] = maps[-1].mean(1, keepdim=True)
-    elif structure.pooling == "class":
-        row[..., : structure.read_tokens] = 1 / structure.read_tokens
     else:
-        row += 1 / row.shape[-1]
+        read = structure.read_among(row.shape[-1])
+        row[..., read] = 1 / len(read)
     for weights in reversed(blocks):
         if normalise:
             row = row / (weights.sum(-1)[:, None] + 1)

@@ -55,7 +55,7 @@ class Circuit(Report):
 
     Attributes:
         target: The target's label.
-        value: The target's value. For a class, it is the logit minus the mean logit.
+        value: The target's value. For a class that competes with others, it is the logit minus the mean logit.
         prediction: The model's two most probable classes for the first image, if it has classes.
         faithfulness: The share of all features' effect that the circuit's features have alone. It is over 1 if they
             overshoot, and None if the features have no effect.

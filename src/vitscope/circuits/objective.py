@@ -38,7 +38,7 @@ class Prediction(Record):
 
 @dataclass(frozen=True)
 class Objective:
-    """The target's value m. If `centred`, as for a class, it is the logit minus the mean logit."""
+    """The target's value m. If `centred`, as for competing classes, it is the logit minus the mean logit."""
 
     model: Model
     target: Target
@@ -46,6 +46,8 @@ class Objective:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """Return m for each row of outputs."""
+        if self.model.link == "identity" and self.target.is_class:
+            outputs = _logits_behind(outputs, self.model)
         scores = Targets([self.target])(outputs)
         return scores - outputs.mean(1) if self.centred else scores
 
@@ -64,8 +66,20 @@ class Objective:
         return self.target.label(self.model)
 
 
+def _logits_behind(probabilities: Tensor, model: Model) -> Tensor:
+    """Undo a model's final sigmoid, or its softmax up to a constant."""
+    probabilities, limits = probabilities.float(), torch.finfo(torch.float32)
+    probabilities = probabilities.clamp_min(limits.tiny)
+    return probabilities.clamp_max(1 - limits.eps).logit() if model.structure.ends_in_sigmoid else probabilities.log()
+
+
+def _classes_compete(model: Model) -> bool:
+    """Otherwise each output is a yes or no of its own, or a number, which the others do not affect."""
+    return model.num_outputs > 1 and model.link != "none" and not has_separate_labels(model)
+
+
 def class_objective(model: Model, index: int) -> Objective:
-    return Objective(model, Target(index), centred=model.num_outputs > 1)
+    return Objective(model, Target(index), centred=_classes_compete(model))
 
 
 def find_objective(
@@ -84,7 +98,7 @@ def find_objective(
         chosen = [layer for layer in chosen if layer < len(reader.blocks) - 1]
         if not chosen:
             raise InputError(f"No block before {target} has features to explain it. Choose a feature of a later block.")
-    centred = reader is model and wanted.is_class and model.num_outputs > 1
+    centred = reader is model and wanted.is_class and _classes_compete(model)
     return Objective(reader, wanted, centred), chosen
 
 

@@ -14,7 +14,7 @@ from vitscope.tracing.hooks import differentiable
 
 
 class Reliance(NamedTuple):
-    value: float  # the class's logit minus the mean logit
+    value: float  # of the class, as `Objective` defines it
     nodes: dict[int, FeatureNodes]
     by_token: dict[int, Tensor]  # (tokens, features): the estimated drop in value with that entry at its baseline
 

@@ -49,5 +49,6 @@ def _inspected_at(model: Model, frames: int, size: Size) -> Model:
         token_order=measured.token_order,
         num_prefix_tokens=measured.num_prefix_tokens,
         read_tokens=measured.read_tokens,
+        unread_prefix=measured.unread_prefix,
     )
     return model.derive(call=call, preprocess=preprocess, structure=structure)

@@ -229,7 +229,8 @@ def _with_pooling(structure: Structure, gradient: Tensor | None, pooler_gradient
     if order is not None and pooling != "mean" and not reads_leading_tokens:
         structure = structure.with_limit("its head reads tokens other than the first", "attention")
     skips_tokens = pooling == "class" and structure.parts.has_record and not structure.why_not("order", "modules")
-    return replace(structure, pooling=pooling, read_tokens=read_tokens, skips_tokens=skips_tokens)
+    unread = tuple((~read[: structure.num_prefix_tokens]).nonzero()[:, 0].tolist()) if read.any() else ()
+    return replace(structure, pooling=pooling, read_tokens=read_tokens, unread_prefix=unread, skips_tokens=skips_tokens)
 
 
 def _why_no_read_out(network: Network, run: _TracedPass) -> str | None:

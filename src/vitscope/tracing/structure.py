@@ -53,7 +53,8 @@ class Structure:
         ends_in_softmax: Whether the outputs are probabilities that sum to one.
         ends_in_sigmoid: Whether each output is a probability of its own.
         pooling: How the head reads the last block: its class token, a mean over tokens, or attention.
-        read_tokens: How many of the first tokens the head reads.
+        read_tokens: How many of the first tokens it takes to include all that the head reads.
+        unread_prefix: The class and register tokens that it does not read.
         skips_tokens: Whether the last block may leave out the tokens that the head does not read.
         reads_every_block: Whether the head can be applied to the tokens of any block.
     """
@@ -79,12 +80,18 @@ class Structure:
     ends_in_sigmoid: bool = False
     pooling: Pooling = "mean"
     read_tokens: int = 0
+    unread_prefix: tuple[int, ...] = ()
     skips_tokens: bool = False
     reads_every_block: bool = True
 
     @property
     def family(self) -> Family:
         return self.parts.family
+
+    def read_among(self, tokens: int) -> list[int]:
+        """The tokens that the head reads, of this many."""
+        end = self.read_tokens if self.pooling == "class" else tokens
+        return [token for token in range(end) if token not in self.unread_prefix]
 
     def why_not(self, *needs: Need) -> str | None:
         """The reason why the first failing one of these assumptions fails, or None if they all hold."""

@@ -118,13 +118,13 @@ class Evaluator:
         original = model.read_out(states[last.index], pixels.shape)
         replaced = [replacement.resume(pixels, states, codes) for replacement in self.replacements.values()]
 
-        read, ablated = model.structure.read_tokens, []
-        parts = contributions.parts_of(last, codes, len(pixels))[:, :, :read]  # (sources + 1, images, tokens, width)
+        read, ablated = model.structure.read_among(states[last.index].shape[1]), []
+        parts = contributions.parts_of(last, codes, len(pixels))[:, :, read]  # (sources + 1, images, tokens, width)
         shares = contributions.shares(parts)[:-1].mean(2).T  # (images, sources)
         for kept in contributions.ablation_masks(shares, torch.Generator().manual_seed(seed)).values():
             prediction = (parts[:-1] * kept.T[..., None, None]).sum(0) + parts[-1]
             tokens = states[last.index].to(prediction, copy=True)
-            tokens[:, :read] += last.gain * (prediction - outputs[last.index][:, :read])
+            tokens[:, read] += last.gain * (prediction - outputs[last.index][:, read])
             ablated.append(model.read_out(tokens, pixels.shape))
 
         sums = contributions.batch_sums(transcoder.coders, codes, outputs, model.num_prefix_tokens > 0)

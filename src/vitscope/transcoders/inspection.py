@@ -66,13 +66,13 @@ class EncodedImage:
 
     def shares(self, top: int) -> tuple[list[float], dict[str, float], list[FeatureShare]]:
         """Return the share of each block, of the other parts of h, and of the `top` features by magnitude."""
-        transcoder, read = self.transcoder, self.model.structure.read_tokens
-        h = self.final[0, :read].float().mean(0)
+        transcoder, read = self.transcoder, self.model.structure.read_among(self.final.shape[1])
+        h = self.final[0, read].float().mean(0)
         along = h / h.square().sum()  # a part's share is its dot product with this
         # (blocks, features)
-        shares = torch.stack([z[:read].mean(0) * (transcoder.directions(i) @ along) for i, z in self.codes.items()])
+        shares = torch.stack([z[read].mean(0) * (transcoder.directions(i) @ along) for i, z in self.codes.items()])
         biases = sum((layer.gain * layer.decoder_bias @ along).item() for layer in transcoder.values())
-        mlps = sum((transcoder[i].gain * y[0, :read].float().mean(0) @ along).item() for i, y in self.outputs.items())
+        mlps = sum((transcoder[i].gain * y[0, read].float().mean(0) @ along).item() for i, y in self.outputs.items())
         rest = {
             "decoder biases": biases,
             "transcoder error": mlps - biases - shares.sum().item(),
