@@ -54,7 +54,7 @@ class FloatGraph(Graph):
         return self.add("LayerNormalization", x, layer.weight, layer.bias, epsilon=layer.eps)
 
     def attention(self, x: str, layer: SelfAttention) -> str:
-        """It stays in float32 in every graph. The heads are so narrow that integer products make it slower."""
+        """It stays in float32. In integers it is slower and less exact: see benchmarks/compact_attention.py."""
         rows = (self.reshape(part, 0, GRID**2, -1) for part in self.queries_keys_values(x, layer))
         mixed = self.add("Attention", *rows, q_num_heads=HEADS, kv_num_heads=HEADS)
         return self.dense(self.reshape(mixed, 0, GRID, GRID, -1), layer.out)
