@@ -67,6 +67,7 @@ def run_export(format, path, pixels):
 def assert_exports(model, out, format, overwrite=False):
     result, pixels = export(model, out, format, overwrite), zoo.pixels(5, model.preprocess.size)
     assert_same(run_export(format, result.out, pixels), model.predict(pixels), 1e-4)
+    assert ("EXIF" in "".join(result.view())) == model.preprocess.is_of_photos
     if format != "onnx":
         again = vitscope.load(out, device="cpu")
         assert_same(again.predict(pixels), model.predict(pixels), 1e-4)

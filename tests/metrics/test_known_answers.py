@@ -1,4 +1,5 @@
 import math
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -30,6 +31,18 @@ def noise(seed, size=(32, 32)):
 @pytest.fixture(scope="module")
 def reader():
     return toys.one_patch_reader()
+
+
+@pytest.mark.parametrize(("rounding", "counts"), [(0.01, True), (0.1, False)])
+def test_curves_are_in_float32_if_rounding_moves_the_score(reader, monkeypatch, rounding, counts):
+    @contextmanager
+    def lowered(dtype):
+        with reader.module.register_forward_hook(lambda _, __, logits: logits + rounding):
+            yield
+
+    monkeypatch.setattr("vitscope.models.precision.has_native_bfloat16", lambda device: True)
+    monkeypatch.setattr("vitscope.metrics.occlusion.lowered", lowered)
+    assert occluder(reader).curves(RIGHT, 4).least_first[1] == pytest.approx(2 + rounding * counts)
 
 
 def test_srg_of_the_right_map_and_of_its_reverse(reader):

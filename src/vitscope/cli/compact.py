@@ -62,6 +62,7 @@ def export(
     json: o.Json = False,
 ) -> None:
     """Write the model as an INT8 ONNX file."""
+    from vitscope.data.images import UPRIGHT_ON_WHITE
     from vitscope.data.levels import NOT_IN_EXPORTS
 
     path = vitscope.export_compact(folder, out or folder, overwrite=overwrite, **options)
@@ -69,6 +70,7 @@ def export(
     if json:
         return print_json({"out": str(path), "bytes": size})
     print_line(f"{path}: {size / 1000:.0f} kB")
+    print_line(UPRIGHT_ON_WHITE)
     print_line(NOT_IN_EXPORTS)
 
 

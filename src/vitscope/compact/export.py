@@ -4,6 +4,7 @@ from vitscope.compact.conventions import GRAPH_VERSION, PREPROCESSING
 from vitscope.compact.float_graphs import FloatGraph, TunedFloatGraph
 from vitscope.compact.integer_graphs import AdaptiveGraph, MixedGraph, SignedGraph, UnsignedGraph
 from vitscope.compact.stored import Compact
+from vitscope.data.images import UPRIGHT_ON_WHITE
 from vitscope.data.levels import NOT_IN_EXPORTS
 from vitscope.errors import InputError
 
@@ -32,6 +33,7 @@ def export(compact: Compact, arithmetic: str | None = None) -> bytes:
         "format_version": GRAPH_VERSION,
         "labels": compact.classes.labels,
         "preprocessing": PREPROCESSING,
+        "photos": UPRIGHT_ON_WHITE,
         "scale": NOT_IN_EXPORTS,
         "stretched": compact.stretched,
         "arithmetic": arithmetic,

@@ -24,6 +24,10 @@ SUFFIXES |= {".dds", ".qoi", ".ras", ".sgi", ".tga"}
 # These count as images only in a folder with no photos. Beside photos, they are often labels or by-products.
 ARRAYS = {".avi", ".mkv", ".mov", ".mp4", ".nii", ".npy", ".webm"}
 SUFFIXES |= ARRAYS
+UPRIGHT_ON_WHITE = (
+    "As vitscope does, first rotate each photo as its EXIF tag says, place any transparency on white, "
+    "and convert it to RGB, or to grey for a model of one channel."
+)
 MAX_DOWNLOAD = 200 * 2**20
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 _WITH_PRIMARY_IMAGE = "HEIF", "MPO", "PSD"  # these formats say which of their images is the picture

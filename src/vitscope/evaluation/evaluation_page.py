@@ -62,6 +62,6 @@ def _curves_figure(curves: Mapping[str, Sequence[Curves]]) -> Figure:
             fractions = by_image[0]["fractions"]
             mean = np.mean([np.interp(fractions, curve["fractions"], curve[order]) for curve in by_image], axis=0)
             axes.plot(fractions, mean, marker=".", label=plain(method), **line_style(index))
-        tidy(axes, title, "share of patches hidden", "mean target logit" if axes is panels[0] else "")
+        tidy(axes, title, "share of patches hidden", "mean score of the target" if axes is panels[0] else "")
     panels[1].legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return figure

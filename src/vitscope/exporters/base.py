@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from vitscope.data.images import UPRIGHT_ON_WHITE
 from vitscope.data.levels import NOT_IN_EXPORTS
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError, first_line
@@ -82,6 +83,11 @@ class SourceModel:
     def predict(self, pixels: Tensor) -> Tensor:
         outputs: Tensor = Plain(self.network, self.head, self.call)(pixels)
         return outputs
+
+    @property
+    def photos(self) -> str | None:
+        """What a user of the export must do to a photo first, or None if the model takes none."""
+        return UPRIGHT_ON_WHITE if self.preprocess.is_of_photos else None
 
     @property
     def scale(self) -> str:

@@ -22,6 +22,7 @@ class Export(Result):
         output_error: The largest difference in an output, as a share of the largest output.
         pixel_error: The largest difference that the saved preprocessing made on a photo, on a scale of 0 to 255.
             None if the model takes no photos, but bands or values in their own units.
+        photos: What you must do to any photo before the export's own preprocessing. None if it takes no photos.
         scale: What you must do to files of more than 8 bits before the export's own preprocessing.
         notes: Any ways in which the export is known to differ from the model.
         load_with: The Python code that opens the export.
@@ -35,6 +36,7 @@ class Export(Result):
     batch_sizes: list[int]
     output_error: float
     pixel_error: float | None
+    photos: str | None
     scale: str
     notes: list[str]
     load_with: str
@@ -49,6 +51,7 @@ class Export(Result):
             "Its preprocessing was not checked, because the model does not take photos."
             if self.pixel_error is None
             else f"On a photo, its preprocessing differs by at most {self.pixel_error:.0f} of 255 intensity levels.",
+            *filter(None, [self.photos]),
             self.scale,
             *self.notes,
             f"Open it with: {self.load_with}",

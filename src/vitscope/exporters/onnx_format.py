@@ -53,6 +53,7 @@ class OnnxExporter:
             "labels": json.dumps(self.source.labels),
             "link": self.source.link if self.source.labels else "none",
             "preprocessing": json.dumps(_steps(self.preprocess)),
+            "photos": self.source.photos or "",
             "scale": self.source.scale,
         }
         onnx.helper.set_model_props(graph, metadata)

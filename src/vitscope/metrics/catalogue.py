@@ -207,7 +207,7 @@ METRICS = {
         (
             Column(
                 "srg",
-                "Area between the logit curves for hiding the least and the most relevant patches first",
+                "Area between the score's curves for hiding the least and the most relevant patches first",
                 chance=0,
             ),
         ),

@@ -11,6 +11,8 @@ from vitscope.models.model import Model
 from vitscope.models.precision import lowered
 from vitscope.targets.resolving import Target, Targets
 
+MOST_ROUNDING = 0.01  # of the range of the scores along both curves
+
 
 class Curves(NamedTuple):
     """The target's score by the fraction hidden, when the most or the least relevant patches are hidden first."""
@@ -23,7 +25,7 @@ class Curves(NamedTuple):
 
     @property
     def srg(self) -> float:
-        """Symmetric relevance gain (Blücher et al., arXiv 2401.06654): the area between the two logit curves."""
+        """Symmetric relevance gain (Blücher et al., arXiv 2401.06654): the area between the two curves of scores."""
         return float(np.trapezoid(self.least_first - self.most_first, self.fractions))
 
     @property
@@ -60,9 +62,7 @@ class Occluder(Hider):
         inner = counts[1:-1].view(-1, 1, 1)
         if self._blank is None:
             self._blank = self.without_patches(torch.ones_like(ranks, dtype=torch.bool)[None])
-        # An area under a curve tolerates lower precision. The other scores rest on small differences, and do not.
-        with lowered(self.model.precision.product_dtype):
-            middle = self.without_patches(torch.cat([ranks < inner, ranks >= patches - inner])).chunk(2)
+        middle = self._along_curves(torch.cat([ranks < inner, ranks >= patches - inner]), self._blank).chunk(2)
         most, least = (torch.cat([self.outputs[None], half, self._blank]) for half in middle)
         return Curves(
             fractions=(counts / patches).numpy(),
@@ -71,6 +71,19 @@ class Occluder(Hider):
             most_first_probability=self._confidence(most),
             least_first_probability=self._confidence(least),
         )
+
+    def _along_curves(self, hidden: Tensor, blank: Tensor) -> Tensor:
+        """The outputs for these masks, in lower precision unless that moves the score of the whole image too far.
+
+        An area under a curve tolerates some rounding. The other scores rest on small differences, and do not.
+        """
+        if dtype := self.model.precision.product_dtype:
+            with lowered(dtype):
+                rounded = self.without_patches(torch.cat([hidden.new_zeros(1, *hidden.shape[1:]), hidden]))
+            scores = self._scores(torch.cat([self.outputs[None], rounded, blank]))
+            if abs(scores[1] - scores[0]) <= MOST_ROUNDING * np.ptp(scores):
+                return rounded[1:]
+        return self.without_patches(hidden)
 
     def sufficiency(self, relevance: Tensor, kept: float = 0.2) -> float:
         """The fall in probability when only the most relevant patches are left."""
