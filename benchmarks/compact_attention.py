@@ -108,7 +108,7 @@ def largest_outputs(compact: Compact, images: np.ndarray) -> dict[nn.Module, flo
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a folder from 'vitscope compact train'")
-    parser.add_argument("data", type=Path, help="the data that it was trained on")
+    parser.add_argument("data", type=Path, help="data with a training and a test split, such as MedMNIST's")
     args = parser.parse_args()
     torch.set_num_threads(1)
     compact, splits = load_compact(args.model), read_splits(args.data, shots=50, seed=0)

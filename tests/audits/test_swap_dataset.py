@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -53,6 +54,13 @@ def test_each_access_is_fresh_and_follows_torchs_seed(audited, home):
     assert torch.equal(drawn(pickle.loads(pickled)), first) and torch.equal(
         drawn(vitscope.Swaps(home / "audit")), first
     )
+
+
+def test_sending_swaps_to_a_spawned_worker_frees_nothing_of_the_audit(audited):
+    targets = audited._findings.survey.targets
+    address = targets.data_ptr()
+    sent = ForkingPickler.loads(ForkingPickler.dumps(vitscope.Swaps(audited)))
+    assert targets.data_ptr() == address and sent._classes.tolist() == targets.tolist()
 
 
 def test_a_data_loaders_workers_draw_differently_from_each_other_and_in_each_epoch(audited):

@@ -30,7 +30,7 @@ def test_copies_are_left_out_of_the_images_that_were_not_drawn(tmp_path):
     compact = train(tmp_path, shots=1)
     assert (compact.details["test"]["images"], compact.details["test"]["leaks"]) == (18, 4)
     assert "On 18 test images" in training_view(compact, tmp_path)[-1]
-    assert "leaves out 4," in training_view(compact, tmp_path)[-1]
+    assert "leaves out 4 of" in training_view(compact, tmp_path)[-1]
 
 
 def test_copies_are_left_out_of_a_test_split_also_if_they_were_saved_again(tmp_path):
@@ -41,15 +41,34 @@ def test_copies_are_left_out_of_a_test_split_also_if_they_were_saved_again(tmp_p
     assert (compact.details["test"]["images"], compact.details["test"]["leaks"]) == (2, 2)
     assert "a/0-0.png" not in [each.name for each in held_out(tmp_path / "data", compact.details["trained_on"])]
     options = {"seeds": [3], "conditions": ["baseline"], "shots": 2, "epochs": 1, "maps": 0, "progress": False}
-    (run,) = vitscope.study_compact(tmp_path / "data", tmp_path / "study", **options).runs
-    assert np.sum(run.confusion) == 2
+    study = vitscope.study_compact(tmp_path / "data", tmp_path / "study", **options)
+    assert np.sum(study.runs[0].confusion) == study.runs[0].leaks == 2
+    assert "leaves out 2 of" in study.view()[-1] and study.view()[-1] in (tmp_path / "study/report.html").read_text()
 
 
-def test_a_test_split_of_only_copies_is_refused(tmp_path):
-    for split in ("train", "test"):
-        write(tmp_path / split, range(4))
-    with pytest.raises(vitscope.InputError, match="Every test image is a copy"):
+def test_a_class_whose_test_images_are_all_copies_is_refused(tmp_path):
+    write(tmp_path / "train", range(4))
+    write(tmp_path / "test", [1, 3, 4])
+    with pytest.raises(vitscope.InputError, match="Every test image of 'b' is a copy"):
         train(tmp_path, shots=2)
+
+
+def test_a_class_of_near_copies_is_tested_and_named(tmp_path):
+    write(tmp_path / "train", range(4))
+    write(tmp_path / "test", [0, 1, 3, 4], "jpg")
+    compact = train(tmp_path, shots=2)
+    assert [compact.details["test"][key] for key in ("images", "leaks", "alike")] == [3, 1, ["b"]]
+    assert "All test images of b are near copies" in training_view(compact, tmp_path)[-1]
+
+
+def test_a_named_split_leaves_out_the_patients_that_were_trained_on(tmp_path):
+    write(tmp_path, range(6))
+    rows = [f"{'ab'[n % 2]}/{n}-{n}.png,{'ab'[n % 2]},P{n // 4},{'test' if n > 1 else 'train'}" for n in range(6)]
+    (tmp_path / "table.csv").write_text("\n".join(["image,label,patient_id,split", *rows]))
+    compact = train(tmp_path / "table.csv", shots=1)
+    assert (
+        len(held_out(tmp_path / "table.csv", compact.details["trained_on"])) == compact.details["test"]["images"] == 2
+    )
 
 
 def test_float_tensors_are_refused():

@@ -1,6 +1,7 @@
 """A torch Dataset has the labels of its items, and its float tensors must fit the model's preprocessing."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,6 +45,25 @@ def test_a_subclass_has_the_labels_of_its_items_and_names_only_if_it_keeps_them(
     folder.relabel = lambda label: 1 - label
     assert labels(folder) == [1] * 6 + [0] * 6
     assert labels(ConcatDataset([Subset(folder, [11, 0]), Subset(folder, [11])])) == [0, 1, 0]
+
+
+@pytest.mark.parametrize("numbers", [(1, 0), (1, 849)])
+def test_a_folder_whose_samples_are_renumbered_has_no_names_unless_those_follow(photos, numbers):
+    folder = ImageFolder(photos)
+    folder.samples = [(path, numbers[label]) for path, label in folder.samples]
+    assert labels(folder) == [numbers[0]] * 6 + [numbers[1]] * 6
+    folder.class_to_idx = dict(zip(NAMES, numbers, strict=True))
+    folder.classes = [NAMES[numbers.index(number)] if number in numbers else "other" for number in range(850)]
+    assert labels(folder) == labels(ImageFolder(photos))
+
+
+def test_with_a_limit_only_the_sample_is_read_unless_it_belies_the_listed_labels(photos):
+    opened = []
+    folder = Relabelled(photos, loader=opened.append)
+    sampled = read_data(folder, limit=3)
+    assert len(opened) == 3 and [each.label for each in sampled] == [NAMES[int(each.name) // 6] for each in sampled]
+    folder.relabel = lambda label: 1 - label
+    assert [each.label for each in read_data(folder, limit=3)] == [1 - int(each.name) // 6 for each in sampled]
 
 
 class Listed(TensorDataset):
@@ -95,7 +115,7 @@ AS_IMAGENET, AS_HALVES = transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD), tran
     ],
 )
 def test_tensors_of_another_normalisation_are_refused(steps, preprocess):
-    with pytest.raises(InputError, match=r"not normalised as the model's images are.*mean= and std="):
+    with pytest.raises(InputError, match=r"not to be normalised as the model's images are.*mean= and std="):
         check_float_tensors(crops(*steps), preprocess)
 
 
@@ -105,6 +125,7 @@ def test_tensors_of_another_normalisation_are_refused(steps, preprocess):
         ([AS_IMAGENET], IMAGENET),
         ([AS_HALVES], HALVES),
         ([lambda x: 0.8 + 0.2 * x, AS_HALVES], HALVES),  # as bright as a page or a slide
+        ([lambda x: (128 + (127 * x / x.max()).round()) / 255, AS_HALVES], HALVES),  # from about 0 to 1
         ([lambda x: 0.1 * x, AS_IMAGENET], IMAGENET),
         ([], IMAGENET.overridden(mean=0, std=1)),
         ([lambda x: (x - x.mean()) / x.std()], IMAGENET.overridden(mean=0, std=1)),
@@ -112,6 +133,12 @@ def test_tensors_of_another_normalisation_are_refused(steps, preprocess):
 )
 def test_tensors_that_may_be_right_are_taken(steps, preprocess):
     assert check_float_tensors(crops(*steps), preprocess) is None
+
+
+def test_the_size_is_that_of_any_tensor_and_of_one_frame():
+    with pytest.raises(InputError, match="tensors of 16×16"):
+        check_float_tensors([*crops()[:1], *crops(side=16)[:8]], IMAGENET)
+    assert check_float_tensors(read_data([torch.zeros(3, 128, 32)]), replace(IMAGENET, frames=4)) is None
 
 
 @pytest.mark.parametrize("command", [vitscope.fit_probe, vitscope.audit, vitscope.train_features])

@@ -6,6 +6,7 @@ import zoo
 from zoo import assert_same
 
 import vitscope
+from vitscope.models.inner import InnerModel
 from vitscope.tracing.hooks import Hooks
 
 PIXELS = zoo.pixels()
@@ -22,6 +23,11 @@ def module():
 @pytest.mark.parametrize(("name", "expected"), [("vit", [0]), ("deit", [0, 1]), ("timm-registers", [0])])
 def test_a_class_token_head_reads_no_registers(name, expected):
     assert zoo.model(name).structure.read_among(21) == expected
+
+
+def test_a_target_inside_the_model_reads_every_token(module):
+    inner = InnerModel.of(vitscope.load(module), 1, lambda tokens: tokens.sum(1), ["a"] * 32, "sum")
+    assert inner.structure.read_among(21) == list(range(21))
 
 
 def test_the_share_of_the_mlps(module, photos):

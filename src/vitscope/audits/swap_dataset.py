@@ -26,7 +26,8 @@ class SwapDataset(Dataset[tuple[Any, int | Tensor]]):
         task = survey.task
         self.labels = list(task.labels if isinstance(task, SeveralLabels) else survey.model.labels or [])
         self.outputs = list(task.outputs if isinstance(task, SeveralLabels) else range(len(self.labels)))
-        self._targets = survey.targets if task.kind == "one class" else survey.targets.float()
+        # A copy: sending a tensor to a worker frees its memory, and arrays of the classes are views of the audit's.
+        self._targets = (survey.targets if task.kind == "one class" else survey.targets.float()).clone()
         self._swapper, self._preprocess = survey.swapper(patterns), survey.model.preprocess
         self._classes, self._transform, self._trims = survey.classes.numpy(), transform, SCENE in patterns
 

@@ -18,6 +18,8 @@ from vitscope.sparse.targets import resolve_any
 from vitscope.targets.resolving import Target, TargetLike, Targets
 from vitscope.tracing.trace import Trace
 
+_LEAST_STEPS = 10  # of rounding, between a sigmoid's probability and 1. Its logit is then known to within 0.03.
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction(Record):
@@ -46,10 +48,25 @@ class Objective:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """Return m for each row of outputs."""
-        if self.model.link == "identity" and self.target.is_class:
-            outputs = _logits_behind(outputs, self.model)
+        if self.model.link == "identity" and self.target.is_plain:
+            outputs = self._logits_behind(outputs)
         scores = Targets([self.target])(outputs)
         return scores - outputs.mean(1) if self.centred else scores
+
+    def _logits_behind(self, probabilities: Tensor) -> Tensor:
+        """Undo the model's final sigmoid, or its softmax up to a constant. Raise if rounding has lost what m needs."""
+        model, limits = self.model, torch.finfo(self.model.dtype)
+        is_lost = probabilities < limits.tiny
+        if model.structure.ends_in_sigmoid:
+            is_lost |= probabilities > 1 - _LEAST_STEPS * limits.eps
+        read = [index for index in (self.target.index, self.target.against) if index is not None]
+        if (is_lost if self.centred else is_lost[:, read]).any():
+            raise InputError(
+                f"{model.name} returns a probability so near to 0 or 1 that its logit is lost in {model.dtype}. "
+                "Make its forward return the logits, and give --sigmoid if each label has a sigmoid of its own."
+            )
+        probabilities = probabilities.masked_fill(is_lost, 0.5)
+        return probabilities.logit() if model.structure.ends_in_sigmoid else probabilities.log()
 
     def prediction(self, outputs: Tensor) -> Prediction | None:
         """Return the prediction for one row of outputs, or None unless they are the scores of competing classes."""
@@ -64,13 +81,6 @@ class Objective:
     @property
     def label(self) -> str:
         return self.target.label(self.model)
-
-
-def _logits_behind(probabilities: Tensor, model: Model) -> Tensor:
-    """Undo a model's final sigmoid, or its softmax up to a constant."""
-    probabilities, limits = probabilities.float(), torch.finfo(torch.float32)
-    probabilities = probabilities.clamp_min(limits.tiny)
-    return probabilities.clamp_max(1 - limits.eps).logit() if model.structure.ends_in_sigmoid else probabilities.log()
 
 
 def _classes_compete(model: Model) -> bool:

@@ -13,6 +13,7 @@ from vitscope.compact.splits import images_of, without_cases_of
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import named_splits, read_data
 from vitscope.data.example import Example
+from vitscope.data.listing import case_of
 from vitscope.data.source import Data
 from vitscope.data.splits import standard_split
 from vitscope.errors import InputError
@@ -34,6 +35,8 @@ def held_out(data: DataLike, trained_on: list[str], progress: bool = False) -> S
     trained, rest = list[Example](), list[Example]()
     for example in examples:
         (trained if is_training_image(example) else rest).append(example)
+    if split and any(case_of(example) is not None for example in rest):
+        trained += filter(is_training_image, read_data(data, split="train"))
     rest = without_cases_of(trained, rest)
     if not rest:
         raise InputError("The model was trained on all of these images, or on their cases. Give held-out images.")

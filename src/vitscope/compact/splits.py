@@ -20,7 +20,7 @@ from vitscope.data.dataset import check_labels, named_splits, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
 from vitscope.data.leaks import find_overlap
-from vitscope.data.listing import case_of
+from vitscope.data.listing import case_of, some
 from vitscope.data.source import Data
 from vitscope.errors import InputError
 from vitscope.runs.progress import progress_bar
@@ -96,6 +96,7 @@ class Splits(NamedTuple):
     test: list[Example]
     soft_labels: np.ndarray | None = None  # with a teacher, the probabilities to learn, as (train, classes)
     leaks: int = 0  # the number of test images that `without_leaks` has left out
+    alike: Sequence[str] = ()  # the classes whose near copies it has kept
 
 
 def read_splits(data: DataLike, shots: int, seed: int, limit: int | None = None, progress: bool = False) -> Splits:
@@ -181,7 +182,11 @@ def without_cases_of(others: Iterable[Example], examples: Iterable[Example]) -> 
 
 
 def without_leaks(splits: Splits, progress: bool = False) -> Splits:
-    """Leave out the validation and test images that are copies of a training image, or show one of its cases."""
+    """Leave out the validation and test images that are copies of a training image, or show one of its cases.
+
+    A class may consist of near copies, as faultless parts under a fixed camera do. If none of its test images is new,
+    those near copies stay.
+    """
     seen, held = splits.train, [*splits.test, *splits.validation]
     with progress_bar("Checking the files", len(seen) + len(held), progress) as advance:
         small = torch.zeros(len(seen) + len(held), MINIATURE_SIDE, MINIATURE_SIDE, dtype=torch.half)
@@ -189,13 +194,25 @@ def without_leaks(splits: Splits, progress: bool = False) -> Splits:
             small[place] = miniatures(torch.from_numpy(images_of([example])) / 255)[0]
             advance(1)
     leaks = find_overlap(seen, small[: len(seen)], held, small[len(seen) :]).leaks
-    test = [example for place, example in enumerate(splits.test) if place not in leaks]
-    validation = [example for place, example in enumerate(splits.validation, len(splits.test)) if place not in leaks]
-    if not test:
+    classes, count = splits.classes.indices(held).tolist(), len(splits.test)
+    alike = set(classes[:count]) - {classes[place] for place in range(count) if place not in leaks}
+    leaked = {place for place, (_, kind) in leaks.items() if kind != "near copy" or classes[place] not in alike}
+    if lost := alike - {classes[place] for place in range(count) if place not in leaked}:
         raise InputError(
-            "Every test image is a copy of a training image, or shows the same patient or case. Give other test images."
+            f"Every test image of {splits.classes.labels[min(lost)]!r} is a copy of a training image, or shows the "
+            "same patient or case. Give other test images of that class."
         )
-    return splits._replace(test=test, validation=validation, leaks=len(splits.test) - len(test))
+    test = [held[place] for place in range(count) if place not in leaked]
+    validation = [held[place] for place in range(count, len(held)) if place not in leaked]
+    names = [splits.classes.labels[index] for index in sorted(alike)]
+    return splits._replace(test=test, validation=validation, leaks=count - len(test), alike=names)
+
+
+def leak_notes(leaks: int, alike: Sequence[str]) -> list[str]:
+    """What a report says about the work of `without_leaks`."""
+    left_out = f"The test leaves out {leaks} of its images, as copies of training images or as showing their cases."
+    kept = f"All test images of {some(alike)} are near copies of training images, so their scores may be too high."
+    return [left_out] * bool(leaks) + [kept] * bool(alike)
 
 
 def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:

@@ -70,18 +70,20 @@ def _all_runs(
     share = run.group.share(list(product(sets, config.distinct_seeds)))
     with run.bar("Runs", len(share) * len(conditions)) as advance:
         for name, seed in share:
-            splits = without_leaks(read_splits(sets[name], config.shots, seed, config.limit)._replace(validation=[]))
-            data_key = _data_key(splits)
+            drawn = read_splits(sets[name], config.shots, seed, config.limit)._replace(validation=[])
+            splits, data_key = without_leaks(drawn), _data_key(drawn)
             for condition in conditions:
                 key = digest(data_key, recipe.key.encode(), condition, seed)
                 folder = run.folder / "runs" / f"{name}-{condition}-{seed}-{key[:6]}"
                 trial = _Trial(folder, splits, TrainingJob(recipe, condition, seed, device))
+                key += f" without {splits.leaks}" if splits.leaks else ""  # the model is the same, but not its scores
                 scores = journal.get(key, trial.test_scores)
                 maps = {}
                 for method in config.methods_for(condition):
                     compute = partial(trial.map_scores, scorer, method, config.maps)
                     maps[method] = journal.get(f"{key} {method} {config.maps}", compute)
-                rows.append({"data": name, "seed": seed, "condition": condition, **scores, "maps": maps})
+                leaks = {"leaks": splits.leaks, "alike": list(splits.alike)}
+                rows.append({"data": name, "seed": seed, "condition": condition, **leaks, **scores, "maps": maps})
                 advance(1)
     runs = [_study_run(row) for part in run.group.gather(rows) for row in part]
     return sorted(runs, key=lambda each: (list(sets).index(each.data), each.seed, conditions.index(each.condition)))

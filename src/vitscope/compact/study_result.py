@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from vitscope.compact.splits import leak_notes
 from vitscope.compact.study_statistics import Difference, MethodScores, PooledExports, SetScores
 from vitscope.compact.tables import difference_cells, spread_text
 from vitscope.compact.verification_result import ExportComparison
@@ -29,6 +30,8 @@ class StudyRun(Record):
         data: The name of the data set.
         seed: The seed.
         condition: The condition.
+        leaks: The number of test images that were left out, as copies of a training image or as showing its case.
+        alike: The classes whose test images are all near copies of training images, and were kept.
         metric: The name of the main score for this data set.
         score: The value of that score.
         accuracy: The share of test images that are classified correctly.
@@ -44,6 +47,8 @@ class StudyRun(Record):
     data: str
     seed: int
     condition: str
+    leaks: int
+    alike: list[str]
     metric: str
     score: float
     accuracy: float
@@ -97,7 +102,7 @@ class Study(Report):
         if pooled := list(self.differences.values())[-1]:
             rows = [[pair, *difference_cells(difference)] for pair, difference in pooled.items()]
             parts.append(Table(["difference", "mean ± 95% interval", "ahead in", "p"], rows))
-        return parts
+        return [*parts, *_leak_notes(self)]
 
     def _write(self, folder: Path) -> None:
         write_table(folder / "runs.csv", _CSV_COLUMNS, ([run[name] for name in _CSV_COLUMNS] for run in self.runs))
@@ -105,11 +110,21 @@ class Study(Report):
         write_text(folder / "report.html", _page(self))
 
 
+def _leak_notes(study: Study) -> list[str]:
+    """Those of each data set's run with the most leaks."""
+    notes = []
+    for name in dict.fromkeys(run.data for run in study.runs):
+        run = max((run for run in study.runs if run.data == name), key=lambda run: (len(run.alike), run.leaks))
+        notes += [f"{name}, at worst (seed {run.seed}): {note}" for note in leak_notes(run.leaks, run.alike)]
+    return notes
+
+
 def _page(study: Study) -> str:
     columns = {column.name: column for metric in METRICS.values() for column in metric.columns}
     return render(
         "compact/study.html",
         result=study,
+        leaks=_leak_notes(study),
         figure=data_uri(_scores_figure(study)),
         spread=spread_text,
         difference=difference_cells,

@@ -27,7 +27,7 @@ def train_and_test(run: Run, splits: Splits, job: TrainingJob) -> Compact:
     compact = train(run, splits, job)
     with run.bar("Testing", len(splits.test)) as advance:
         scores = score(compact, splits.test, advance)
-    counts = {"images": len(splits.test), "leaks": splits.leaks}
+    counts = {"images": len(splits.test), "leaks": splits.leaks, "alike": list(splits.alike)}
     compact.details["test"] = {**counts, "metric": splits.classes.metric, **scores}
     compact.details["trained_on"] = trained_on
     return compact

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from vitscope.compact.splits import leak_notes
 from vitscope.compact.stored import Compact
 from vitscope.drawing.figures import line_style, plain, save_figure, tidy
 from vitscope.runs.files import write_json
@@ -61,10 +62,8 @@ def training_view(compact: Compact, folder: Path) -> list[Table | str]:
     scores = ", ".join(f"{name.replace('_', ' ')} {test[name]:.3f}" for name in names)
     by_teacher = compact.details.get("teacher", {}).get("test_is_model_labelled")
     images = "test images, model-labelled by the teacher" if by_teacher else "test images"
-    sentence = f"On {test['images']} {images}: {scores}."
-    if leaks := test.get("leaks"):
-        sentence += f" That leaves out {leaks}, for being a copy of a training image or showing the same case."
-    sentence += f" Model and plots: {folder}"
+    notes = leak_notes(test.get("leaks", 0), test.get("alike", ()))
+    sentence = " ".join([f"On {test['images']} {images}: {scores}.", *notes, f"Model and plots: {folder}"])
     if len(labels) > _MAX_CLASSES_IN_TABLE:
         return [sentence]
     rows = [[label, *map(str, counts)] for label, counts in zip(labels, test["confusion"], strict=True)]

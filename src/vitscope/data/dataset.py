@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from operator import call
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from vitscope.data.funnybirds import is_funnybirds, read_funnybirds
 from vitscope.data.hub import is_hub_name, is_hub_object, list_hub_object, list_repository
 from vitscope.data.imagenet_s import find_split, read_imagenet_s
 from vitscope.data.images import is_url, measured, open_image
-from vitscope.data.in_memory import list_dataset, list_items
+from vitscope.data.in_memory import list_items
 from vitscope.data.label_sets import Fractional, Several
 from vitscope.data.levels import Survey, UnknownLevels, common_levels
 from vitscope.data.listing import Listing, Naming, check_no_doubts
@@ -32,6 +33,7 @@ from vitscope.data.splits import ALL, choose_splits, split_notes, standard_split
 from vitscope.data.suffixes import is_data_file, is_shard, is_table
 from vitscope.data.table_files import from_records
 from vitscope.data.table_rows import list_table
+from vitscope.data.torch_datasets import length_of, list_dataset
 from vitscope.errors import InputError, check_counts
 from vitscope.runs.processes import is_follower
 from vitscope.runs.progress import progress_bar, say
@@ -61,7 +63,7 @@ def read_data(
     data = Data.of(data)
     if _is_read(data.source):
         return data.source if limit is None else sample(data.source, limit, seed)
-    listing = _listing(data, split, limit, seed)
+    listing = _listing(data, split, limit, seed, progress)
     name = str(data.source) if isinstance(data.source, str | os.PathLike) else "the data"
     if not listing:
         where = "The data" if name == "the data" else name
@@ -197,13 +199,9 @@ def readers(
     Worker threads read or compose `ahead` images in advance. The inputs have their `photos` only if asked, since those
     can be large. Without them, each thread is given more, so that one slow image does not leave the others idle.
     """
-
-    def finish(read: Callable[[], Input]) -> Input:
-        return read() if photos else read()._replace(photo=None)
-
-    started = (example.reader(preprocess) for example in examples)
+    started = (example.reader(preprocess, photos) for example in examples)
     ahead += 0 if photos else _QUEUED * WORKERS
-    return (reading.result for _, reading in in_workers(finish, started, ahead))
+    return (reading.result for _, reading in in_workers(call, started, ahead))
 
 
 def read_batches(
@@ -252,7 +250,7 @@ def _is_data_frame(source: Any) -> bool:
     return hasattr(source, "columns") and hasattr(source, "iloc")
 
 
-def _listing(data: Data, split: str | None, limit: int | None, seed: int) -> Listing:
+def _listing(data: Data, split: str | None, limit: int | None, seed: int, progress: bool = False) -> Listing:
     source, usual_split = data.source, split or "val"
     if is_hub_object(source):
         return list_hub_object(source, data, usual_split, limit, seed)
@@ -262,7 +260,9 @@ def _listing(data: Data, split: str | None, limit: int | None, seed: int) -> Lis
     if isinstance(source, DataLoader):
         raise InputError("A DataLoader gives batches, and vitscope makes its own. Give its .dataset.")
     if isinstance(source, Dataset):
-        return list_dataset(source)
+        indices = range(length_of(source))
+        used = None if limit is None or limit >= len(indices) else sample(indices, limit, seed)
+        return list_dataset(source, used, progress and not is_follower())
     if is_hub_name(source):
         return list_repository(source, data, usual_split)
     if isinstance(source, str | os.PathLike) and not is_url(source):

@@ -177,11 +177,16 @@ class Example:
     def read(self, preprocess: Preprocess) -> Input:
         return prepare(self.source() if callable(self.source) else self.source, preprocess)
 
-    def reader(self, preprocess: Preprocess) -> Callable[[], Input]:
+    def reader(self, preprocess: Preprocess, photo: bool = True) -> Callable[[], Input]:
         """Return a function that any thread may call, which returns the input or raises its error."""
+
+        def read() -> Input:
+            image = self.read(preprocess)
+            return image if photo else image._replace(photo=None)
+
         if isinstance(self.source, Composed):
             return partial(replace(self, source=self.source.start()).read, preprocess)
-        return self.for_any_thread(partial(self.read, preprocess))
+        return self.for_any_thread(read)
 
     def for_any_thread(self, read: Callable[[], T]) -> Callable[[], T]:
         """Make a function that reads this example safe for any thread.

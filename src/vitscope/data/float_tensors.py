@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vitscope.data.dataset import sample
-from vitscope.data.example import Example
+from vitscope.data.example import Example, prepare
 from vitscope.data.preprocess import Preprocess
 from vitscope.errors import InputError
 
@@ -26,22 +26,31 @@ def check_float_tensors(examples: Sequence[Example], preprocess: Preprocess) -> 
     given = [source for source in sources if isinstance(source, Tensor) and source.is_floating_point()]
     if not given or preprocess.unknown:
         return
-    images = [Example("tensor", tensor).read(preprocess).pixels for tensor in given]
-    (height, width), size = preprocess.size, given[0].shape[-2:]
-    if not preprocess.follows_photo and size != (height, width):
+    images = [prepare(tensor, preprocess) for tensor in given]
+    sizes = {tuple(image.by_frame(image.pixels[0]).shape[-2:]) for image in images}
+    if not preprocess.follows_photo and (others := sizes - {preprocess.size}):
+        height, width = min(others)
         raise InputError(
-            f"The data hold tensors of {size[0]}×{size[1]}, but the model prepares images as {height}×{width}. "
-            f"Give it files or PIL images, or load it with image_size=({size[0]}, {size[1]})."
+            f"The data hold tensors of {height}×{width}, but the model prepares images as "
+            f"{preprocess.size[0]}×{preprocess.size[1]}. Give it files or PIL images, or load it with "
+            f"image_size=({height}, {width})."
         )
     if len(images) < _LEAST or preprocess.has_user_normalisation or not preprocess.is_of_photos:
         return
-    values = torch.cat([image.flatten(1) for image in images], dim=1)[..., None]
-    if _is_out_of_range(values, preprocess) or _fills_a_usual_range(values, preprocess):
+    values = torch.cat([image.pixels.flatten(1) for image in images], dim=1)[..., None]
+    is_usual_range = _fills_a_usual_range(values, preprocess) and not _are_eight_bit_colours(values, preprocess)
+    if is_usual_range or _is_out_of_range(values, preprocess):
         raise InputError(
-            f"The data hold tensors from {values.min():.3g} to {values.max():.3g}, which were not normalised as the "
-            f"model's images are: {preprocess}. Give it files or PIL images, or load it with the mean= and std= of "
-            "your transform. After ToTensor() alone, those are 0 and 1."
+            f"The data hold tensors from {values.min():.3g} to {values.max():.3g}, which seem not to be normalised as "
+            f"the model's images are: {preprocess}. Give it files or PIL images, or load it with the mean= and std= "
+            "of your transform, even if they are the same. After ToTensor() alone, they are 0 and 1."
         )
+
+
+def _are_eight_bit_colours(values: Tensor, preprocess: Preprocess) -> bool:
+    """Whether the model's normalisation of some 8-bit images gives just these values, as pale ones may."""
+    levels = 255 * preprocess.to_unit(values)
+    return torch.allclose(levels, levels.round(), atol=0.01)
 
 
 def _is_out_of_range(values: Tensor, preprocess: Preprocess) -> bool:

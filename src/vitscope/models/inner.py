@@ -25,10 +25,11 @@ class InnerModel(Model):
         """Truncate `model` after block `layer`. `key` identifies `read`, so that cached results are not mixed up."""
         structure = model.structure.without_limit("read-out")
         parts = replace(structure.parts, blocks=structure.parts.blocks[: layer + 1], pooler=None)
+        structure = replace(structure, pooling="mean", unread_prefix=(), skips_tokens=False)
         return cls.derived_from(
             model,
             change=f"{model.provenance.change} {key}",
-            structure=replace(structure, parts=parts, task="classes", pooling="mean", skips_tokens=False),
+            structure=replace(structure, parts=parts, task="classes"),
             read=read,
             labels=list(labels),
             num_outputs=len(labels),
