@@ -103,11 +103,12 @@ def test_a_decisive_mark_with_a_token_as_large_as_a_sinks_is_shown():
         assert "attention sinks" not in [concept.tokens for concept in circuit.concepts]
 
 
-@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()])
-def test_a_mark_is_no_sink_although_a_saturated_output_shows_no_change(ending):
+@pytest.mark.parametrize(("ending", "lead"), [(nn.Softmax(1), 15), (nn.LogSoftmax(1), 15), (nn.Sigmoid(), 9)])
+def test_a_mark_is_no_sink_although_a_saturated_output_shows_no_change(ending, lead):
+    """A sigmoid that is nearer still to 1 has lost its logit, and gets no circuit."""
     marked, photos = zoo.following_a_mark()
     network = copy.deepcopy(marked.module)
-    network.head.bias.data[1] += 15
+    network.head.bias.data[1] += lead
     model = vitscope.load(nn.Sequential(network, ending), image_size=32)
     objective, node = Objective(model, Target(1), centred=False), NodeOnTokens(torch.ones(17), torch.ones(17))
     value = objective(model.predict(photos[1][None])).item()

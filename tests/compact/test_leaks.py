@@ -61,6 +61,15 @@ def test_a_class_of_near_copies_is_tested_and_named(tmp_path):
     assert "All test images of b are near copies" in training_view(compact, tmp_path)[-1]
 
 
+def test_near_copies_of_a_training_patient_are_never_kept(tmp_path):
+    write(tmp_path, range(2))
+    write(tmp_path, range(3), "jpg")
+    rows = ["a/0-0.png,a,P0,train", "b/1-1.png,b,P1,train", "b/1-1.jpg,b,P1,test", "a/2-2.jpg,a,P2,test"]
+    (tmp_path / "table.csv").write_text("\n".join(["image,label,patient_id,split", *rows]))
+    with pytest.raises(vitscope.InputError, match="Every test image of 'b'"):
+        train(tmp_path / "table.csv", shots=1)
+
+
 def test_a_named_split_leaves_out_the_patients_that_were_trained_on(tmp_path):
     write(tmp_path, range(6))
     rows = [f"{'ab'[n % 2]}/{n}-{n}.png,{'ab'[n % 2]},P{n // 4},{'test' if n > 1 else 'train'}" for n in range(6)]

@@ -185,7 +185,7 @@ def without_leaks(splits: Splits, progress: bool = False) -> Splits:
     """Leave out the validation and test images that are copies of a training image, or show one of its cases.
 
     A class may consist of near copies, as faultless parts under a fixed camera do. If none of its test images is new,
-    those near copies stay.
+    those near copies stay, unless they show a training case.
     """
     seen, held = splits.train, [*splits.test, *splits.validation]
     with progress_bar("Checking the files", len(seen) + len(held), progress) as advance:
@@ -196,7 +196,8 @@ def without_leaks(splits: Splits, progress: bool = False) -> Splits:
     leaks = find_overlap(seen, small[: len(seen)], held, small[len(seen) :]).leaks
     classes, count = splits.classes.indices(held).tolist(), len(splits.test)
     alike = set(classes[:count]) - {classes[place] for place in range(count) if place not in leaks}
-    leaked = {place for place, (_, kind) in leaks.items() if kind != "near copy" or classes[place] not in alike}
+    near = [place for place, (_, kind) in leaks.items() if kind == "near copy" and classes[place] in alike]
+    leaked = leaks.keys() - {place for place in near if without_cases_of(seen, [held[place]])}
     if lost := alike - {classes[place] for place in range(count) if place not in leaked}:
         raise InputError(
             f"Every test image of {splits.classes.labels[min(lost)]!r} is a copy of a training image, or shows the "
