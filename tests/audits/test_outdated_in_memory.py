@@ -66,8 +66,9 @@ def test_nothing_is_saved_with_images_that_have_changed(model, table, tmp_path):
 
 def test_an_image_that_is_rewritten_during_the_audit_is_noticed(model, table, tmp_path):
     def rewrite(title, done, total):
-        if title.startswith("Swapping"):
-            Image.new("RGB", (planted.SIDE, planted.SIDE), "grey").save(tmp_path / "train/7.png")
+        if title.startswith("Swapping"):  # in one step, or a thread that reads ahead could find half a file
+            Image.new("RGB", (planted.SIDE, planted.SIDE), "grey").save(tmp_path / "grey.png")
+            (tmp_path / "grey.png").replace(tmp_path / "train/7.png")
 
     with watching(rewrite), pytest.raises(InputError, match=r"7\.png or its preprocessing has changed"):
         audit(model, table, tmp_path / "out")
