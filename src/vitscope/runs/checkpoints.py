@@ -1,6 +1,5 @@
 """The saved state of a long job, so that an interrupted run can resume."""
 
-import io
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vitscope.runs.files import write_bytes
+from vitscope.runs.files import replacing
 
 SAVE_EVERY = 30.0  # seconds; longer if saving would otherwise take over a twentieth of the time
 
@@ -36,7 +35,16 @@ class Checkpoint:
     def keep(self, state: Callable[[], Any], now: bool = False) -> None:
         """Save the state if a save is due, or if `now` is set."""
         if self.path and ((started := time.monotonic()) > self._due or now):
-            content = io.BytesIO()  # when writing to a file itself, torch hides a full-disk error
-            torch.save(state(), content)
-            write_bytes(self.path, content.getbuffer())
+            _write(self.path, state())
             self._due = time.monotonic() + SAVE_EVERY * max(20 * (time.monotonic() - started) / 30, 1)
+
+
+def _write(path: Path, state: Any) -> None:
+    """The tensors go straight to the file, since a copy in memory would be as large as the state."""
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
