@@ -102,13 +102,13 @@ def test_the_last_blocks_controls_fire_where_the_head_reads(circuit):
         assert sorted(units[2]) == [number for number in on_class_token if number]
 
 
-def test_a_feature_that_fires_only_on_register_tokens_is_no_control():
-    features = vitscope.train_features(
-        zoo.model("timm-registers"), list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False
-    )
+@pytest.mark.parametrize(("pooling", "read"), [("token", 0), ("avg", 5)])
+def test_a_feature_that_fires_only_on_register_tokens_is_no_control(pooling, read):
+    model = vitscope.load(zoo.shaken(zoo.timm_vit(reg_tokens=4, global_pool=pooling)))
+    features = vitscope.train_features(model, list(zoo.pixels(6)), features=32, k=4, steps=2, progress=False)
     image = vitscope.circuit(features, PIXELS[0], nodes=1, layers="2")._inspector.images[0]
     change = image.change(2).zero_()
-    change[0, 1] = change[4, 2] = 1  # on the class token, and on a register
+    change[read, 1] = change[4, 2] = 1  # where the head reads, and on a register
     many = [Node("", 2, number, None, 0) for number in range(32)]
     assert control_units(image, many, many[:1]) == ({2: [1]}, {2: [1]})
 

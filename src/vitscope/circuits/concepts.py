@@ -141,10 +141,11 @@ def control_units(
     """
     generator, taken, drawn, most_active = torch.Generator().manual_seed(0), numbers_by_layer(circuit), {}, {}
     for layer, numbers in numbers_by_layer(like).items():
-        model = image.model
-        is_read_in_part = layer == len(model.blocks) - 1 and model.pooling == "class"
-        read = slice(model.structure.read_tokens if is_read_in_part else None)  # the head reads no other token
-        change, fires = image.change(layer)[read], image.fires(layer)[read].any(0).cpu()
+        change, fires = image.change(layer), image.fires(layer)
+        if layer == len(image.model.blocks) - 1:  # only the head comes after it
+            read = image.model.structure.read_among(len(change))
+            change, fires = change[read], fires[read]
+        fires = fires.any(0).cpu()
         fires[taken[layer]] = False
         pool = fires.nonzero()[:, 0]
         drawn[layer] = pool[torch.randperm(len(pool), generator=generator)[: len(numbers)]].tolist()
