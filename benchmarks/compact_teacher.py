@@ -6,8 +6,9 @@ from pathlib import Path
 from suites import MODELS, arguments
 
 import vitscope
+from vitscope.compact.leaks import without_leaks
 from vitscope.compact.scores import classification_scores
-from vitscope.compact.splits import read_splits, without_leaks
+from vitscope.compact.splits import read_splits
 from vitscope.compact.teacher import Teacher
 from vitscope.compact.training_pipeline import score
 from vitscope.data.dataset import read_data

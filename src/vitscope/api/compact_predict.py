@@ -63,7 +63,7 @@ def _named_images(images: Any, progress: bool) -> list[NamedImage]:
             from vitscope.data.dataset import read_data  # only tables and shards need torch
 
             examples = read_data(given, progress=progress)
-            named += [(each.name, each.source() if callable(each.source) else each.source) for each in examples]
+            named += [(each.name, each.fetch()) for each in examples]
         elif not is_path:
             named.append((str(number), given))
         elif os.path.isdir(path := os.path.expanduser(given)):

@@ -168,8 +168,7 @@ def explain(
 def _read_sources(image: Any, progress: bool) -> Any:
     """Turn data such as a folder or a table into a list of images. One image, a list or a tensor stays as it is."""
     if is_collection(image) and not isinstance(image, list | tuple):
-        sources = (example.source for example in read_data(image, progress=progress))
-        return [source() if callable(source) else source for source in sources]
+        return [example.fetch() for example in read_data(image, progress=progress)]
     return image.source if isinstance(image, Data) else image
 
 

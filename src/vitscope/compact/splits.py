@@ -10,20 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vitscope.compact.conventions import resized
 from vitscope.data.aliases import DataLike
-from vitscope.data.copies import SIDE as MINIATURE_SIDE, miniatures
 from vitscope.data.dataset import check_labels, named_splits, read_data, sample
 from vitscope.data.example import Example
 from vitscope.data.images import read_image
-from vitscope.data.leaks import find_overlap
-from vitscope.data.listing import case_of, some
+from vitscope.data.listing import case_of
 from vitscope.data.source import Data
 from vitscope.errors import InputError
-from vitscope.runs.progress import progress_bar
 
 MAX_VALIDATION_IMAGES = 128  # they are only used for the learning curves
 _RESERVED_EVERY = 5  # one case in this many is kept for the test set
@@ -181,41 +177,6 @@ def without_cases_of(others: Iterable[Example], examples: Iterable[Example]) -> 
     return [example for example in examples if case_of(example) not in cases]
 
 
-def without_leaks(splits: Splits, progress: bool = False) -> Splits:
-    """Leave out the validation and test images that are copies of a training image, or show one of its cases.
-
-    A class may consist of near copies, as faultless parts under a fixed camera do. If none of its test images is new,
-    those near copies stay, unless they show a training case.
-    """
-    seen, held = splits.train, [*splits.test, *splits.validation]
-    with progress_bar("Checking the files", len(seen) + len(held), progress) as advance:
-        small = torch.zeros(len(seen) + len(held), MINIATURE_SIDE, MINIATURE_SIDE, dtype=torch.half)
-        for place, example in enumerate([*seen, *held]):
-            small[place] = miniatures(torch.from_numpy(images_of([example])) / 255)[0]
-            advance(1)
-    leaks = find_overlap(seen, small[: len(seen)], held, small[len(seen) :]).leaks
-    classes, count = splits.classes.indices(held).tolist(), len(splits.test)
-    alike = set(classes[:count]) - {classes[place] for place in range(count) if place not in leaks}
-    near = [place for place, (_, kind) in leaks.items() if kind == "near copy" and classes[place] in alike]
-    leaked = leaks.keys() - {place for place in near if without_cases_of(seen, [held[place]])}
-    if lost := alike - {classes[place] for place in range(count) if place not in leaked}:
-        raise InputError(
-            f"Every test image of {splits.classes.labels[min(lost)]!r} is a copy of a training image, or shows the "
-            "same patient or case. Give other test images of that class."
-        )
-    test = [held[place] for place in range(count) if place not in leaked]
-    validation = [held[place] for place in range(count, len(held)) if place not in leaked]
-    names = [splits.classes.labels[index] for index in sorted(alike)]
-    return splits._replace(test=test, validation=validation, leaks=count - len(test), alike=names)
-
-
-def leak_notes(leaks: int, alike: Sequence[str]) -> list[str]:
-    """What a report says about the work of `without_leaks`."""
-    left_out = f"The test leaves out {leaks} of its images, as copies of training images or as showing their cases."
-    kept = f"All test images of {some(alike)} are near copies of training images, so their scores may be too high."
-    return [left_out] * bool(leaks) + [kept] * bool(alike)
-
-
 def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:
     """Sort the labels, numbers first. A MedMNIST file is recognised by its name, and gets its class names."""
     keys = sorted({str(e.label) for e in pool}, key=lambda key: (int(key), "") if key.isdecimal() else (np.inf, key))
@@ -231,7 +192,7 @@ def find_classes(data: DataLike, pool: Sequence[Example]) -> Classes:
 
 def images_of(examples: Sequence[Example], stretched: bool = False) -> np.ndarray:
     """Read and resize the images, as (images, 3, 224, 224) uint8. `stretched` is as in `Compact`."""
-    sources = [example.source() if callable(example.source) else example.source for example in examples]
+    sources = [example.fetch() for example in examples]
     if any(isinstance(source, Tensor) and source.is_floating_point() for source in sources):
         raise InputError("A compact model takes no float tensors. Give it files, PIL images or uint8 arrays.")
     images = (source.numpy() if isinstance(source, Tensor) else source for source in sources)

@@ -15,10 +15,11 @@ import torch
 from vitscope.compact import study_statistics
 from vitscope.compact.config import StudyConfig
 from vitscope.compact.export import export
+from vitscope.compact.leaks import without_leaks
 from vitscope.compact.model import PREPROCESS, CompactModel
 from vitscope.compact.runtime import OnnxModel
 from vitscope.compact.scores import Scores
-from vitscope.compact.splits import Splits, images_of, read_splits, without_leaks
+from vitscope.compact.splits import Splits, images_of, read_splits
 from vitscope.compact.stored import COMPACT, Compact
 from vitscope.compact.study_result import Study, StudyRun
 from vitscope.compact.trainer import TrainingJob

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from vitscope.compact.splits import leak_notes
+from vitscope.compact.leaks import leak_notes
 from vitscope.compact.study_statistics import Difference, MethodScores, PooledExports, SetScores
 from vitscope.compact.tables import difference_cells, spread_text
 from vitscope.compact.verification_result import ExportComparison

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from vitscope.compact.held_out import content_key
+from vitscope.compact.leaks import without_leaks
 from vitscope.compact.scores import Scores, classification_scores
-from vitscope.compact.splits import Splits, images_of, without_leaks
+from vitscope.compact.splits import Splits, images_of
 from vitscope.compact.stored import Compact
 from vitscope.compact.trainer import CompactTrainer, TrainingJob
 from vitscope.data.example import Example

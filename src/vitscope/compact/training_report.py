@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from vitscope.compact.splits import leak_notes
+from vitscope.compact.leaks import leak_notes
 from vitscope.compact.stored import Compact
 from vitscope.drawing.figures import line_style, plain, save_figure, tidy
 from vitscope.runs.files import write_json

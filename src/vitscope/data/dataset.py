@@ -171,7 +171,7 @@ def with_levels_of(examples: Sequence[Example], preprocess: Preprocess) -> Prepr
     """
 
     def survey(example: Example) -> Survey | None:
-        source = example.source() if callable(example.source) else example.source
+        source = example.fetch()
         if isinstance(source, Tensor | np.ndarray) or is_array(source, preprocess):
             return None
         deep = measured(open_image(source))

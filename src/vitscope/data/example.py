@@ -174,8 +174,12 @@ class Example:
         """The file that holds the image, or None if the image is in memory or in a shard, or the file is gone."""
         return Path(self.source) if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source) else None
 
+    def fetch(self) -> Any:
+        """Return the image in a form that `prepare` takes, which may be its path."""
+        return self.source() if callable(self.source) else self.source
+
     def read(self, preprocess: Preprocess) -> Input:
-        return prepare(self.source() if callable(self.source) else self.source, preprocess)
+        return prepare(self.fetch(), preprocess)
 
     def reader(self, preprocess: Preprocess, photo: bool = True) -> Callable[[], Input]:
         """Return a function that any thread may call, which returns the input or raises its error."""

@@ -22,7 +22,7 @@ _SLACK = 0.1  # at each end of a usual range
 
 def check_float_tensors(examples: Sequence[Example], preprocess: Preprocess) -> None:
     """Raise if the data hold float tensors of another size, or clearly of another normalisation."""
-    sources = (each.source() if callable(each.source) else each.source for each in sample(examples, _LOOKED_AT, 0))
+    sources = (example.fetch() for example in sample(examples, _LOOKED_AT, 0))
     given = [source for source in sources if isinstance(source, Tensor) and source.is_floating_point()]
     if not given or preprocess.unknown:
         return
