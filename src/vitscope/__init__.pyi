@@ -1,4 +1,4 @@
-from .api.audit import Outliner as Outliner, Swaps as Swaps, audit as audit, load_audit as load_audit, repair as repair
+from .api.audit import audit as audit, load_audit as load_audit
 from .api.circuits import (
     circuit as circuit,
     edit as edit,
@@ -28,8 +28,11 @@ from .api.features import (
 )
 from .api.models import load as load
 from .api.occlude import occlude as occlude
+from .api.outliner import Outliner as Outliner
 from .api.probe import fit_probe as fit_probe
+from .api.repair import repair as repair
 from .api.sample_data import sample_data as sample_data
+from .api.swaps import Swaps as Swaps
 from .api.transcoders import (
     evaluate_transcoder as evaluate_transcoder,
     inspect_transcoder as inspect_transcoder,

@@ -1,56 +1,38 @@
-"""`audit` finds out whether a model relies on a shortcut, and `repair` refits it to do without."""
+"""`audit` finds out whether a model relies on a shortcut, and `load_audit` opens what it saved."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from PIL import Image
 
 from vitscope.api.audit_data import (
     check_test_labels,
-    is_table_file,
     read_test_images,
     source_exists,
     source_path,
     stored_test,
     with_columns_of,
 )
-from vitscope.api.audit_models import audited_model, load_audited, load_helper, take_over, token_reader
+from vitscope.api.audit_models import audited_model, load_audited, load_helper, load_namer, take_over, token_reader
 from vitscope.api.models import ModelLike, load_as_stored
-from vitscope.audits import auditing, repairing
+from vitscope.audits import auditing
 from vitscope.audits.audit_result import Audit
 from vitscope.audits.basis import Basis
 from vitscope.audits.checks.checking import run_checks
-from vitscope.audits.config import AuditConfig, CueIds, RepairConfig, check_takes_cues_over
-from vitscope.audits.cue_selection import select_cues, select_images, select_test
+from vitscope.audits.config import AuditConfig, check_takes_cues_over
+from vitscope.audits.cue_selection import select_images, select_test
 from vitscope.audits.findings import TestData
-from vitscope.audits.fine_tuning import check_blocks
 from vitscope.audits.given_cues import CueLike, parse_cues
-from vitscope.audits.naming import Namer, check_subject_model
 from vitscope.audits.outlining import DrawingOutliner
-from vitscope.audits.output_fitting import check_has_common_label
-from vitscope.audits.records import Records
-from vitscope.audits.repair_result import Repair
 from vitscope.audits.stored import AUDIT, StoredAudit
-from vitscope.audits.stored_repair import REPAIR
 from vitscope.audits.survey import Hints
-from vitscope.audits.swap_dataset import SwapDataset
-from vitscope.audits.swap_folder import check_swaps_folder
 from vitscope.audits.tasks.kinds import task_for
 from vitscope.audits.tokens import TokenReader
 from vitscope.data.aliases import DataLike
 from vitscope.data.dataset import read_data
 from vitscope.data.float_tensors import check_float_tensors
 from vitscope.data.image_keys import check_repeatable, file_keys
-from vitscope.data.listing import check_no_doubts, origin_of
-from vitscope.data.source import Data
+from vitscope.data.listing import check_no_doubts
 from vitscope.errors import InputError
-from vitscope.loading.model_folders import check_model_folder
-from vitscope.models.heads import linear_head
-from vitscope.models.model import Model
-from vitscope.models.recipes import images_key, model_key
-from vitscope.runs.keys import digest
 from vitscope.runs.run import Out, Run
 
 
@@ -156,7 +138,7 @@ def audit(
         files = file_keys(examples, audited.preprocess)
         if finished is None:
             has_words = config.subject_words is not None or any(each.form == "words" for each in given)
-            namer = _namer(run, config.subject_model, audited) if has_words else None
+            namer = load_namer(run, config.subject_model, audited) if has_words else None
             reader = token_reader(audited, config.cue_model)
             drawn = DrawingOutliner(reader, offered).locators(config.subject_drawing, given)
             findings = auditing.audit(run, reader, task, examples, Hints(given, namer, drawn), config)
@@ -210,193 +192,3 @@ def load_audit(
         findings = stored.findings(run, TokenReader(audited, cue_model), examples, stored_test(stored))
     files = file_keys(findings.survey.examples, audited.preprocess)
     return Audit.of(findings, Basis.of(findings.survey, files), source_path(data))
-
-
-def repair(
-    audit: Audit | str | os.PathLike[str],
-    out: Out = None,
-    *,
-    ignore: CueIds = RepairConfig.ignore,
-    keep: CueIds = RepairConfig.keep,
-    subject: str | None = RepairConfig.subject,
-    test: DataLike | None = None,
-    blocks: int = RepairConfig.blocks,
-    swaps_to: Out = None,
-    subject_model: ModelLike = RepairConfig.subject_model,
-    batch_size: int = RepairConfig.batch_size,
-    seed: int = RepairConfig.seed,
-    progress: bool = True,
-    shared: bool | None = None,
-    overwrite: bool = False,
-) -> Repair:
-    """Refit a model's head to ignore some cues, by training it on images in which they are swapped between classes.
-
-    Only real images can show that a repair helped, so give `test` if you can. If the repair fails, the original head is
-    kept. Give at most one of `ignore`, `keep` and `subject`. By default, the cues that the audit ticked are
-    swapped.
-
-    Args:
-        audit: The result of `audit`, or its folder.
-        out: A folder for the new weights, repair.html, and report.html for a reviewer. `load` opens it as a model.
-            A run that is stopped resumes.
-        ignore: The cues that the model should ignore, as a list or as "C3,C7".
-        keep: The cues that should matter. Everything else in the images is swapped.
-        subject: What should matter, such as "a bird". An image-text model finds it, and everything else is swapped.
-        test: Labelled images on which to compare the original and the repaired model. Nothing is trained on them. They
-            decide the outcome, and copies of audited images are left out. If the data have splits, the test split is
-            used.
-        blocks: Also fine-tune this many of the last blocks, and keep them if they beat the new head alone.
-        swaps_to: A folder in which to write the swapped images and swaps.csv, for your own training.
-        subject_model: The image-text model that looks for `subject`.
-        batch_size: The number of images in each pass through the model.
-        seed: The seed for choosing the held-out images and the donor images.
-        progress: Whether to show progress.
-        shared: Under torchrun, whether to divide the work among the processes, as in `audit`.
-        overwrite: Whether to replace a different model that is already in `out`.
-
-    Returns:
-        The outcome, the accuracies before and after, and in `.model` the repaired model.
-
-    Example:
-        ```python
-        audit = vitscope.audit("probe/", "cells/train.csv")
-        repair = vitscope.repair(audit, "repaired/", ignore=["C0", "C1"], test="cells/test.csv")
-        print(repair.verdict, repair.test.before.worst_group, repair.test.after.worst_group)
-        ```
-    """
-    config = RepairConfig(
-        ignore=ignore,
-        keep=keep,
-        subject=subject,
-        subject_model=subject_model,
-        blocks=blocks,
-        batch_size=batch_size,
-        seed=seed,
-    )
-    if isinstance(audit, Audit):
-        audit._basis.check(audit._findings.survey)
-    else:
-        audit = load_audit(audit, progress=progress)
-    findings = audit._findings
-    column = origin_of(findings.survey.examples[0]).options.get("label_column")
-    if (
-        test is not None and audit.task != "one class" and is_table_file(test)
-    ):  # another column could pass for those labels
-        test = Data.of(test).with_defaults({"label_column": column})
-    test_images = read_test_images(test, audit._data, findings.survey.examples, progress)
-    original = findings.survey.model
-    head = linear_head(original)
-    check_float_tensors(test_images, original.preprocess)
-    check_blocks(original, config.blocks)
-    check_has_common_label(findings.survey)
-    findings.survey.check_cue_places()
-    check_test_labels(findings.survey.task, test_images)
-    if swaps_to is not None:
-        sources = [audit._data, None if test is None else source_path(test)]
-        check_swaps_folder(Path(swaps_to).expanduser(), sources, [*findings.survey.examples, *test_images])
-    with Run(out, "repair", progress, original.device, shared, overwrite=overwrite) as run:
-        if run.folder:
-            check_model_folder(run.folder, REPAIR, original if original.provenance.arguments else None)
-        if run.progress:
-            original.announce()
-        is_new_subject = config.subject not in (None, findings.subject)
-        namer = _namer(run, config.subject_model, original) if is_new_subject else None
-        choice = select_cues(findings, config, namer)
-        if run.folder:
-            run.will_store(
-                REPAIR,
-                cues=choice.ids,
-                cue_places=digest(*(cells.tobytes() for cells in choice.survey.layout.maps), sorted(choice.patterns)),
-                base_model=model_key(original),
-                data=images_key(choice.survey.examples, original.preprocess),
-                blocks=config.blocks,
-                seed=config.seed,
-                outcome="a new head",
-            )
-        repaired = repairing.repair(run, choice, head, test_images, config)
-        records = Records.of(choice.survey, repaired.model, audit._data, test_images)
-        result = Repair.of(repaired, choice, audit._basis, config.blocks, records)
-        if not result.has_new_head:
-            try:
-                run.will_store(REPAIR, outcome="the original head")
-            except InputError as error:  # the same repair was kept before, for instance with no test images
-                raise InputError(f"{result.verdict} {error}") from error
-        run.save(result)
-    if swaps_to is not None and run.group.is_main:  # after the run, since it may be the same folder
-        result.save_swaps(swaps_to, progress=run.progress)
-    return result
-
-
-class Swaps(SwapDataset):
-    """A torch `Dataset` of an audit's images, in which some cues come from a new random donor at every access.
-
-    Train on it, and the model cannot learn the class from those cues: each class is as likely to be the donor's, the
-    image's own included. An item is the preprocessed image and its target: the index of its class, a tensor with 0 or 1
-    for each of `labels`, or the value of a regression. The draws follow torch's random generator, so they differ
-    between epochs and between a DataLoader's workers.
-
-    Args:
-        audit: The result of `audit`, or its folder.
-        ignore: The cues to swap, as a list or as "C3,C7". By default, those that the audit ticked.
-        keep: Instead of `ignore`, the cues that should matter. Everything else is swapped.
-        transform: Your own preprocessing. It gets a PIL image of the model's input size.
-
-    Attributes:
-        labels: The name of each class, or of each audited label.
-        outputs: The model's output for each of `labels`. With several labels, the targets match `logits[:, outputs]`.
-
-    Example:
-        ```python
-        from torch.utils.data import DataLoader
-
-        audit = vitscope.audit("probe/", "cells/train.csv")
-        for images, classes in DataLoader(vitscope.Swaps(audit, ignore=["C0", "C1"]), batch_size=16, shuffle=True):
-            print(images.shape, classes)
-        ```
-    """
-
-    def __init__(
-        self,
-        audit: Audit | str | os.PathLike[str],
-        *,
-        ignore: CueIds = RepairConfig.ignore,
-        keep: CueIds = RepairConfig.keep,
-        transform: Callable[[Image.Image], Any] | None = None,
-    ) -> None:
-        config = RepairConfig(ignore=ignore, keep=keep)
-        if isinstance(audit, Audit):  # its model may be in training by now, and the swaps do not need it
-            audit._basis.check_images(audit._findings.survey)
-        else:
-            audit = load_audit(audit)
-        choice = select_cues(audit._findings, config)
-        super().__init__(choice.survey, choice.patterns, transform)
-
-
-class Outliner(DrawingOutliner):
-    """Shows what an audit would take for the subject or for a cue, if it were given a drawing.
-
-    It remembers the images that it has seen, so that it answers quickly after each change to a drawing.
-
-    Args:
-        model: The model to audit.
-        data: The images to audit, which hold those that were drawn on. If they have splits, the training split is used.
-        cue_model: As in `audit`.
-
-    Example:
-        ```python
-        outliner = vitscope.Outliner("probe/", "cells/train.csv")
-        masks = outliner.masks("subject.json", ["cells/val/smooth/1.png"])
-        ```
-    """
-
-    def __init__(
-        self, model: ModelLike, data: DataLike, *, cue_model: ModelLike | None = AuditConfig.cue_model
-    ) -> None:
-        examples = read_data(data, split="train")
-        super().__init__(token_reader(load_audited(model, examples), cue_model), examples)
-
-
-def _namer(run: Run, subject_model: ModelLike, audited: Model) -> Namer:
-    loaded = load_helper(subject_model, audited)
-    check_subject_model(loaded)
-    return Namer(run, loaded, audited.preprocess)

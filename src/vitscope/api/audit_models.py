@@ -9,6 +9,7 @@ from typing import Any
 from vitscope.api.models import ModelLike, load, load_as_stored
 from vitscope.audits.audit_result import Audit
 from vitscope.audits.earlier import Earlier
+from vitscope.audits.naming import Namer, check_subject_model
 from vitscope.audits.stored import StoredAudit
 from vitscope.audits.tasks.kinds import task_kind
 from vitscope.audits.tokens import CUE_MODEL, TokenReader, supplies_own_tokens
@@ -19,6 +20,7 @@ from vitscope.models.input_sizes import with_fixed_size
 from vitscope.models.model import Model
 from vitscope.models.provenance import Provenance
 from vitscope.models.requirements import require_plain_vit
+from vitscope.runs.run import Run
 
 _TRIED = 8  # images of each label, to see whether an output is a logit
 _CLEARLY_NEGATIVE = -0.5
@@ -110,3 +112,9 @@ def _has_tokens_of(model: Model, other: Provenance) -> bool:
     except InputError:
         return False
     return replace(model.preprocess, origin="") == replace(other.preprocess, origin="")
+
+
+def load_namer(run: Run, subject_model: ModelLike, audited: Model) -> Namer:
+    loaded = load_helper(subject_model, audited)
+    check_subject_model(loaded)
+    return Namer(run, loaded, audited.preprocess)

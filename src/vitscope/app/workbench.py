@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vitscope.api.audit import Outliner, load_audit
+from vitscope.api.audit import load_audit
 from vitscope.api.audit_data import source_path, with_columns_of
 from vitscope.api.audit_models import load_audited
 from vitscope.api.dictionaries import FeaturesLike, load_dictionary, model_for
 from vitscope.api.models import ModelLike, load
+from vitscope.api.outliner import Outliner
 from vitscope.app.config import ServeConfig
 from vitscope.app.drawings import Drawings
 from vitscope.app.images import Images

@@ -36,7 +36,7 @@ def serve(
     ] = None,
 ) -> None:
     """Explore a model in the browser: heatmaps, hidden regions, features, audits and repairs."""
-    from vitscope.api.audit import audited_model
+    from vitscope.api.audit_models import audited_model
     from vitscope.app.serving import check_installed
     from vitscope.audits.stored import StoredAudit
 
