@@ -9,26 +9,32 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
+from vitscope.audits import telltale
 from vitscope.audits.judging import Accuracies, Evidence, Reason, judge, outcome_of
 from vitscope.audits.real_images import Gain
 from vitscope.audits.remaining import Reliance, RemainingDependence
-from vitscope.audits.telltale import RIDGE, predicts_class, suggested_classes
+from vitscope.audits.telltale import RIDGE, predicts_class, suggested_classes, suggested_for_others
 
 
+@pytest.mark.parametrize("chunk", [7, 1024])
 @pytest.mark.parametrize("width", [3, 80])
-def test_the_suggested_classes_are_those_of_fits_that_leave_each_image_out(width):
+def test_the_suggested_classes_are_those_of_fits_that_leave_each_image_out(monkeypatch, width, chunk):
+    monkeypatch.setattr(telltale, "CHUNK", chunk)
     rng, members = np.random.default_rng(0), np.repeat([0, 1, 2], [30, 12, 6])
-    descriptors = 5 + 3 * (rng.normal(size=(48, width)) + 0.7 * np.eye(3, width)[members])
+    descriptors, others = 5 + 3 * (rng.normal(size=(2, 48, width)) + 0.7 * np.eye(3, width)[members])
     weights = 1 / (3 * np.bincount(members)[members])
     penalty = RIDGE * np.cov(descriptors.T, aweights=weights, bias=True).diagonal().mean()
-    inputs, expected = np.column_stack([descriptors, np.ones(48)]), []
-    for image in range(48):
-        roots = np.sqrt(weights * (np.arange(48) != image))[:, None]
+
+    def predicted(asked, left_out=None):
+        roots = np.sqrt(weights * (np.arange(48) != left_out))[:, None]
+        inputs = np.column_stack([descriptors, np.ones(48)])
         rows = np.vstack([roots * inputs, np.sqrt(penalty) * np.eye(width, width + 1)])
         targets = np.vstack([roots * np.eye(3)[members], np.zeros((width, 3))])
-        expected.append((inputs[image] @ np.linalg.lstsq(rows, targets)[0]).argmax())
-    numbers = torch.tensor([2, 5, 7])
-    assert suggested_classes(torch.tensor(descriptors), numbers[members]).tolist() == numbers[expected].tolist()
+        return [2, 5, 7][(np.append(asked, 1) @ np.linalg.lstsq(rows, targets)[0]).argmax()]
+
+    given = torch.tensor(descriptors), torch.tensor([2, 5, 7])[members]
+    assert suggested_classes(*given).tolist() == [predicted(row, image) for image, row in enumerate(descriptors)]
+    assert suggested_for_others(*given, torch.tensor(others)).tolist() == list(map(predicted, others))
 
 
 def test_descriptors_that_say_nothing_rarely_predict_the_class():

@@ -26,6 +26,7 @@ NO_MASK = -1
 CHANGED = 0.06  # the share of the colour range by which a pixel must differ from the clean image; compression is less
 SMALL = 0.2  # a cue that covers less of the image may lie on top of the subject, like a mark
 LEAST_BACKGROUND = 0.08  # with less of it, the subject fills the frame
+_ALL = slice(None)
 
 
 class Pattern(NamedTuple):
@@ -189,18 +190,22 @@ class Layout:
     pasted: frozenset[Pattern]
     in_frame: frozenset[Pattern] = frozenset()
 
-    def cells(self, patterns: Iterable[Pattern]) -> np.ndarray:
-        """Return the cells that any of these cues covers, as (images, rows, columns). A look covers all."""
-        union = np.zeros(self.maps.regions.shape, bool)
+    def cells(self, patterns: Iterable[Pattern], images: int | slice = _ALL) -> np.ndarray:
+        """Return the cells that any of these cues covers, as (images, rows, columns) or for one image.
+
+        A look covers all.
+        """
+        maps = CueMaps._make(part[images] for part in self.maps)
+        union = np.zeros(maps.regions.shape, bool)
         for kind, number in patterns:
             if kind == "scene":
-                union |= ~(self.subject_cells | self.cells(self.stickers))
+                union |= ~(self.subject_cells[images] | self.cells(self.stickers, images))
             elif kind == "region":
-                union |= self.maps.regions == number
+                union |= maps.regions == number
             elif kind in ("mark", "given"):
-                union |= (self.maps.marks if kind == "mark" else self.maps.given) & 1 << number > 0
+                union |= (maps.marks if kind == "mark" else maps.given) & 1 << number > 0
             else:
-                union |= self.maps.artefacts if kind == "artefact" else True
+                union |= maps.artefacts if kind == "artefact" else True
         return union
 
     @cached_property

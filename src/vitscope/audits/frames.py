@@ -26,13 +26,18 @@ def is_part_of_frame(cells: np.ndarray, shows: np.ndarray, miniatures: Tensor) -
     """
     if (~shows).sum() < LEAST_WITHOUT:
         return False
-    greys = miniatures.float().numpy()
-    usual = np.median(greys[shows], axis=0)
-    is_usual = np.abs(greys - usual) < SAME_GREY
-    is_fixed = (is_usual[shows].mean(0) > MOST) & (is_usual[~shows].mean(0) < 1 - MOST)
+    by_row = [_usual_greys(row.float().numpy(), shows) for row in miniatures.unbind(1)]  # whole, the copies are large
+    usual, is_fixed = map(np.stack, zip(*by_row, strict=True))
     under_mark = is_fixed & to_mask(cells[shows].mean(0) > 0.2, usual.shape).numpy()
     if not under_mark.any():
         return False
     is_plain = is_fixed & (np.abs(usual - np.median(usual[under_mark])) < SAME_GREY)
     edge = ~binary_erosion(np.ones_like(is_fixed))
     return bool(is_plain[edge].mean() >= LEAST_OF_THE_EDGE and is_plain[under_mark].mean() > MOST)
+
+
+def _usual_greys(greys: np.ndarray, shows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pixel's usual grey in the images that show the mark, and whether only those images have it."""
+    usual = np.median(greys[shows], axis=0)
+    is_usual = np.abs(greys - usual) < SAME_GREY
+    return usual, (is_usual[shows].mean(0) > MOST) & (is_usual[~shows].mean(0) < 1 - MOST)

@@ -104,7 +104,7 @@ class Namer:
     def names(self, layout: Layout, patterns: Sequence[Pattern], examples: Sequence[Example]) -> dict[Pattern, str]:
         """Return the name in the vocabulary that best matches cut-outs of each cue."""
         shown = [(pattern, index) for pattern in patterns for index in clear_examples(layout, pattern, CUTOUTS)]
-        cutouts = [_close_up(self._photo(examples[index]), layout.cells([cue])[index]) for cue, index in shown]
+        cutouts = [_close_up(self._photo(examples[index]), layout.cells([cue], index)) for cue, index in shown]
         if not cutouts:
             return {}
         cosines = self._embed(cutouts, "Naming the cues") @ self._vocabulary.T

@@ -34,8 +34,9 @@ class Regions:
         mean = sample.mean(0)
         of_classes = torch.stack([sample[labels == label].mean(0) for label in labels.unique()]) - mean
         directions = torch.linalg.svd(of_classes, full_matrices=False).Vh[: min(len(of_classes) - 1, MOST_REMOVED)]
-        points = sample - mean - (sample - mean) @ directions.T @ directions
-        return cls(mean, spherical_k_means(F.normalize(points), count, generator))
+        sample -= mean  # in place, since this step sets the peak of an audit's memory
+        sample -= sample @ directions.T @ directions
+        return cls(mean, spherical_k_means(F.normalize(sample, out=sample), count, generator))
 
     def locate(self, tokens: Tokens) -> Tensor:
         """Return each cell's region, as (images, rows, columns)."""

@@ -141,7 +141,7 @@ class Survey:
         pixels = example.read(self.model.preprocess).pixels
         located = self.codebook.locate(self.reader.tokens(pixels[None]))
         maps = CueMaps.of(located, [example], self.model.preprocess, self.codebook.given)
-        return to_mask(replace(self.layout, maps=maps).cells(patterns)[0], pixels.shape)
+        return to_mask(replace(self.layout, maps=maps).cells(patterns, 0), pixels.shape)
 
     def with_subject(self, subject: str, namer: Namer, batch_size: int) -> "Survey":
         """Return the survey with the outlines of another subject. This takes one more pass over the images."""

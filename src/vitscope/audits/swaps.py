@@ -87,14 +87,10 @@ class Swapper:
         if ARTEFACT in patterns and typical_area(layout.areas([ARTEFACT])) < SMALL:
             small.add(ARTEFACT)
         large = self._patterns - small
-        self._subject, self._held = layout.subject_cells, layout.cells(layout.stickers - small)
         # What the user named as a cue is no subject, even where it lies inside the subject's outline.
         released = {pattern for pattern in large if pattern in layout.subject or pattern.kind == "given"}
-        self._released, self._on_top = layout.cells(released), layout.cells(small)
-        self._behind = layout.cells(large) | (SCENE in patterns)
-        if ARTEFACT in patterns:  # marks that were found on the artefact are swapped with it
-            self._held &= ~layout.maps.artefacts.any((1, 2), keepdims=True)
-        self._subject_areas = self._subject.mean((1, 2))
+        self._layout, self._small, self._large, self._released = layout, small, large, released
+        self._subject_areas = layout.subject_cells.mean((1, 2))
         self.shows = np.any([np.zeros(len(self._examples), bool), *map(layout.shows, self._patterns)], axis=0)
         self.can_receive = (self._subject_areas >= LEAST_SUBJECT) | (large <= released)
 
@@ -163,7 +159,7 @@ class Swapper:
         if swap.donor == swap.recipient:
             donor = _Parts(*(part.flip(-1) for part in donor))
         place = donor if self._place_from(swap) == swap.donor else parts[self._place_from(swap)]
-        margin = max(donor.pixels.shape[1:]) // self._subject.shape[1]
+        margin = max(donor.pixels.shape[1:]) // self._layout.subject_cells.shape[1]
 
         is_trimmed = swap.trimmed and not self._examples[swap.recipient].regions  # a mask is exact
         kept = _trimmed(recipient.kept, margin) if is_trimmed else recipient.kept
@@ -174,17 +170,26 @@ class Swapper:
         if recipient.clean is recipient.pixels:
             taken |= recipient.on_top
 
-        hidden = _grown(donor.kept, margin) & ~donor.on_top & ~to_mask(self._released[swap.donor], taken.shape)
+        released = to_mask(self._layout.cells(self._released, swap.donor), taken.shape)
+        hidden = _grown(donor.kept, margin) & ~donor.on_top & ~released
         if _area(~hidden & ~donor.on_top) >= LEAST_VISIBLE:
             return torch.where(taken, painted_over(donor.pixels, hidden), recipient.clean)
         filled = painted_over(recipient.clean, _grown(taken, margin // 2))
         return torch.where(donor.on_top, donor.pixels, filled)
 
     def _parts(self, index: int, image: Original) -> _Parts:
-        subject, held, released, behind, on_top = (
-            to_mask(cells[index], image.pixels.shape)
-            for cells in (self._subject, self._held, self._released, self._behind, self._on_top)
+        """The cells are found for each swap. For all images and cues at once, they would outweigh the survey."""
+        layout = self._layout
+        # Marks that were found on the artefact are swapped with it.
+        is_on_artefact = ARTEFACT in self._patterns and layout.maps.artefacts[index].any()
+        grids = (
+            layout.subject_cells[index],
+            layout.cells(() if is_on_artefact else layout.stickers - self._small, index),
+            layout.cells(self._released, index),
+            layout.cells(self._large, index) | (SCENE in self._patterns),
+            layout.cells(self._small, index),
         )
+        subject, held, released, behind, on_top = (to_mask(cells, image.pixels.shape) for cells in grids)
         subject = subject if image.subject is None else image.subject
         clean = image.pixels if image.clean is None else image.clean
         return _Parts(image.pixels, clean, (subject & ~released | held) & ~on_top, behind, on_top)
