@@ -71,11 +71,14 @@ def with_stream_in(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The same arguments with other tokens. Lists are copied."""
     old = stream_in(args, kwargs)
+    return _with_swapped(args, old, tokens), {name: _with_swapped(value, old, tokens) for name, value in kwargs.items()}
 
-    def swapped(value: Any) -> Any:
-        return type(value)(map(swapped, value)) if type(value) in (list, tuple) else tokens if value is old else value
 
-    return swapped(args), {name: swapped(value) for name, value in kwargs.items()}
+def _with_swapped(value: Any, old: Tensor, new: Tensor) -> Any:
+    """A recursive closure would be a reference cycle, which keeps the tensors until the garbage collector runs."""
+    if type(value) in (list, tuple):
+        return type(value)(_with_swapped(item, old, new) for item in value)
+    return new if value is old else value
 
 
 def stream_out(output: Any) -> Tensor:
