@@ -1,4 +1,4 @@
-"""A long job that fills the disk loses nothing that it had saved."""
+"""A long job that fills the disk, or is interrupted as it saves, loses nothing that it had saved."""
 
 import errno
 import io
@@ -10,17 +10,18 @@ import torch
 from vitscope.runs.checkpoints import Checkpoint
 
 
+@pytest.mark.parametrize("cause", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize("room", [0, 300, 100_000, 400_900])
-def test_a_full_disk_is_named_and_leaves_the_earlier_state(tmp_path, monkeypatch, room):
+def test_a_failed_save_raises_its_cause_and_leaves_the_earlier_state(tmp_path, monkeypatch, room, cause):
     class Filling(io.FileIO):
         def write(self, content):
             if self.tell() + len(content) > room:
-                raise OSError(errno.ENOSPC, "No space left on device")
+                raise cause
             return super().write(content)
 
     checkpoint = Checkpoint(tmp_path / "state.pt")
     checkpoint.keep(lambda: "earlier", now=True)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(type(cause), check=lambda error: error is cause):
         patch.setattr(Path, "open", lambda path, mode: Filling(path, mode))
         checkpoint.keep(lambda: torch.zeros(100_000), now=True)
     assert checkpoint.read() == "earlier" and list(tmp_path.iterdir()) == [checkpoint.path]

@@ -40,11 +40,11 @@ class Checkpoint:
 
 
 def _write(path: Path, state: Any) -> None:
-    """The tensors go straight to the file, since a copy in memory would be as large as the state."""
+    """Save the state straight to the file, since a copy in memory would be as large as the state."""
     with replacing(path) as temporary, temporary.open("wb") as file:
         try:
             torch.save(state, file)
-        except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
-            if isinstance(error.__context__, OSError):
+        except RuntimeError as error:  # after a full disk or Ctrl-C, torch fails again as it closes its archive
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
                 raise error.__context__ from None
             raise

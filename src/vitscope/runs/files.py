@@ -74,7 +74,7 @@ def check_disk(folder: Path, needed: int, remedy: str) -> None:
         )
 
 
-def write_bytes(path: Path, content: bytes | memoryview) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content)
 
