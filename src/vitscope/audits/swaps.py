@@ -69,6 +69,7 @@ class _Parts(NamedTuple):
     kept: Tensor  # stays in a recipient, and is painted over in a donor image
     behind: Tensor  # swapped, unless the other image keeps it
     on_top: Tensor  # always swapped
+    released: Tensor  # a cue that is swapped even inside the subject's outline
 
 
 class Swapper:
@@ -170,15 +171,14 @@ class Swapper:
         if recipient.clean is recipient.pixels:
             taken |= recipient.on_top
 
-        released = to_mask(self._layout.cells(self._released, swap.donor), taken.shape)
-        hidden = _grown(donor.kept, margin) & ~donor.on_top & ~released
+        hidden = _grown(donor.kept, margin) & ~donor.on_top & ~donor.released
         if _area(~hidden & ~donor.on_top) >= LEAST_VISIBLE:
             return torch.where(taken, painted_over(donor.pixels, hidden), recipient.clean)
         filled = painted_over(recipient.clean, _grown(taken, margin // 2))
         return torch.where(donor.on_top, donor.pixels, filled)
 
     def _parts(self, index: int, image: Original) -> _Parts:
-        """The cells are found for each swap. For all images and cues at once, they would outweigh the survey."""
+        """Make one image's masks. They are not stored, since those of all images and cues would outweigh the survey."""
         layout = self._layout
         # Marks that were found on the artefact are swapped with it.
         is_on_artefact = ARTEFACT in self._patterns and layout.maps.artefacts[index].any()
@@ -192,7 +192,7 @@ class Swapper:
         subject, held, released, behind, on_top = (to_mask(cells, image.pixels.shape) for cells in grids)
         subject = subject if image.subject is None else image.subject
         clean = image.pixels if image.clean is None else image.clean
-        return _Parts(image.pixels, clean, (subject & ~released | held) & ~on_top, behind, on_top)
+        return _Parts(image.pixels, clean, (subject & ~released | held) & ~on_top, behind, on_top, released)
 
 
 def _negated(shifts: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
