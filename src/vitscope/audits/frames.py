@@ -26,7 +26,8 @@ def is_part_of_frame(cells: np.ndarray, shows: np.ndarray, miniatures: Tensor) -
     """
     if (~shows).sum() < LEAST_WITHOUT:
         return False
-    by_row = [_usual_greys(row.float().numpy(), shows) for row in miniatures.unbind(1)]  # whole, the copies are large
+    # Row by row, since a float copy of all miniatures would be large.
+    by_row = [_usual_greys(row.float().numpy(), shows) for row in miniatures.unbind(1)]
     usual, is_fixed = map(np.stack, zip(*by_row, strict=True))
     under_mark = is_fixed & to_mask(cells[shows].mean(0) > 0.2, usual.shape).numpy()
     if not under_mark.any():

@@ -75,7 +75,10 @@ def with_stream_in(
 
 
 def _with_swapped(value: Any, old: Tensor, new: Tensor) -> Any:
-    """A recursive closure would be a reference cycle, which keeps the tensors until the garbage collector runs."""
+    """Return the value with `new` in place of `old`, also inside lists and tuples.
+
+    As a recursive closure, this would be a reference cycle, which keeps the tensors until the garbage collector runs.
+    """
     if type(value) in (list, tuple):
         return type(value)(_with_swapped(item, old, new) for item in value)
     return new if value is old else value
