@@ -2,6 +2,8 @@
 
 import errno
 import io
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,28 @@ def test_a_failed_save_raises_its_cause_and_leaves_the_earlier_state(tmp_path, m
         patch.setattr(Path, "open", lambda path, mode: Filling(path, mode))
         checkpoint.keep(lambda: torch.zeros(100_000), now=True)
     assert checkpoint.read() == "earlier" and list(tmp_path.iterdir()) == [checkpoint.path]
+
+
+INTERRUPTED_SAVES = """
+import gc, pathlib, sys
+from vitscope.runs.checkpoints import Checkpoint
+
+checkpoint = Checkpoint(pathlib.Path(sys.argv[1]))
+checkpoint.keep(lambda: "earlier", now=True)
+for step in ("__enter__", "__exit__"):
+    def interrupt(frame, event, _):
+        if (event, frame.f_code.co_name, frame.f_globals["__name__"]) == ("call", step, "torch.serialization"):
+            raise KeyboardInterrupt
+    try:
+        sys.setprofile(interrupt)
+        checkpoint.keep(lambda: "later", now=True)
+    except KeyboardInterrupt:
+        print("interrupted")
+    gc.collect()
+print(checkpoint.read())
+"""
+
+
+def test_python_survives_ctrl_c_as_torch_opens_or_closes_its_archive(tmp_path):
+    command = [sys.executable, "-c", INTERRUPTED_SAVES, tmp_path / "state.pt"]
+    assert subprocess.check_output(command, text=True).split() == ["interrupted", "interrupted", "earlier"]

@@ -178,7 +178,7 @@ class Swapper:
         return torch.where(donor.on_top, donor.pixels, filled)
 
     def _parts(self, index: int, image: Original) -> _Parts:
-        """Make one image's masks. They are not stored, since those of all images and cues would outweigh the survey."""
+        """Make one image's masks. Storing them for all images and cues would take too much memory."""
         layout = self._layout
         # Marks that were found on the artefact are swapped with it.
         is_on_artefact = ARTEFACT in self._patterns and layout.maps.artefacts[index].any()

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,10 @@ def _write(path: Path, state: Any) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         try:
             torch.save(state, file)
-        except RuntimeError as error:  # after a full disk or Ctrl-C, torch fails again as it closes its archive
-            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+        except BaseException as error:
+            # The traceback holds torch's writer, which aborts Python if it is freed after the file has closed.
+            traceback.clear_frames(error.__traceback__)
+            # After a full disk or Ctrl-C, torch fails again as it closes its archive.
+            if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError | KeyboardInterrupt):
                 raise error.__context__ from None
             raise
