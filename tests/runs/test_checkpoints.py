@@ -50,5 +50,6 @@ print(checkpoint.read())
 
 
 def test_python_survives_ctrl_c_as_torch_opens_or_closes_its_archive(tmp_path):
+    """A failure aborts Python once torch's writer is collected, so this runs in a process of its own."""
     command = [sys.executable, "-c", INTERRUPTED_SAVES, tmp_path / "state.pt"]
     assert subprocess.check_output(command, text=True).split() == ["interrupted", "interrupted", "earlier"]
